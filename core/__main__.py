@@ -1,0 +1,3 @@
+from hookcore._cli import main
+
+raise SystemExit(main())

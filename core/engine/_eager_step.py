@@ -1,0 +1,282 @@
+"""The update as PyTorch and Paddle make it: gradients gather on the parameters, op by op."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import zlib
+from abc import abstractmethod
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from typing import Any
+
+from hookcore._data.batches import leading_size
+from hookcore._errors import CheckpointError, ConfigError, abridge
+from hookcore.engine._eager import EagerTensors, EagerWeights
+from hookcore.engine._options import UpdateOptions
+from hookcore.engine._outputs import make_row, named_outputs
+from hookcore.engine._protocols import Communicator, Row, Step
+
+_ONLY_LOSS = ("loss",)
+
+
+class EagerStep(Step):
+    """Weighted accumulation, loss scaling and skipping, around a framework's own optimizer.
+
+    The loss scale is kept here rather than in the frameworks' scalers, so that it joins the
+    accumulation weight in one multiplication and follows one rule on every backend.
+    """
+
+    forward: Callable[[Any], Any]
+    """Calls the loss function on a batch, at the chosen precision."""
+
+    def __init__(
+        self,
+        optimizer: Any,
+        weights: EagerWeights,
+        tensors: EagerTensors,
+        ranks: Communicator,
+        *,
+        scales_loss: bool,
+    ) -> None:
+        self.optimizer, self.weights, self.tensors, self.ranks = optimizer, weights, tensors, ranks
+        self._scales_loss = scales_loss
+        self._result: Any = {}
+        self._rows: list[Row] = []
+        self._buffers: list[Any] = []
+        self._skipped = 0
+        self._unit = 0.0
+        self.configure(UpdateOptions())
+
+    @abstractmethod
+    def parameters(self) -> list[Any]:
+        """The parameters that the optimizer holds."""
+
+    @abstractmethod
+    def backpropagate(self, loss: Any) -> None: ...
+
+    @abstractmethod
+    def without_sync(self) -> AbstractContextManager[Any]:
+        """Forward and backward passes inside keep their gradients on this rank."""
+
+    @abstractmethod
+    def zero_gradients(self) -> None: ...
+
+    @abstractmethod
+    def scale_gradients(self, factor: Any) -> None: ...
+
+    @abstractmethod
+    def clip_gradients(self) -> None: ...
+
+    @abstractmethod
+    def norm(self) -> Any:
+        """The gradients' global L2 norm, on the device."""
+
+    @abstractmethod
+    def sum_over_ranks(self, vector: Any) -> None: ...
+
+    @abstractmethod
+    def optimizer_state(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_optimizer_state(self, state: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def check_optimizer_state(self, state: dict[str, Any]) -> None: ...
+
+    def refuse_closure(self, loss_fn: Any) -> None:
+        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
+        if loss_fn is not None and closure is not None and closure.default is closure.empty:
+            raise ConfigError(
+                f"{type(self.optimizer).__name__} needs a closure. Pass loss_fn=None and a step_fn "
+                "that calls optimizer.step(closure)."
+            )
+
+    def no_loss(self, batch: Any) -> Any:
+        raise ConfigError("trainer.update() needs a loss_fn for this optimizer.")
+
+    def no_gradient(self) -> ConfigError:
+        return ConfigError(
+            "The loss has no gradient: it does not depend on any trainable parameter. Look for a "
+            "detach, a conversion to NumPy, or a model that is frozen."
+        )
+
+    def parameter_names(self) -> dict[int, str]:
+        """The optimizer's parameters' names by `id`. Those outside the model are numbered."""
+        known = {id(value): name for name, value in self.weights.parameters().items()}
+        return {id(it): known.get(id(it), f"#{at}") for at, it in enumerate(self.parameters())}
+
+    def check_parameters(self, trains: tuple[str, ...] | None) -> None:
+        names = [name for name in self.parameter_names().values() if not name.startswith("#")]
+        if not names:
+            raise ConfigError(
+                "The optimizer holds none of the model's parameters, so nothing would train. Build "
+                "it from this model's parameters(), after any copying or sharding."
+            )
+        others = [name for name in names if trains and not name.startswith(trains)]
+        if others:
+            raise ConfigError(f"trains={trains!r}, but the optimizer holds {abridge(others)} too.")
+
+    def gradients(self) -> dict[str, Any]:
+        names = self.parameter_names()
+        return {names[id(it)]: it.grad for it in self.parameters() if it.grad is not None}
+
+    def configure(self, options: UpdateOptions) -> None:
+        self.options = options
+        self._scale = options.loss_scale if self._scales_loss else 1.0
+        self._steady_updates = 0
+        self._clips = options.clip_norm is not None or options.clip_value is not None
+        self._checks = options.skip_nonfinite or self._scales_loss
+        self._is_plain = self.ranks.world_size == 1 and not self._scales_loss
+
+    def backward(self, batches: list[Any]) -> None:
+        self.zero_gradients()
+        if self.options.skip_nonfinite:
+            self._buffers = self.weights.copy_buffers()
+        self._rows = []
+        if self._is_plain and len(batches) == 1:
+            self.backpropagate(self._loss(batches, 0))
+        else:
+            self._accumulate(batches)
+
+    def apply(self, skip: bool) -> Collection[Row]:
+        if self._checks:
+            skip = self._found_nonfinite() or skip
+        if skip:
+            self._skipped += 1
+        else:
+            if self._clips:
+                self.clip_gradients()
+            self.optimizer.step()
+        return self._rows
+
+    def _loss(self, batches: list[Any], index: int) -> Any:
+        tensors = self.tensors
+        batch = batches[index] = tensors.to_device(batches[index])
+        result = self.forward(batch)
+        samples = leading_size(batch)
+        if tensors.is_tensor(result) and result.ndim == 0:
+            kept = self._result = tensors.clone(result)
+            self._rows.append(((_ONLY_LOSS, samples), (samples, kept)))
+            return result
+        outputs = named_outputs(result, tensors, training=True)
+        self._result = tensors.detach(outputs)
+        self._rows.append(make_row(outputs, samples, tensors))
+        return outputs["loss"]
+
+    def _accumulate(self, batches: list[Any]) -> None:
+        if len(batches) > 1:
+            with self.without_sync():
+                for index in range(len(batches) - 1):
+                    self._weighted_backward(batches, index)
+        self._weighted_backward(batches, len(batches) - 1)
+        if self.ranks.world_size > 1:
+            total = self._combine_ranks()
+        else:
+            total = sum(values[0] for _, values in self._rows)
+        # The engines average over ranks, which the world size undoes. Where nothing has
+        # any weight the gradients are zero, and must not be divided by zero.
+        numerator = self._unit * self.ranks.world_size / self._scale
+        if self.tensors.is_tensor(total):
+            total = self.tensors.stack([total])[0]
+            divisor = self.tensors.framework.where(total > 0, total, total + 1)
+            self.scale_gradients(numerator / divisor)
+        elif total and numerator != total:
+            self.scale_gradients(numerator / total)
+
+    def _weighted_backward(self, batches: list[Any], index: int) -> None:
+        loss = self._loss(batches, index)
+        weight = self._rows[-1][1][0]
+        if not self._unit:
+            # A window's total weight is known only at its end. Meanwhile a power of two of
+            # about that size keeps gradients in fp16's range, and it rounds nothing.
+            [estimate] = self.ranks.maximum([float(weight) * len(batches)])
+            self._unit = 2.0 ** round(math.log2(estimate)) if 0 < estimate < math.inf else 1.0
+        if self.tensors.is_tensor(weight):
+            weight = self.tensors.stack([weight])[0]
+        self.backpropagate(loss * (weight * (self._scale / self._unit)))
+
+    def _combine_ranks(self) -> Any:
+        """Replace the rows by one for all ranks, and return the total weight.
+
+        The update needs that total anyway, so the metrics ride in the same message, on the
+        device, and no later read of them has to communicate.
+        """
+        names = sorted({name for (row_names, _), _ in self._rows for name in row_names})
+        digest = zlib.crc32("\0".join(names).encode())
+        largest, negated_smallest = self.ranks.maximum([digest, -digest])
+        if largest != -negated_smallest:
+            names = sorted({name for theirs in self.ranks.all_gather(names) for name in theirs})
+        rows = [(row[0], dict(zip(it, row[1:], strict=True))) for (it, _), row in self._rows]
+        xp, shape = self.tensors.framework, [len(rows), len(names)]
+        stack = self.tensors.stack
+        weights = stack([w if it in found else 0.0 for w, found in rows for it in names])
+        values = stack([found.get(it, 0.0) for _, found in rows for it in names])
+        products = xp.where(weights > 0, weights * values, xp.zeros_like(values))
+        totals = xp.concat([weights.reshape(shape).sum(0), products.reshape(shape).sum(0)])
+        self.sum_over_ranks(totals)
+        weights, sums = totals[: len(names)], totals[len(names) :]
+        samples = sum(count for (_, count), _ in self._rows) * self.ranks.world_size
+        self._rows = [((tuple(names), samples), xp.concat([weights, sums / weights]))]
+        return weights[names.index("loss")]
+
+    def _found_nonfinite(self) -> bool:
+        """The one host read of an update that may be skipped. All ranks see the same."""
+        [norm], *rows = self.tensors.read([[self.norm()], *(values for _, values in self._rows)])
+        bad_loss = any(
+            row[0] > 0 and not math.isfinite(row[names.index("loss") - len(names)])
+            for ((names, _), _), row in zip(self._rows, rows, strict=True)
+        )
+        if bad_loss:  # the same forward pass has spoilt the running statistics
+            self.weights.restore_buffers(self._buffers)
+        elif self._scales_loss and self.options.loss_scale_growth is not None:
+            self._steady_updates += 1
+            if not math.isfinite(norm):
+                self._scale, self._steady_updates = self._scale / 2, 0
+            elif self._steady_updates >= self.options.loss_scale_growth:
+                self._scale, self._steady_updates = min(self._scale * 2, 2.0**60), 0
+        return bad_loss or not math.isfinite(norm)
+
+    def outputs(self) -> dict[str, Any]:
+        return self._result if isinstance(self._result, dict) else {"loss": self._result}
+
+    def skipped(self) -> int:
+        return self._skipped
+
+    def forget_skipped(self) -> None:
+        self._skipped = 0
+
+    def grad_norm(self) -> float:
+        return self.tensors.read([[self.norm()]])[0][0]
+
+    def loss_scale(self) -> float:
+        return self._scale
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            **self.optimizer_state(),
+            "kind": type(self.optimizer).__name__,
+            "parameters outside the model": self._outside(),
+            "skipped": self._skipped,
+            "unit": self._unit,
+            "loss_scale": (self._scale, self._steady_updates) if self._scales_loss else None,
+        }
+
+    def _outside(self) -> dict[str, Any]:
+        names = self.parameter_names()
+        return {names[id(it)]: it for it in self.parameters() if names[id(it)].startswith("#")}
+
+    def check_state(self, state: dict[str, Any]) -> None:
+        if state["kind"] != type(self.optimizer).__name__:
+            raise CheckpointError(
+                f"It is {state['kind']}'s, not {type(self.optimizer).__name__}'s."
+            )
+        self.check_optimizer_state(state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.load_optimizer_state(state)
+        for name, parameter in self._outside().items():
+            self.tensors.copy_into(parameter, state["parameters outside the model"][name])
+        self._skipped, self._unit = state["skipped"], state["unit"]
+        if self._scales_loss and state["loss_scale"]:
+            self._scale, self._steady_updates = state["loss_scale"]

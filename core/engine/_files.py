@@ -1,0 +1,34 @@
+"""What the backends' writers share."""
+
+import os
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+
+class NothingToWrite:
+    """The `PendingWrite` of a rank whose tensors rank 0 writes."""
+
+    def write(self) -> None:
+        return None
+
+    def nonfinite(self, names: Collection[str]) -> str | None:
+        return None
+
+
+def write_safetensors(
+    save_file: Callable[..., None], tensors: Any, path: Path, metadata: dict[str, str] | None = None
+) -> None:
+    """Call one of safetensors' `save_file`, so that it behaves as Python's own files do."""
+    from safetensors import SafetensorError
+
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file(tensors, str(path), metadata)
+    except SafetensorError as error:
+        if match := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(match[1]), os.strerror(int(match[1])), str(path)) from error
+        raise
+    path.chmod(mode)  # it writes through a temporary file, which only the owner can read

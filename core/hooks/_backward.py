@@ -1,0 +1,52 @@
+from __future__ import annotations
+
+from hookcore import BaseTrainer, Hook, Priority, UpdateOptions
+from hookcore.checks import real_number, whole_number
+
+
+class BackwardHook(Hook):
+    """Sets how the backend makes an update. It costs nothing in the loop.
+
+    Args:
+        accumulate: Batches for each update. The gradient is their weighted mean.
+        clip_norm: Scale the gradients down to this global L2 norm.
+        clip_value: Then clamp each element to this size.
+        skip_nonfinite: Skip an update whose loss or gradient is NaN or infinite, instead of
+            ending the run. To know, PyTorch and Paddle wait for the device in each iteration.
+        loss_scale: What the loss is first multiplied by in fp16. It halves at each overflow.
+        loss_scale_growth: Updates without an overflow after which the scale doubles.
+            None keeps the scale fixed.
+    """
+
+    priority = Priority.HIGHEST
+    owns = "the update"
+
+    def __init__(
+        self,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+        skip_nonfinite: bool = False,
+        *,
+        loss_scale: float = 65536.0,
+        loss_scale_growth: int | None = 2000,
+        priority: float | str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(priority=priority, name=name)
+        own = f"{self.name}'s"
+        self.accumulate = whole_number(f"{own} accumulate", accumulate)
+        self.clip_norm, self.clip_value = (
+            None if limit is None else real_number(f"{own} {option}", limit, above=0)
+            for option, limit in (("clip_norm", clip_norm), ("clip_value", clip_value))
+        )
+        self.skip_nonfinite = bool(skip_nonfinite)
+        self.loss_scale = real_number(f"{own} loss_scale", loss_scale, above=0)
+        self.loss_scale_growth = loss_scale_growth
+        if loss_scale_growth is not None:
+            whole_number(f"{own} loss_scale_growth", loss_scale_growth)
+
+    def after_init(self, trainer: BaseTrainer) -> None:
+        trainer.configure_update(
+            UpdateOptions(*(getattr(self, it) for it in UpdateOptions._fields))
+        )

@@ -1,0 +1,83 @@
+from __future__ import annotations
+
+from typing import Any
+
+from hookcore import BaseTrainer, CheckpointPolicy, Every, MonitorHook, PeriodicHook, Priority
+from hookcore.checks import warn, whole_number
+
+
+class CheckpointHook(PeriodicHook, MonitorHook):
+    """Asks for checkpoints, and sets which are kept. A run that ends normally always saves.
+
+    Args:
+        every: How often to save; None for only at the end and on a signal.
+        keep: How many of the newest to keep; None for all.
+        monitor: A metric by which the best are kept too. A step whose value is among the
+            best is saved even if the interval has not come round.
+        mode: "min" or "max": which direction is better.
+        keep_best: How many of the best to keep.
+        background: Write on another thread, from a snapshot.
+        remote: An fsspec URL to which committed checkpoints are mirrored.
+        storage_options: Options for the remote's file system, such as an endpoint.
+        strict: Raise as soon as the monitored metric should have appeared and has not.
+    """
+
+    priority = Priority.VERY_LOW
+    owns = "the checkpoints"
+    _is_default = False
+
+    def __init__(
+        self,
+        every: int | str | Every | None = "1 epoch",
+        keep: int | None = 3,
+        monitor: str | None = None,
+        mode: str | None = None,
+        keep_best: int = 1,
+        background: bool = True,
+        remote: str | None = None,
+        *,
+        storage_options: dict[str, Any] | None = None,
+        strict: bool = True,
+        priority: float | str | None = None,
+        name: str | None = None,
+    ) -> None:
+        PeriodicHook.__init__(self, every, priority=priority, name=name)
+        MonitorHook.__init__(self, monitor, mode, strict=strict)
+        self.keep = None if keep is None else whole_number(f"{self.name}'s keep", keep)
+        self.keep_best = whole_number(f"{self.name}'s keep_best", keep_best, minimum=0)
+        self.background, self.remote, self.storage_options = background, remote, storage_options
+        self._kept_scores: list[float] = []
+
+    def after_init(self, trainer: BaseTrainer) -> None:
+        if trainer.work_dir is None and not self._is_default:
+            warn(f"{self.name} will save nothing, because the trainer has no work_dir.")
+        fields = CheckpointPolicy._fields
+        trainer.configure_checkpoints(CheckpointPolicy(*(getattr(self, it) for it in fields)))
+
+    def before_run(self, trainer: BaseTrainer) -> None:
+        super().before_run(trainer)
+        if trainer.task == "fit":
+            self._kept_scores = []
+
+    def after_train_epoch(self, trainer: BaseTrainer) -> None:
+        PeriodicHook.after_train_epoch(self, trainer)
+        MonitorHook.after_train_epoch(self, trainer)
+
+    def on_interval(self, trainer: BaseTrainer) -> None:
+        trainer.request_checkpoint()
+
+    def on_value(self, trainer: BaseTrainer, value: float, improved: bool) -> None:
+        trainer.score_checkpoint(str(self.monitor), str(self.mode), value)
+        scores = self._kept_scores
+        to_beat = scores[-1] if scores and len(scores) >= self.keep_best else None
+        if self.keep_best and self.is_better(value, to_beat):
+            ranked = sorted([*scores, value], reverse=self.mode == "max")
+            self._kept_scores = ranked[: self.keep_best]
+            trainer.request_checkpoint()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "kept scores": list(self._kept_scores)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._kept_scores = list(state["kept scores"])

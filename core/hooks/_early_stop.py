@@ -1,0 +1,72 @@
+from __future__ import annotations
+
+from typing import Any
+
+from hookcore import BaseTrainer, MonitorHook
+from hookcore.checks import whole_number
+
+
+class EarlyStopHook(MonitorHook):
+    """Stops the run when a metric stops improving. It stays stopped when resumed.
+
+    Args:
+        monitor: The metric, such as "val/loss".
+        mode: "min" or "max": which direction is better.
+        patience: Values in a row without improvement that stop the run. Raising it lets a
+            stopped run go on.
+        min_delta: By how much a value must beat the best.
+        restore_best: Give the model the weights that scored best, however the run ends
+            normally. The last checkpoint keeps the last weights.
+        strict: Raise as soon as the metric should have appeared and has not.
+    """
+
+    same_on_all_ranks = True
+
+    def __init__(
+        self,
+        monitor: str,
+        mode: str | None = None,
+        patience: int = 3,
+        min_delta: float = 0.0,
+        restore_best: bool = False,
+        *,
+        strict: bool = True,
+        priority: float | str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(monitor, mode, min_delta, strict=strict, priority=priority, name=name)
+        self.patience = whole_number(f"{self.name}'s patience", patience, minimum=0)
+        self.restore_best = restore_best
+        self._best_weights: dict[str, Any] | None = None
+
+    def before_run(self, trainer: BaseTrainer) -> None:
+        super().before_run(trainer)
+        if trainer.task == "fit":
+            self._best_weights = None
+
+    def after_resume(self, trainer: BaseTrainer) -> None:
+        self._stop_if_out_of_patience(trainer)
+
+    def on_value(self, trainer: BaseTrainer, value: float, improved: bool) -> None:
+        if improved and self.restore_best:
+            self._best_weights = trainer.get_weights()
+        self._stop_if_out_of_patience(trainer)
+
+    def after_run(self, trainer: BaseTrainer) -> None:
+        super().after_run(trainer)
+        if trainer.task == "fit" and self.restore_best and self._best_weights is not None:
+            trainer.set_weights(self._best_weights)
+
+    def _stop_if_out_of_patience(self, trainer: BaseTrainer) -> None:
+        if self.wait >= max(self.patience, 1):
+            trainer.request_stop(
+                f"{self.name}: {self.monitor} has not improved {self.wait} times in a row "
+                f"(best: {self.best})"
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "best weights": self._best_weights}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._best_weights = state["best weights"]

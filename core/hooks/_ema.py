@@ -1,0 +1,99 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from hookcore import BaseTrainer, ConfigError, Hook, Priority
+from hookcore.checks import one_of, real_number
+
+if TYPE_CHECKING:
+    from hookcore.engine import Average
+
+
+class ModelEmaHook(Hook):
+    """Keeps an exponential moving average of the weights, in float32 on the device.
+
+    It starts at the initial weights and moves after each update that was not skipped.
+
+    Args:
+        decay: The share of the average that each update leaves in place.
+        warmup: Use `min(decay, (1 + n) / (10 + n))` at update `n`, to forget the start sooner.
+        buffers: "copy" or "average" running statistics. Integers are always copied.
+        evaluate: Evaluate and predict with the average. After `fit` this lasts until the
+            weights are overwritten, as by `restore_best` or `load_weights`.
+    """
+
+    priority = Priority.HIGH
+    same_on_all_ranks = True
+
+    def __init__(
+        self,
+        decay: float = 0.999,
+        *,
+        warmup: bool = False,
+        buffers: str = "copy",
+        evaluate: bool = True,
+        priority: float | str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(priority=priority, name=name)
+        self.decay = real_number(f"{self.name}'s decay", decay, minimum=0, maximum=1)
+        self.buffers = one_of(f"{self.name}'s buffers", buffers, ("copy", "average"))
+        self.warmup, self.evaluate = warmup, evaluate
+        self._average: Average | None = None
+        self._updates = 0
+        self._was_loaded = False
+        self._weights_version: int | None = None
+
+    def weights(self) -> dict[str, Any]:
+        """The average as native tensors by name, valid until the next update."""
+        if self._average is None:
+            raise ConfigError(f"{self.name} has no average yet: fit has not started.")
+        return self._average.tensors()
+
+    def after_init(self, trainer: BaseTrainer) -> None:
+        self._average = None
+
+    def before_run(self, trainer: BaseTrainer) -> None:
+        if trainer.task == "fit":
+            self._start(trainer)
+
+    def after_resume(self, trainer: BaseTrainer) -> None:
+        if not self._was_loaded:  # added since the save: start at the restored weights
+            self._start(trainer)
+
+    def after_train_iter(self, trainer: BaseTrainer) -> None:
+        updates = trainer.updates
+        if updates > self._updates and self._average is not None:
+            self._updates = updates
+            decay = min(self.decay, (1 + updates) / (10 + updates)) if self.warmup else self.decay
+            self._average.update(decay)
+
+    def before_val_epoch(self, trainer: BaseTrainer) -> None:
+        self._lend_average(trainer)
+
+    def before_predict_epoch(self, trainer: BaseTrainer) -> None:
+        self._lend_average(trainer)
+
+    def after_run(self, trainer: BaseTrainer) -> None:
+        if trainer.task == "fit":
+            self._weights_version = trainer.weights_version
+
+    def _start(self, trainer: BaseTrainer) -> None:
+        self._average = None  # free the old one first
+        self._average = trainer.average_weights(include_buffers=self.buffers == "average")
+        self._updates, self._was_loaded, self._weights_version = trainer.updates, False, None
+
+    def _lend_average(self, trainer: BaseTrainer) -> None:
+        is_current = self._weights_version in (None, trainer.weights_version)
+        if self.evaluate and self._average is not None and is_current:
+            trainer.evaluate_with(self._average.tensors())
+
+    def state_dict(self) -> dict[str, Any]:
+        # `hookcore export --ema` and `load_weights(ema=True)` look for this key.
+        averaged = None if self._average is None else self._average.tensors()
+        return {"updates": self._updates, "averaged weights": averaged}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._average is not None and state["averaged weights"] is not None:
+            self._average.load(state["averaged weights"])
+            self._updates, self._was_loaded = state["updates"], True

@@ -1,0 +1,118 @@
+from __future__ import annotations
+
+import logging
+import math
+import sys
+import time
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from hookcore import BaseTrainer, Every
+from hookcore.hooks import _jsonl
+from hookcore.hooks._logger import LoggerHook, Row
+
+_log = logging.getLogger("hookcore")
+
+
+class LogHook(LoggerHook):
+    """Prints progress, and writes `metrics.jsonl` and `events.jsonl` in the `work_dir`.
+
+    Lines go through the logger "hookcore", and to stderr if logging is not set up. Each
+    training metric shows its mean since the line before, then its mean over the run.
+
+    Args:
+        every: How often to report training metrics. Evaluations are always reported.
+    """
+
+    def __init__(
+        self,
+        every: int | str | Every | None = 50,
+        *,
+        priority: float | str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(every, priority=priority, name=name)
+        self._file: BinaryIO | None = None
+
+    def after_init(self, trainer: BaseTrainer) -> None:
+        if _log.level == logging.NOTSET:
+            _log.setLevel(logging.INFO)
+        if not _log.handlers:
+            _log.addHandler(_FallbackHandler())
+
+    def open(self, trainer: BaseTrainer, last_step: int | None) -> None:
+        if trainer.work_dir is not None:
+            last = -1 if last_step is None else last_step
+            self._file = _jsonl.open_after(trainer.work_dir / "metrics.jsonl", last)
+
+    def write(self, trainer: BaseTrainer, step: int, row: Row) -> None:
+        if self._file is not None:
+            _jsonl.append(self._file, {"step": step, **row})
+
+    def close(self, trainer: BaseTrainer) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+    def show(self, trainer: BaseTrainer, values: Row) -> None:
+        if _log.isEnabledFor(logging.INFO):
+            parts = [_position(trainer)] if trainer.task == "fit" else []
+            parts += [_describe(trainer, name, value) for name, value in values.items()]
+            _log.info("  ".join(parts))
+
+    def after_resume(self, trainer: BaseTrainer) -> None:
+        super().after_resume(trainer)
+        if trainer.rolled_back_from is None:
+            _record(trainer, "resume", trainer.step)
+        else:
+            _record(trainer, "rollback", trainer.step, from_step=trainer.rolled_back_from)
+
+    def after_checkpoint(self, trainer: BaseTrainer, path: Path) -> None:
+        _record(trainer, "checkpoint", int(path.name.removeprefix("step-")))
+
+    def after_run(self, trainer: BaseTrainer) -> None:
+        super().after_run(trainer)
+        if trainer.task != "fit" or not trainer.is_main:
+            return
+        if trainer.stop_reason is not None:
+            _log.info("Stopped at step %d. %s", trainer.step, trainer.stop_reason)
+        elif trainer.step == trainer.resume_step:
+            _log.info("The run is at its limit, step %d. Raise it to train on.", trainer.step)
+
+
+class _FallbackHandler(logging.Handler):
+    """Prints only while the program has no logging of its own, so that no line comes twice."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if len(_log.handlers) == 1 and not (_log.propagate and logging.root.handlers):
+            try:
+                sys.stderr.write(f"{record.getMessage()}\n")
+            except (OSError, ValueError):  # a closed terminal must not end the run
+                self.handleError(record)
+
+
+def _record(trainer: BaseTrainer, event: str, step: int, **details: Any) -> None:
+    if trainer.is_main and trainer.work_dir is not None:
+        with _jsonl.open_after(trainer.work_dir / "events.jsonl", math.inf) as file:
+            _jsonl.append(file, {"step": step, "event": event, "time": time.time(), **details})
+
+
+def _position(trainer: BaseTrainer) -> str:
+    epochs, steps = (f"/{it}" if it else "" for it in (trainer.max_epochs, trainer.total_iters))
+    return f"epoch {trainer.epoch + 1}{epochs}  step {trainer.step}{steps}"
+
+
+def _describe(trainer: BaseTrainer, name: str, value: float) -> str:
+    match name:
+        case "time/data" | "time/step":
+            return f"{name.removeprefix('time/')} time {value * 1000:.3g} ms"
+        case "time/samples_per_second":
+            return f"{value:.{0 if value > 100 else 2}f} samples/s"
+        case "time/left":
+            minutes, seconds = divmod(round(value), 60)
+            return f"left {minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
+        case "memory/peak_bytes":
+            return f"memory {value / 2**20:.0f} MiB"
+    if name.startswith("train/"):
+        return f"{name} {value:.4g} ({trainer.metrics.overall_mean(name):.4g})"
+    return f"{name} {value:.4g}"

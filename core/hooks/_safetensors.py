@@ -1,0 +1,75 @@
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from hookcore import BaseTrainer, ConfigError, Every, PeriodicHook, Priority
+from hookcore.checks import warn, whole_number
+from hookcore.hooks._ema import ModelEmaHook
+
+
+class SafetensorsHook(PeriodicHook):
+    """Writes the weights alone as `safetensors/step-N.safetensors`, and once more at the end.
+
+    Args:
+        every: How often to write; None for only at the end.
+        keep: How many of the newest files to keep; None for all.
+        ema: Write the average of the trainer's `ModelEmaHook`.
+        prefix: The start of the files' names.
+    """
+
+    priority = Priority.BELOW_NORMAL  # at the end, before EarlyStopHook restores older weights
+
+    def __init__(
+        self,
+        every: int | str | Every | None = "1 epoch",
+        *,
+        keep: int | None = None,
+        ema: bool = False,
+        prefix: str = "step",
+        priority: float | str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(every, priority=priority, name=name)
+        if not re.fullmatch(r"\w[\w.-]*", prefix):
+            raise ConfigError(f"{self.name}'s prefix must be a plain file name, not {prefix!r}.")
+        self.keep = None if keep is None else whole_number(f"{self.name}'s keep", keep)
+        self.ema, self.prefix = ema, prefix
+        self._written_step: int | None = None
+
+    def after_init(self, trainer: BaseTrainer) -> None:
+        if trainer.work_dir is None:
+            warn(f"{self.name} will write nothing, because the trainer has no work_dir.")
+        if self.ema and _ema_hook(trainer) is None:
+            raise ConfigError(f"{self.name}(ema=True) needs a ModelEmaHook among the hooks.")
+
+    def before_run(self, trainer: BaseTrainer) -> None:
+        self._written_step = None
+
+    def on_interval(self, trainer: BaseTrainer) -> None:
+        if trainer.work_dir is None:
+            return
+        trainer.metrics.read()  # raises if the run has diverged
+        folder = trainer.work_dir / "safetensors"
+        average = _ema_hook(trainer) if self.ema else None
+        path = folder / f"{self.prefix}-{trainer.step}.safetensors"
+        trainer.save_weights(path, average.weights() if average else None)
+        self._written_step = trainer.step
+        if trainer.is_main and self.keep is not None:
+            for old in self._files_up_to(folder, trainer.step)[: -self.keep]:
+                old.unlink()
+
+    def after_run(self, trainer: BaseTrainer) -> None:
+        if trainer.task == "fit" and self._written_step != trainer.step:
+            self.on_interval(trainer)
+
+    def _files_up_to(self, folder: Path, step: int) -> list[Path]:
+        pattern = re.compile(rf"{re.escape(self.prefix)}-(\d+)\.safetensors")
+        found = {
+            int(it[1]): path for path in folder.iterdir() if (it := pattern.fullmatch(path.name))
+        }
+        return [found[at] for at in sorted(found) if at <= step]
+
+
+def _ema_hook(trainer: BaseTrainer) -> ModelEmaHook | None:
+    return next((hook for hook in trainer.hooks if isinstance(hook, ModelEmaHook)), None)
