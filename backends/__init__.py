@@ -1,0 +1,1 @@
+"""One `Trainer` for each framework: `hookcore.backends.torch`, `.paddle` and `.jax`."""

@@ -1,0 +1,79 @@
+"""Every use of Paddle's private API. tests/backends/test_paddle.py pins each."""
+
+from typing import Any
+
+import paddle
+from paddle.base.layer_helper import LayerHelper
+
+
+def wrapped_layer(model: Any) -> Any:
+    return model._layers
+
+
+def optimizer_parameters(optimizer: Any) -> list[Any]:
+    held = optimizer._param_groups or []
+    return [it for item in held for it in (item["params"] if isinstance(item, dict) else [item])]
+
+
+def owned_scheduler(optimizer: Any) -> Any:
+    rate = optimizer._learning_rate
+    return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
+
+
+def optimizer_slots(optimizer: Any, parameter: Any) -> dict[str, Any]:
+    """The optimizer's tensors for one parameter, by the kind of each.
+
+    Its own `state_dict` names them with process-wide counters, so they would not load, or
+    would silently be swapped, in a model that is built a second time or in another order.
+    """
+    master = getattr(optimizer, "_master_weights", {}).get(parameter.name)
+    owner = parameter if master is None else master
+    slots = {
+        kind: by_name[owner.name]
+        for kind, by_name in optimizer._accumulators.items()
+        if owner.name in by_name
+    }
+    return slots if master is None else {**slots, "master weight": master}
+
+
+def create_optimizer_slots(optimizer: Any, parameters: list[Any]) -> None:
+    """Make the tensors that the optimizer would make at its first step."""
+    if getattr(optimizer, "helper", None) is None:
+        optimizer.helper = LayerHelper(type(optimizer).__name__)
+    with paddle.no_grad():
+        optimizer._create_accumulators(
+            paddle.base.default_main_program().global_block(), parameters
+        )
+
+
+def forget_optimizer_slots(optimizer: Any) -> None:
+    """Return to the state before the first step."""
+    for name in ("_accumulators", "_accumulators_holder", "_master_weights"):
+        getattr(optimizer, name, {}).clear()
+    getattr(optimizer, "_already_create_accumulator", set()).clear()
+
+
+def generator_state_to_plain(state: Any) -> tuple[Any, ...]:
+    *head, engine = state.__getstate__()
+    return (*head, bytes(engine))
+
+
+def generator_state_from_plain(plain: tuple[Any, ...]) -> Any:
+    *head, engine = plain
+    kind = paddle.base.core.GeneratorState
+    state = kind.__new__(kind)
+    state.__setstate__((*head, list(engine)))
+    return state
+
+
+def collate_function(loader: Any) -> Any:
+    from paddle.io.dataloader.collate import default_collate_fn, default_convert_fn
+
+    return loader.collate_fn or (
+        default_collate_fn if loader.auto_collate_batch else default_convert_fn
+    )
+
+
+def squared_norm(tensor: Any) -> Any:
+    """One fused kernel, which Paddle's own clipping uses."""
+    return paddle._C_ops.squared_l2_norm(tensor)

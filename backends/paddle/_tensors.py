@@ -1,0 +1,145 @@
+"""Devices, precision, and moving tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from hookcore import ConfigError, UnsupportedError
+from hookcore.engine import EagerTensors, EngineOptions, map_batch
+
+_HALF = {"bf16": "bfloat16", "fp16": "float16"}
+
+
+def choose_device(options: EngineOptions) -> str:
+    if options.device != "auto":
+        try:
+            paddle.set_device(options.device)
+        except (ValueError, RuntimeError, TypeError, AttributeError, OSError) as error:
+            raise ConfigError(
+                f'Paddle cannot use device={options.device!r} here ({error}). Use "auto" or "cpu".'
+            ) from error
+    device: str = paddle.get_device()
+    if options.precision != "fp32" and not _can_autocast(_HALF[options.precision]):
+        raise UnsupportedError(
+            f"Paddle cannot compute in {options.precision} on {device}: its autocast would stay in "
+            'fp32. Use precision="fp32", or a GPU that supports it.'
+        )
+    return device
+
+
+def _can_autocast(dtype: str) -> bool:
+    """Tried for real, because auto_cast silently does nothing where it is not supported."""
+    try:
+        with paddle.amp.auto_cast(dtype=dtype):
+            ones = paddle.ones([2, 2])
+            return bool(paddle.matmul(ones, ones).dtype == getattr(paddle, dtype))
+    except RuntimeError:
+        return False
+
+
+def at_precision(fn: Callable[..., Any], precision: str) -> Callable[..., Any]:
+    if precision == "fp32":
+        return fn
+
+    def autocast(model: Any, batch: Any) -> Any:
+        with paddle.amp.auto_cast(dtype=_HALF[precision]):
+            return fn(model, batch)
+
+    return autocast
+
+
+class PaddleTensors(EagerTensors):
+    framework = paddle
+
+    def __init__(self, device: str, *, keeps_float64: bool = False) -> None:
+        self.device = device
+        self._keeps_float64 = keeps_float64
+        self._is_cpu = device == "cpu"
+        self._place = paddle.CPUPlace() if self._is_cpu else paddle.empty([1]).place
+        # A build for the CPU alone has nowhere else to keep a tensor.
+        self._has_one_place = self._is_cpu and paddle.device.get_available_device() in ([], ["cpu"])
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, paddle.Tensor)
+
+    def is_float(self, tensor: Any) -> bool:
+        return bool(paddle.is_floating_point(tensor))
+
+    def to_device(self, batch: Any) -> Any:
+        if self._has_one_place and type(batch) in (tuple, list):
+            for item in batch:
+                if type(item) is not paddle.Tensor:
+                    break
+            else:
+                return batch
+        return map_batch(self._leaf_to_device, batch)
+
+    def _leaf_to_device(self, leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            # NumPy's default float would not multiply with float32 weights.
+            if leaf.dtype == np.float64 and not self._keeps_float64:
+                leaf = leaf.astype(np.float32)
+            elif leaf.dtype == np.uint16:  # Paddle would take the bits for bfloat16
+                leaf = leaf.astype(np.int32)
+            if self.device.startswith("gpu"):
+                pinned = paddle.to_tensor(leaf, place=paddle.CUDAPinnedPlace())
+                return pinned.cuda(blocking=False)
+            return paddle.to_tensor(leaf, place=self._place)
+        if isinstance(leaf, paddle.Tensor) and leaf.place != self._place:
+            return leaf.to(self.device)
+        return leaf
+
+    def to_numpy(self, tensor: Any) -> NDArray[Any]:
+        if tensor.is_selected_rows():  # the gradient of a sparse embedding
+            raise ConfigError("Paddle's sparse gradients cannot be copied; use sparse=False.")
+        tensor = tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor
+        copied: NDArray[Any] = tensor.numpy()
+        return copied
+
+    def copy_into(self, target: Any, value: Any) -> None:
+        if not isinstance(value, paddle.Tensor):
+            array = np.asarray(value)
+            value = paddle.to_tensor(array.astype("float32") if array.dtype.kind == "V" else array)
+        with paddle.no_grad():
+            paddle.assign(value.to(target.place).astype(target.dtype), target)
+
+    def stack(self, scalars: Sequence[Any]) -> Any:
+        return paddle.stack(
+            [
+                it.astype("float32") if self.is_tensor(it) else paddle.full([], it, "float32")
+                for it in scalars
+            ]
+        )
+
+    def read(self, rows: Sequence[Any]) -> list[list[float]]:
+        kind = paddle.Tensor
+        if self._is_cpu:
+            return [
+                row.tolist()
+                if type(row) is kind
+                else [float(it.item() if isinstance(it, kind) else it) for it in row]
+                for row in rows
+            ]
+        return self.read_in_bulk(rows)
+
+    def join(self, scalars: list[Any]) -> Any:
+        return paddle.stack([it.to(self.device).astype("float64") for it in scalars])
+
+    def synchronize(self) -> None:
+        if not self._is_cpu:
+            paddle.device.synchronize(self.device)
+
+    def peak_memory(self) -> int | None:
+        is_gpu = self.device.startswith("gpu")
+        return int(paddle.device.cuda.max_memory_allocated(self.device)) if is_gpu else None
+
+    def placement(self, tensor: Any) -> Any:
+        return "cpu" if tensor.place.is_cpu_place() else "device"
+
+    def place(self, stored: Any, placement: Any) -> Any:
+        return stored if placement == "cpu" else stored.to(self.device)

@@ -1,0 +1,80 @@
+"""Binds the core's loop to PaddlePaddle."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from hookcore import BaseTrainer
+from hookcore.backends.paddle._data import source_for
+from hookcore.backends.paddle._optimizer import LayerState, OptimizerState
+from hookcore.backends.paddle._profiler import PaddleProfiler
+from hookcore.backends.paddle._random import PaddleRandom
+from hookcore.backends.paddle._ranks import join_ranks
+from hookcore.backends.paddle._step import PaddleStep
+from hookcore.backends.paddle._tensors import PaddleTensors, at_precision, choose_device
+from hookcore.backends.paddle._weights import PaddleWeights
+from hookcore.backends.paddle._writer import PaddleWriter
+from hookcore.engine import (
+    EagerEngine,
+    Engine,
+    EngineOptions,
+    Profiler,
+    Source,
+    Stateful,
+    Step,
+    wrong_framework,
+)
+
+
+class Trainer(BaseTrainer):
+    """Trains a `paddle.nn.Layer` with a `paddle.optimizer.Optimizer`. See `BaseTrainer`."""
+
+    def make_engine(self, model: Any, options: EngineOptions) -> Engine:
+        return PaddleEngine(model, options)
+
+
+class PaddleEngine(EagerEngine):
+    name = "paddle"
+    tensors: PaddleTensors
+    weights: PaddleWeights
+
+    def __init__(self, model: Any, options: EngineOptions) -> None:
+        if not isinstance(model, paddle.nn.Layer):
+            raise wrong_framework("model", model, self.name, "a paddle.nn.Layer")
+        self.options = options
+        self.ranks = join_ranks()
+        device = choose_device(options)
+        keeps_float64 = any(it.dtype == paddle.float64 for it in model.parameters())
+        self.tensors = PaddleTensors(device, keeps_float64=keeps_float64)
+        self.weights = PaddleWeights(model, self.tensors, self.ranks)
+        self.random = PaddleRandom(device)
+        self.writer = PaddleWriter(self.ranks)
+
+    def at_precision(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        return at_precision(fn, self.options.precision)
+
+    def step(self, optimizer: Any, loss_fn: Any, trains: tuple[str, ...] | None) -> Step:
+        if not isinstance(optimizer, paddle.optimizer.Optimizer):
+            raise wrong_framework("optimizer", optimizer, self.name, "a paddle.optimizer.Optimizer")
+        if loss_fn is not None:
+            compiled = paddle.jit.to_static(loss_fn) if self.options.compile else loss_fn
+            loss_fn = self.at_precision(compiled)
+        scales_loss = self.options.precision == "fp16"
+        step = PaddleStep(optimizer, loss_fn, self.weights, self.tensors, self.ranks, scales_loss)
+        step.check_parameters(trains)
+        return step
+
+    def source(self, data: Any, *, training: bool, shard: bool) -> Source | None:
+        return source_for(data, self, training=training, shard=shard)
+
+    def stateful(self, thing: Any) -> Stateful | None:
+        if isinstance(thing, paddle.optimizer.Optimizer):
+            return OptimizerState(thing, self.tensors)
+        return LayerState(thing) if hasattr(thing, "set_state_dict") else None
+
+    def profiler(self, folder: Path) -> Profiler:
+        return PaddleProfiler(folder, self.ranks.rank)

@@ -1,0 +1,70 @@
+"""The model's tensors, modes and moving average."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import paddle
+
+from hookcore.backends.paddle import _private
+from hookcore.backends.paddle._tensors import PaddleTensors
+from hookcore.engine import Average, Communicator, EagerAverage, EagerWeights
+
+
+def _is_statistic(name: str, parameter: Any) -> bool:
+    """Paddle's normalisation layers keep their running statistics as frozen parameters."""
+    return bool(parameter.stop_gradient) and name.rpartition(".")[2] in ("_mean", "_variance")
+
+
+class PaddleWeights(EagerWeights):
+    def __init__(self, model: Any, tensors: PaddleTensors, ranks: Communicator) -> None:
+        self.wrapper = model if isinstance(model, paddle.DataParallel) else None
+        self.root = model if self.wrapper is None else _private.wrapped_layer(model)
+        if tensors.device != "cpu" or not all(it.place.is_cpu_place() for it in model.parameters()):
+            self.root.to(tensors.device)
+        super().__init__(model, tensors, ranks)
+
+    def tensors(self) -> dict[str, Any]:
+        return dict(self.root.state_dict())
+
+    def load(self, values: Mapping[str, Any]) -> None:
+        current = self.tensors()
+        for name, value in values.items():
+            self._tensors.copy_into(current[name], value)
+
+    def parameters(self) -> dict[str, Any]:
+        return dict(self.root.named_parameters())
+
+    def parameter_names(self) -> set[str]:
+        own = {id(it) for name, it in self.root.named_parameters() if not _is_statistic(name, it)}
+        return {name for name, tensor in self.tensors().items() if id(tensor) in own}
+
+    def buffers(self) -> list[Any]:
+        statistics = [it for name, it in self.root.named_parameters() if _is_statistic(name, it)]
+        return [*statistics, *(it for it in self.root.buffers() if it is not None)]
+
+    def modules(self) -> Iterable[Any]:
+        return self.model.sublayers(include_self=True)  # type: ignore[no-any-return]
+
+    def without_gradients(self) -> AbstractContextManager[Any]:
+        return paddle.no_grad()  # type: ignore[no-any-return]
+
+    def broadcast(self, tensor: Any) -> None:
+        paddle.distributed.broadcast(tensor, 0)
+
+    def average(self, *, include_buffers: bool) -> Average:
+        return _PaddleAverage(self, self._tensors, include_buffers)
+
+
+class _PaddleAverage(EagerAverage):
+    def to_float32(self, tensor: Any) -> Any:
+        return tensor if tensor.dtype == paddle.float64 else tensor.astype("float32")
+
+    def blend(self, averages: list[Any], weights: list[Any], decay: float) -> None:
+        with paddle.no_grad():
+            shares = {it: paddle.full([], 1 - decay, it) for it in {it.dtype for it in averages}}
+            for average, weight in zip(averages, weights, strict=True):
+                target = weight.astype(average.dtype) if self.widens else weight
+                average.lerp_(target, shares[average.dtype])

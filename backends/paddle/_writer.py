@@ -1,0 +1,107 @@
+"""Tensors in `paddle.save` files, read back without running code from them."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from safetensors.paddle import load_file, save_file
+
+from hookcore import CheckpointError
+from hookcore.engine import Communicator, NothingToWrite, PendingWrite, Writer, write_safetensors
+
+_PARTS_OF_ARRAYS = {
+    ("numpy", "dtype"),
+    ("numpy", "ndarray"),
+    *((f"numpy.{core}.multiarray", "_reconstruct") for core in ("core", "_core")),
+}
+
+
+class _ArrayUnpickler(pickle.Unpickler):
+    """`paddle.load` is a plain pickle, which would import and call whatever the file names."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in _PARTS_OF_ARRAYS:
+            raise CheckpointError(f"A Paddle file asks for {module}.{name}, which is not an array.")
+        return super().find_class(module.replace("numpy.core", "numpy._core"), name)
+
+
+class PaddleWriter(Writer):
+    def __init__(self, ranks: Communicator) -> None:
+        self._ranks = ranks
+        self._buffers: dict[str, dict[str, Any]] = {}
+
+    def snapshot(
+        self, folder: Path, stem: str, tensors: dict[str, Any], *, shared: bool
+    ) -> PendingWrite:
+        if shared and self._ranks.rank != 0:
+            return NothingToWrite()
+        # Reusing the last save's memory is what makes the copy quick.
+        reusable = self._buffers.pop(stem, {})
+        with paddle.no_grad():
+            copies = {name: _copy(it, reusable.pop(name, None)) for name, it in tensors.items()}
+        self._buffers[stem] = copies
+        return _Write(
+            {name: _as_array(it) for name, it in copies.items()}, folder / f"{stem}.pdparams"
+        )
+
+    def read(self, folder: Path, stem: str) -> dict[str, Any]:
+        with (folder / f"{stem}.pdparams").open("rb") as file:
+            stored = _ArrayUnpickler(file).load()
+        # Paddle reads uint16 as bfloat16, which is how it stores that.
+        return {
+            name: paddle.to_tensor(stored.pop(name), place=paddle.CPUPlace())
+            for name in list(stored)
+            if isinstance(stored[name], np.ndarray)
+        }
+
+    def to_safetensors(self, tensors: dict[str, Any], path: Path | None) -> None:
+        if path is not None:
+            with paddle.no_grad():
+                copies = {name: _copy(tensor, None) for name, tensor in tensors.items()}
+            write_safetensors(save_file, copies, path)
+
+    def from_safetensors(self, path: Path) -> dict[str, Any]:
+        return dict(load_file(str(path)))
+
+    def release(self) -> None:
+        self._buffers.clear()
+
+
+def _copy(tensor: Any, buffer: Any) -> Any:
+    tensor = tensor.detach() if tensor.is_contiguous() else tensor.contiguous().detach()
+    if not tensor.place.is_cpu_place():
+        return tensor.cpu()
+    if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+        return tensor.clone()
+    return paddle.assign(tensor, buffer)
+
+
+def _as_array(tensor: Any) -> NDArray[Any]:
+    """The same memory as an array; `.numpy()` would make a second copy."""
+    if tensor.size == 0 or tensor.ndim == 0:
+        return tensor.numpy()  # type: ignore[no-any-return]
+    if tensor.dtype == paddle.bfloat16:
+        return np.from_dlpack(tensor.view(paddle.int16)).view(np.uint16)
+    return np.from_dlpack(tensor)
+
+
+class _Write:
+    def __init__(self, arrays: dict[str, NDArray[Any]], path: Path) -> None:
+        self._arrays, self._path = arrays, path
+
+    def write(self) -> None:
+        paddle.save(self._arrays, str(self._path))
+
+    def nonfinite(self, names: Collection[str]) -> str | None:
+        for name, array in self._arrays.items():
+            if name in names and array.dtype == np.uint16 and (array & 0x7F80 == 0x7F80).any():
+                return name  # bfloat16 with every exponent bit set
+            if name in names and array.dtype.kind == "f" and not np.isfinite(array).all():
+                return name
+        return None

@@ -1,0 +1,12 @@
+"""hookcore on PyTorch."""
+
+from hookcore.engine import missing_framework as _missing_framework
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as error:
+    raise _missing_framework("torch", error) from error
+
+from hookcore.backends.torch._trainer import Trainer
+
+__all__ = ["Trainer"]

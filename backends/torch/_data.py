@@ -1,0 +1,113 @@
+"""PyTorch's loaders."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from hookcore.engine import Engine, IndexedSource, Source, WorkerDataset, parts_of
+
+_KNOWN_LOADERS = (
+    "torch.utils.data.dataloader",
+    "torchdata.stateful_dataloader.stateful_dataloader",
+)
+
+
+def source_for(data: Any, engine: Engine, *, training: bool, shard: bool) -> Source | None:
+    """Take over a loader of indexable data, unless it has ways or state of its own."""
+    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
+        return None
+    if type(data).__iter__.__module__ not in _KNOWN_LOADERS:
+        return None
+    if hasattr(data, "state_dict") and any(
+        hasattr(it, "state_dict") for it in parts_of(data.dataset)
+    ):
+        return None
+    batched = data.batch_sampler is not None
+    return _LoaderSource(
+        data,
+        data.batch_sampler if batched else data.sampler,
+        engine,
+        batched=batched,
+        persistent=data.persistent_workers,
+        training=training,
+        shard=shard,
+    )
+
+
+def _load_batch(dataset: Any, indices: Any, collate: Any, batched: bool) -> Any:
+    if not batched:
+        return collate(dataset[indices])
+    if getattr(dataset, "__getitems__", None):
+        return collate(dataset.__getitems__(indices))
+    return collate([dataset[index] for index in indices])
+
+
+class _SeededBatches(WorkerDataset):
+    def __getitem__(self, job: tuple[int, Any]) -> Any:
+        seed, indices = job
+        self._seed(seed)
+        torch.default_generator.manual_seed(seed)
+        return _load_batch(self._dataset, indices, self._collate, self._batched)
+
+
+class _Jobs:
+    """A sampler whose contents change while persistent workers stay."""
+
+    current: Iterator[tuple[int, Any]]
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        return self.current
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+class _LoaderSource(IndexedSource):
+    _workers: DataLoader[Any] | None = None
+
+    def draw_seed(self) -> int:
+        return int(torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator))
+
+    def fetch(self, jobs: Iterator[tuple[int, Any]]) -> Iterator[Any]:
+        loader = self.loader
+        if loader.num_workers == 0:
+            dataset, collate = loader.dataset, loader.collate_fn
+            return (_load_batch(dataset, indices, collate, self.batched) for _, indices in jobs)
+        if self._workers is None:
+            self._jobs = _Jobs()
+            self._workers = self._start_workers()
+        self._jobs.current = jobs
+        self._workers.generator.manual_seed(self.worker_seed)  # type: ignore[union-attr]
+        return iter(self._workers)
+
+    def _start_workers(self) -> DataLoader[Any]:
+        loader = self.loader
+        dataset: Any = _SeededBatches(
+            loader.dataset,
+            self.augmentation.found,
+            loader.worker_init_fn,
+            _collate=loader.collate_fn,
+            _batched=self.batched,
+        )
+        return DataLoader(
+            dataset,
+            batch_size=None,
+            sampler=self._jobs,
+            collate_fn=_unchanged,
+            worker_init_fn=dataset._start_worker,
+            generator=torch.Generator(),
+            num_workers=loader.num_workers,
+            pin_memory=loader.pin_memory,
+            timeout=loader.timeout,
+            multiprocessing_context=loader.multiprocessing_context,
+            prefetch_factor=loader.prefetch_factor,
+            persistent_workers=loader.persistent_workers,
+        )
+
+    def close(self) -> None:
+        self._workers = None

@@ -1,0 +1,22 @@
+"""Every use of PyTorch's private API. tests/backends/test_torch.py pins each."""
+
+from typing import Any
+
+import torch
+
+
+def without_compile_prefix(name: str) -> str:
+    """`torch.compile(module)` keeps the module as `_orig_mod`, at any depth."""
+    return name.replace("_orig_mod.", "")
+
+
+def uncompiled(module: Any) -> Any:
+    return getattr(module, "_orig_mod", module)
+
+
+def lerp_all_(targets: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
+    torch._foreach_lerp_(targets, ends, weight)
+
+
+def multiply_all_(targets: list[torch.Tensor], factor: Any) -> None:
+    torch._foreach_mul_(targets, factor)

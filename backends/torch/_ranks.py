@@ -1,0 +1,71 @@
+"""Talking to the other ranks, through torch.distributed."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import weakref
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from hookcore.engine import Communicator
+
+T = TypeVar("T")
+
+# A group is a set of open connections, so trainers share one for as long as the world lasts.
+_host_groups: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+def join_ranks(device: torch.device) -> Communicator:
+    """Join the launcher's other processes, unless the script has done so itself."""
+    if not dist.is_available():
+        return Communicator()
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        store, rank, world_size = next(dist.rendezvous("env://"))
+        # torchrun's store outlives a restart, with the dead workers' addresses in it.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        dist.init_process_group(
+            dist.get_default_backend_for_device(device),
+            store=dist.PrefixStore(f"hookcore/{attempt}", store),
+            rank=rank,
+            world_size=world_size,
+        )
+        atexit.register(_leave)
+    return TorchRanks() if dist.is_initialized() and dist.get_world_size() > 1 else Communicator()
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def host_group(purpose: str) -> Any:
+    """A gloo group, whose messages do not queue behind the device's work."""
+    groups = _host_groups.setdefault(dist.group.WORLD, {})
+    if purpose not in groups:
+        groups[purpose] = dist.new_group(backend="gloo")
+    return groups[purpose]
+
+
+class TorchRanks(Communicator):
+    def __init__(self) -> None:
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self._group = host_group("agreement")
+
+    def maximum(self, values: Sequence[float]) -> Sequence[float]:
+        message = torch.tensor(values, dtype=torch.float64, device="cpu")
+        dist.all_reduce(message, dist.ReduceOp.MAX, self._group)
+        return message.tolist()
+
+    def all_gather(self, value: T) -> list[T]:
+        gathered: list[Any] = [None] * self.world_size
+        dist.all_gather_object(gathered, value, self._group)
+        return gathered
+
+    def broadcast(self, value: T) -> T:
+        holder = [value]
+        dist.broadcast_object_list(holder, 0, self._group)
+        return holder[0]

@@ -1,0 +1,164 @@
+"""Devices, precision, and moving tensors."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hookcore import ConfigError, UnsupportedError
+from hookcore.backends.torch._sharding import like, whole
+from hookcore.engine import EagerTensors, EngineOptions, map_batch
+
+_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+
+
+def choose_device(model: torch.nn.Module, options: EngineOptions) -> torch.device:
+    if isinstance(options.device, str) and options.device == "auto":
+        held = next(model.parameters(), torch.empty(0))
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        is_placed = held.device.type != "cpu" or type(held).__name__ == "DTensor"
+        device = held.device if is_placed or accelerator is None else accelerator
+    else:
+        try:
+            device = torch.device(options.device)
+            torch.empty(0, device=device)
+        except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+            raise ConfigError(
+                f'PyTorch cannot use device={options.device!r} here ({error}). Use "auto" or "cpu".'
+            ) from error
+    if device.type not in ("cpu", "meta"):
+        if device.index is None:
+            device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)))
+        torch.accelerator.set_device_index(device)
+    if options.precision != "fp32" and not _can_autocast(device, _HALF[options.precision]):
+        raise UnsupportedError(
+            f'{device} cannot compute in {options.precision}. Use precision="fp32".'
+        )
+    return device
+
+
+def _can_autocast(device: torch.device, dtype: torch.dtype) -> bool:
+    """Tried for real, because autocast only warns when it falls back to fp32."""
+    try:
+        with torch.autocast(device.type, dtype):
+            ones = torch.ones(2, 2, device=device)
+            return (ones @ ones).dtype == dtype
+    except RuntimeError:
+        return False
+
+
+def at_precision(
+    fn: Callable[..., Any], device: torch.device, precision: str
+) -> Callable[..., Any]:
+    if precision == "fp32":
+        return fn
+
+    def autocast(model: Any, batch: Any) -> Any:
+        with torch.autocast(device.type, _HALF[precision]):
+            return fn(model, batch)
+
+    return autocast
+
+
+def from_numpy(array: NDArray[Any]) -> torch.Tensor:
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
+    if not array.flags.writeable or any(stride < 0 for stride in array.strides):
+        array = array.copy()
+    return torch.from_numpy(array)
+
+
+class TorchTensors(EagerTensors):
+    framework = torch
+
+    def __init__(self, device: torch.device, *, keeps_float64: bool = False) -> None:
+        self.device = device
+        self._keeps_float64 = keeps_float64
+        self._is_cpu = device.type == "cpu"
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def is_float(self, tensor: Any) -> bool:
+        return bool(tensor.is_floating_point())
+
+    def to_device(self, batch: Any) -> Any:
+        if self._is_cpu and type(batch) in (tuple, list):
+            for item in batch:
+                if type(item) is not torch.Tensor or not item.is_cpu:
+                    break
+            else:
+                return batch
+        return map_batch(self._leaf_to_device, batch)
+
+    def _leaf_to_device(self, leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            # NumPy's default float would not multiply with float32 weights.
+            narrows = leaf.dtype == np.float64 and not self._keeps_float64
+            leaf = from_numpy(leaf.astype(np.float32) if narrows else leaf)
+        if not isinstance(leaf, torch.Tensor):
+            # Containers such as PackedSequence and graph batches move themselves.
+            movable = not self._is_cpu and callable(getattr(leaf, "to", None))
+            return leaf.to(self.device) if movable else leaf
+        if leaf.device == self.device:
+            return leaf
+        if self.device.type == "cuda" and leaf.is_cpu and not leaf.is_sparse:
+            return leaf.pin_memory().to(self.device, non_blocking=True)
+        return leaf.to(self.device)
+
+    def to_numpy(self, tensor: Any) -> NDArray[Any]:
+        tensor = whole(tensor.detach())
+        if tensor.layout != torch.strided:
+            tensor = tensor.to_dense()
+        if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
+            tensor = tensor.float()
+        copied: NDArray[Any] = tensor.to("cpu", copy=True).numpy()
+        return copied
+
+    def copy_into(self, target: Any, value: Any) -> None:
+        target.detach().copy_(self.shaped_like(value, target))
+
+    def shaped_like(self, value: Any, target: torch.Tensor) -> torch.Tensor:
+        """A tensor or an array as a tensor, sharded as `target` is."""
+        tensor = value if isinstance(value, torch.Tensor) else from_numpy(np.asarray(value))
+        return like(tensor, target)
+
+    def stack(self, scalars: Sequence[Any]) -> Any:
+        def on_device(scalar: Any) -> torch.Tensor:
+            if isinstance(scalar, torch.Tensor):
+                return whole(scalar).to(self.device, torch.float32)
+            return torch.full((), scalar, dtype=torch.float32, device=self.device)
+
+        return torch.stack([on_device(scalar) for scalar in scalars])
+
+    def read(self, rows: Sequence[Any]) -> list[list[float]]:
+        if self._is_cpu:
+            return [
+                row.tolist() if type(row) is torch.Tensor else list(map(float, row)) for row in rows
+            ]
+        return self.read_in_bulk(rows)
+
+    def join(self, scalars: list[Any]) -> Any:
+        exact = torch.float32 if self.device.type == "mps" else torch.float64
+        return torch.stack([whole(it).to(self.device) for it in scalars]).to(exact)
+
+    def synchronize(self) -> None:
+        if not self._is_cpu:
+            torch.accelerator.synchronize(self.device)
+
+    def peak_memory(self) -> int | None:
+        if self.device.type in ("cuda", "xpu"):
+            return torch.accelerator.max_memory_allocated(self.device)
+        return None
+
+    def placement(self, tensor: Any) -> Any:
+        return "cpu" if tensor.is_cpu else "device"
+
+    def place(self, stored: Any, placement: Any) -> Any:
+        return stored if placement == "cpu" else stored.to(self.device)

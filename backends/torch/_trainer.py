@@ -1,0 +1,76 @@
+"""Binds the core's loop to PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hookcore import BaseTrainer
+from hookcore.backends.torch._data import source_for
+from hookcore.backends.torch._profiler import TorchProfiler
+from hookcore.backends.torch._random import GeneratorState, TorchRandom
+from hookcore.backends.torch._ranks import join_ranks
+from hookcore.backends.torch._step import TorchStep
+from hookcore.backends.torch._tensors import TorchTensors, at_precision, choose_device
+from hookcore.backends.torch._weights import TorchWeights
+from hookcore.backends.torch._writer import TorchWriter
+from hookcore.engine import (
+    EagerEngine,
+    Engine,
+    EngineOptions,
+    Profiler,
+    Source,
+    Stateful,
+    Step,
+    wrong_framework,
+)
+
+
+class Trainer(BaseTrainer):
+    """Trains a `torch.nn.Module` with a `torch.optim.Optimizer`. See `BaseTrainer`."""
+
+    def make_engine(self, model: Any, options: EngineOptions) -> Engine:
+        return TorchEngine(model, options)
+
+
+class TorchEngine(EagerEngine):
+    name = "torch"
+    tensors: TorchTensors
+    weights: TorchWeights
+
+    def __init__(self, model: Any, options: EngineOptions) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise wrong_framework("model", model, self.name, "a torch.nn.Module")
+        self.options = options
+        device = choose_device(model, options)
+        self.ranks = join_ranks(device)
+        keeps_float64 = any(it.dtype == torch.float64 for it in model.parameters())
+        self.tensors = TorchTensors(device, keeps_float64=keeps_float64)
+        self.weights = TorchWeights(model, self.tensors, self.ranks)
+        self.random = TorchRandom(device)
+        self.writer = TorchWriter(self.ranks, sharded=self.weights.is_sharded)
+
+    def at_precision(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        return at_precision(fn, self.tensors.device, self.options.precision)
+
+    def step(self, optimizer: Any, loss_fn: Any, trains: tuple[str, ...] | None) -> Step:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise wrong_framework("optimizer", optimizer, self.name, "a torch.optim.Optimizer")
+        if loss_fn is not None:
+            loss_fn = self.at_precision(torch.compile(loss_fn) if self.options.compile else loss_fn)
+        scales_loss = self.options.precision == "fp16"
+        step = TorchStep(optimizer, loss_fn, self.weights, self.tensors, self.ranks, scales_loss)
+        step.check_parameters(trains)
+        return step
+
+    def source(self, data: Any, *, training: bool, shard: bool) -> Source | None:
+        return source_for(data, self, training=training, shard=shard)
+
+    def generator(self, thing: Any) -> Stateful | None:
+        return GeneratorState(thing) if isinstance(thing, torch.Generator) else None
+
+    def profiler(self, folder: Path) -> Profiler:
+        return TorchProfiler(folder, self.ranks.rank)

@@ -1,0 +1,130 @@
+"""The model's tensors, modes and moving average."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from hookcore import ConfigError
+from hookcore.backends.torch import _private
+from hookcore.backends.torch._sharding import is_sharded, local
+from hookcore.backends.torch._tensors import TorchTensors
+from hookcore.engine import Average, Communicator, EagerAverage, EagerWeights
+
+
+class TorchWeights(EagerWeights):
+    _tensors: TorchTensors
+
+    def __init__(self, model: torch.nn.Module, tensors: TorchTensors, ranks: Communicator) -> None:
+        if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+            raise ConfigError(
+                "The model has lazy layers whose shapes are unknown. Call it on one batch before "
+                "you build the optimizer and the trainer."
+            )
+        self.is_sharded = any(map(is_sharded, model.parameters()))
+        places = {it.device for it in model.parameters()}
+        if not self.is_sharded and len(places) <= 1:  # otherwise the user has placed it
+            model.to(tensors.device)
+        root = _private.uncompiled(model)
+        self.wrapper = root if isinstance(root, DistributedDataParallel) else None
+        while isinstance(root, DistributedDataParallel | DataParallel):
+            root = _private.uncompiled(root.module)
+        self.root: torch.nn.Module = root
+        super().__init__(model, tensors, ranks)
+
+    def _state(self) -> dict[str, Any]:
+        state = self.root.state_dict()
+        return {_private.without_compile_prefix(name): value for name, value in state.items()}
+
+    def _load_state(self, values: Mapping[str, Any]) -> None:
+        state = self.root.state_dict()
+        for name, current in state.items():
+            if (plain := _private.without_compile_prefix(name)) in values:
+                is_tensor = isinstance(current, torch.Tensor)
+                value = values[plain]
+                state[name] = self._tensors.shaped_like(value, current) if is_tensor else value
+        self.root.load_state_dict(state)
+
+    def tensors(self) -> dict[str, Any]:
+        return {name: it for name, it in self._state().items() if isinstance(it, torch.Tensor)}
+
+    def load(self, values: Mapping[str, Any]) -> None:
+        self._reshard()
+        self._load_state(values)
+
+    def extra_state(self) -> dict[str, Any]:
+        return {name: it for name, it in self._state().items() if not isinstance(it, torch.Tensor)}
+
+    def load_extra_state(self, state: dict[str, Any]) -> None:
+        if state:
+            self._load_state(state)
+
+    def parameters(self) -> dict[str, Any]:
+        named = self.root.named_parameters()
+        return {_private.without_compile_prefix(name): value for name, value in named}
+
+    def parameter_names(self) -> set[str]:
+        named = self.root.named_parameters(remove_duplicate=False)
+        return {_private.without_compile_prefix(name) for name, _ in named} & self._state().keys()
+
+    def buffers(self) -> list[Any]:
+        return list(self.root.buffers())
+
+    def modules(self) -> Iterable[Any]:
+        return self.model.modules()  # type: ignore[no-any-return]
+
+    def without_gradients(self) -> AbstractContextManager[Any]:
+        return torch.no_grad()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        wrapper = self.wrapper
+        broadcasts = wrapper is not None and wrapper.broadcast_buffers
+        try:
+            if wrapper is not None:  # ranks evaluate different numbers of batches
+                wrapper.broadcast_buffers = False
+            with super().evaluating():
+                yield
+        finally:
+            if wrapper is not None:
+                wrapper.broadcast_buffers = broadcasts
+            self._reshard()
+
+    def broadcast(self, tensor: Any) -> None:
+        if not is_sharded(tensor) and tensor.device == self._tensors.device:
+            torch.distributed.broadcast(tensor, 0)
+
+    def average(self, *, include_buffers: bool) -> Average:
+        return _TorchAverage(self, self._tensors, include_buffers)
+
+    @property
+    def forward_communicates(self) -> bool:
+        return self.is_sharded
+
+    def sharded_modules(self) -> list[Any]:
+        return [
+            module for module in self.modules() if hasattr(module, "set_requires_gradient_sync")
+        ]
+
+    def _reshard(self) -> None:
+        """A forward pass with no backward pass leaves the root's parameters gathered."""
+        for module in self.sharded_modules() if self.is_sharded else ():
+            module.reshard()
+
+
+class _TorchAverage(EagerAverage):
+    def to_float32(self, tensor: Any) -> Any:
+        return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+    def blend(self, averages: list[Any], weights: list[Any], decay: float) -> None:
+        if averages and is_sharded(averages[0]):
+            averages, weights = list(map(local, averages)), list(map(local, weights))
+        if self.widens:
+            weights = [it.to(average.dtype) for it, average in zip(weights, averages, strict=True)]
+        if averages:
+            with torch.no_grad():
+                _private.lerp_all_(averages, weights, 1 - decay)

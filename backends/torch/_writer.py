@@ -1,0 +1,135 @@
+"""Tensors in safetensors files; sharded ones through torch.distributed.checkpoint."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from hookcore import CheckpointError
+from hookcore.backends.torch._ranks import host_group
+from hookcore.backends.torch._sharding import is_sharded, local, whole
+from hookcore.engine import Communicator, NothingToWrite, PendingWrite, Writer, write_safetensors
+
+_METADATA = {"format": "pt"}  # transformers asks for it
+
+
+class TorchWriter(Writer):
+    def __init__(self, ranks: Communicator, *, sharded: bool = False) -> None:
+        self._ranks = ranks
+        # Its own group, because the writer's thread talks while the training thread does.
+        self._group = host_group("checkpoints") if sharded and ranks.world_size > 1 else None
+        self._buffers: dict[str, dict[str, torch.Tensor]] = {}
+
+    def snapshot(
+        self, folder: Path, stem: str, tensors: dict[str, Any], *, shared: bool
+    ) -> PendingWrite:
+        if shared and self._group is not None and any(map(is_sharded, tensors.values())):
+            copies = {name: it.detach().to("cpu", copy=True) for name, it in tensors.items()}
+            return _ShardedWrite(copies, folder / stem, self._group)
+        tensors = {name: _dense(tensor) for name, tensor in tensors.items()}
+        if shared and self._ranks.rank != 0:
+            return NothingToWrite()
+        # Reusing the last save's memory is what makes the copy quick.
+        reusable = self._buffers.pop(stem, {})
+        copies = {name: _copy(it, reusable.pop(name, None)) for name, it in tensors.items()}
+        self._buffers[stem] = copies
+        # The device copies in the order of its work, so training cannot overtake these.
+        on_gpu = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
+        events = [torch.cuda.current_stream(device).record_event() for device in on_gpu]
+        return _Write(copies, folder / f"{stem}.safetensors", events)
+
+    def read(self, folder: Path, stem: str) -> dict[str, Any]:
+        if (folder / stem).is_dir():
+            return _read_sharded(folder / stem)
+        return self.from_safetensors(folder / f"{stem}.safetensors")
+
+    def to_safetensors(self, tensors: dict[str, Any], path: Path | None) -> None:
+        copies = {}
+        for name, tensor in tensors.items():
+            tensor = _dense(tensor)
+            if path is not None:
+                copies[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        if path is not None:
+            write_safetensors(save_file, copies, path, _METADATA)
+
+    def from_safetensors(self, path: Path) -> dict[str, Any]:
+        # Copied out of the mapped file, which pruning may delete while an optimizer holds them.
+        return {name: tensor.clone() for name, tensor in load_file(path).items()}
+
+    def release(self) -> None:
+        self._buffers.clear()
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = whole(tensor.detach())
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def _copy(tensor: torch.Tensor, buffer: torch.Tensor | None) -> torch.Tensor:
+    """A contiguous copy on the host. Tied weights get one each, as safetensors requires."""
+    if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+        buffer = torch.empty(
+            tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
+        )
+    return buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+
+
+def _first_nonfinite(tensors: dict[str, Any], names: Collection[str]) -> str | None:
+    for name, tensor in tensors.items():
+        is_float = tensor.is_floating_point() and tensor.element_size() > 1
+        if name in names and is_float and local(tensor).numel():
+            # NaN spreads to both ends, and this needs no temporary of the tensor's size.
+            lowest, highest = local(tensor).aminmax()
+            if not (lowest.isfinite() and highest.isfinite()):
+                return name
+    return None
+
+
+class _Write:
+    def __init__(self, tensors: dict[str, torch.Tensor], path: Path, events: list[Any]) -> None:
+        self._tensors, self._path, self._events = tensors, path, events
+
+    def write(self) -> None:
+        for event in self._events:
+            event.synchronize()
+        write_safetensors(save_file, self._tensors, self._path, _METADATA)
+
+    def nonfinite(self, names: Collection[str]) -> str | None:
+        return _first_nonfinite(self._tensors, names)
+
+
+class _ShardedWrite:
+    def __init__(self, tensors: dict[str, Any], folder: Path, group: Any) -> None:
+        self._tensors, self._folder, self._group = tensors, folder, group
+
+    def write(self) -> None:
+        import torch.distributed.checkpoint as dcp
+
+        # Safetensors shards, since the default format's index is a pickle. Without
+        # save_distributed, all ranks would silently write over one file.
+        storage = dcp.HuggingFaceStorageWriter(str(self._folder), save_distributed=True)
+        try:
+            dcp.save(self._tensors, storage_writer=storage, process_group=self._group)
+        except dcp.CheckpointException as error:  # not even an Exception
+            causes = [f"rank {rank}: {cause!r}" for rank, (cause, _) in error.failures.items()]
+            raise CheckpointError(f"Could not write {self._folder}: {'; '.join(causes)}") from error
+
+    def nonfinite(self, names: Collection[str]) -> str | None:
+        return _first_nonfinite(self._tensors, names)
+
+
+def _read_sharded(folder: Path) -> dict[str, Any]:
+    import torch.distributed.checkpoint as dcp
+
+    storage = dcp.HuggingFaceStorageReader(str(folder))
+    layout: dict[str, Any] = storage.read_metadata().state_dict_metadata
+    tensors = {name: torch.empty(it.size, dtype=it.properties.dtype) for name, it in layout.items()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        dcp.load(tensors, storage_reader=storage, no_dist=True)
+    return tensors
