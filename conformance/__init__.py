@@ -1,0 +1,9 @@
+"""Scenarios that hold every backend to the same behaviour.
+
+`python -m hookcore.conformance` runs them and prints a table. A backend joins with a `Kit`.
+"""
+
+from hookcore.conformance._kit import Kit, kit_names, load_kit
+from hookcore.conformance._scenario import Outcome, Scenario, all_scenarios
+
+__all__ = ["Kit", "Outcome", "Scenario", "all_scenarios", "kit_names", "load_kit"]

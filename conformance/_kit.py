@@ -1,0 +1,111 @@
+"""What a backend provides so that the scenarios can run on it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from hookcore import BaseTrainer, ConfigError, UnsupportedError
+
+_BUILT_IN = {
+    "torch": "hookcore.conformance.kits.torch_kit:TorchKit",
+    "paddle": "hookcore.conformance.kits.paddle_kit:PaddleKit",
+    "jax": "hookcore.conformance.kits.jax_kit:JaxKit",
+    "paddle-fit": "hookcore.conformance.kits.paddle_fit_kit:PaddleFitKit",
+}
+_GROUP = "hookcore.conformance"
+
+Layer = tuple[Any, Any]
+"""A NumPy matrix of shape (inputs, outputs), and a bias."""
+
+
+class Kit(ABC):
+    """Builds a backend's native objects. Scenarios compute with what all tensors share:
+    arithmetic, indexing, `.sum(axis)` and `.mean()`."""
+
+    name: str
+
+    @abstractmethod
+    def trainer(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> BaseTrainer: ...
+
+    @abstractmethod
+    def dot(self, initial: Sequence[float]) -> Any:
+        """A model with the one parameter `w`, for which `model(x)` is `(x * w).sum(1)`."""
+
+    @abstractmethod
+    def mlp(self, layers: Sequence[Layer], *, dropout: float = 0.0, batchnorm: bool = False) -> Any:
+        """Linear layers with tanh, then dropout, between them.
+
+        `batchnorm` normalises the input, with running statistics that move by a tenth.
+        """
+
+    @abstractmethod
+    def group(self, **models: Any) -> Any:
+        """One model that has `models` as attributes."""
+
+    @abstractmethod
+    def optimizer(self, model: Any, kind: str, lr: float) -> Any:
+        """ "sgd", "momentum" (0.9) or "adamw" (decay 0.01), with a rate that can be set."""
+
+    @abstractmethod
+    def halving_scheduler(self, optimizer: Any, lr: float) -> Any:
+        """A native scheduler that starts at `lr` and halves it at each step."""
+
+    @abstractmethod
+    def plain_loop(
+        self, model: Any, optimizer: Any, loss_fn: Callable[..., Any], batches: Iterable[Any]
+    ) -> list[float]:
+        """Train on NumPy batches without hookcore, and return the losses."""
+
+    @abstractmethod
+    def tensor(self, array: Any) -> Any: ...
+
+    @abstractmethod
+    def modes(self, model: Any) -> list[bool]:
+        """Whether each dropout and normalisation layer is in training mode."""
+
+    @abstractmethod
+    def freeze_batchnorm(self, model: Any) -> None:
+        """Put only the normalisation layer of an `mlp` into evaluation mode."""
+
+    @abstractmethod
+    def read_weights(self, checkpoint: Any) -> dict[str, Any]:
+        """A checkpoint's weights as NumPy arrays, read with the framework alone."""
+
+    def loader(
+        self, dataset: Any, batch_size: int, *, shuffle: bool = False, workers: int = 0
+    ) -> Any:
+        """The framework's usual loader over an object with `__len__` and `__getitem__`."""
+        raise UnsupportedError(f"{self.name} has no loader of its own.")
+
+    def distributed_loader(self, dataset: Any, batch_size: int, *, shuffle: bool = False) -> Any:
+        """A `loader` with the framework's own sampler for several processes."""
+        raise UnsupportedError(f"{self.name} has no distributed sampler of its own.")
+
+    def rank_environment(self, rank: int, world_size: int, ports: Sequence[int]) -> dict[str, str]:
+        """What a launcher would set for one process, given `world_size + 1` free local ports."""
+        raise UnsupportedError(f"{self.name} does not run on several processes.")
+
+    def join_ranks(self) -> None:
+        """What a user's script must do first in such a process."""
+        return None
+
+
+def _entry_points() -> dict[str, EntryPoint]:
+    found = {name: EntryPoint(name, value, _GROUP) for name, value in _BUILT_IN.items()}
+    return found | {it.name: it for it in entry_points(group=_GROUP) if it.name not in found}
+
+
+def kit_names() -> list[str]:
+    """The built-in backends, and those in the entry point group "hookcore.conformance"."""
+    return list(_entry_points())
+
+
+def load_kit(name: str) -> Kit:
+    found = _entry_points()
+    if name not in found:
+        raise ConfigError(f"There is no backend {name!r}. There are: {', '.join(found)}.")
+    kit: Kit = found[name].load()()
+    return kit

@@ -1,0 +1,63 @@
+"""Finding the scenarios, and running one."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import pkgutil
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from hookcore import HookcoreWarning, UnsupportedError
+from hookcore.conformance._kit import Kit
+
+_PACKAGE = "hookcore.conformance.scenarios"
+
+
+class Outcome(NamedTuple):
+    status: str
+    """ "pass", "fail", or "refused" if the backend raised `UnsupportedError`."""
+    detail: str = ""
+
+
+class Scenario:
+    """A function of a kit and an empty folder, which raises if the backend misbehaves."""
+
+    def __init__(self, function: Callable[[Kit, Path], None]) -> None:
+        self._function = function
+        self.name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+
+    def run(self, kit: Kit) -> Outcome:
+        log = logging.getLogger("hookcore")
+        level = log.level
+        log.setLevel(logging.ERROR)
+        try:
+            with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                warnings.simplefilter("error", HookcoreWarning)
+                self._function(kit, Path(folder))
+        except UnsupportedError as refusal:
+            return Outcome("refused", str(refusal))
+        except Exception:
+            return Outcome("fail", traceback.format_exc())
+        finally:
+            log.setLevel(level)
+        return Outcome("pass")
+
+
+def scenario(function: Callable[[Kit, Path], None]) -> Scenario:
+    return Scenario(function)
+
+
+def all_scenarios() -> list[Scenario]:
+    modules = pkgutil.iter_modules(importlib.import_module(_PACKAGE).__path__)
+    return [
+        member
+        for module in modules
+        for member in vars(importlib.import_module(f"{_PACKAGE}.{module.name}")).values()
+        if isinstance(member, Scenario)
+    ]

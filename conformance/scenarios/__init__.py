@@ -1,0 +1,1 @@
+"""The scenarios, by subject. Each is written once, against a `Kit`."""

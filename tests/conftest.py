@@ -1,0 +1,34 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+# Before any framework or client is imported: one thread for each of the test workers, and
+# nothing that reaches for a network.
+os.environ.update(
+    OMP_NUM_THREADS="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    DO_NOT_TRACK="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+)
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", params=["torch", "paddle", "jax"])
+def kit(request):
+    from hookcore.conformance import load_kit
+
+    return load_kit(request.param)
+
+
+@pytest.fixture(scope="session")
+def any_kit():
+    """For tests of the core, where the backend does not matter."""
+    from hookcore.conformance import load_kit
+
+    return load_kit("torch")
