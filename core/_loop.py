@@ -43,8 +43,8 @@ class Run:
     def __init__(self, trainer: BaseTrainer, feed: Feed | None, val_source: Source | None) -> None:
         self._trainer, self._feed, self._val_source = trainer, feed, val_source
         self._ranks, self._fire = trainer._engine.ranks, trainer._dispatcher.fire
-        self._folder = RunFolder(trainer.work_dir, self._ranks)
-        self._saver = self._folder.store and Saver(trainer, self._folder.store)
+        self._folder = RunFolder(trainer.work_dir, self._ranks, trainer._checkpoint_policy)
+        self._saver = self._folder.store and Saver(trainer, self._folder.store, self._folder.mirror)
         self._signals = Signals(lambda: setattr(trainer, "_attention", True))
         self._signal = 0
         self._agreed_time = 0.0
@@ -62,7 +62,7 @@ class Run:
                 cleanup.enter_context(rates.active())
             cleanup.callback(self._close)
             earlier = self._prepare(goes_on=checkpoint is None and resume is not False)
-            with trainer._running("fit"):
+            with trainer._running("fit"), self._folder.mirroring(self._signals):
                 if checkpoint is not None:
                     self._restore(checkpoint)
                 elif earlier is not None:

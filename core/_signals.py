@@ -17,7 +17,8 @@ def exception_for(number: int) -> BaseException:
 class Signals:
     def __init__(self, wake: Callable[[], None]) -> None:
         self.received = 0
-        self._wake = wake
+        self.wake = wake
+        """Makes the loop serve a boundary after this iteration."""
         self._interrupts = 0
 
     @contextmanager
@@ -48,7 +49,7 @@ class Signals:
         if self.is_impatient:
             raise KeyboardInterrupt
         self.received = max(self.received, number)
-        self._wake()
+        self.wake()
 
     @property
     def is_impatient(self) -> bool:

@@ -7,14 +7,15 @@ There are three parts: `model` (the weights), `state` (what all ranks share) and
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hookcore._checkpoint.codec import Encoder, decode, read_plain, write_plain
 from hookcore._checkpoint.manifest import Manifest, read_manifest
-from hookcore._errors import CheckpointError, NonFiniteError, abridge, warn
-from hookcore.engine import Engine, PendingWrite, check_same_tensors
+from hookcore._errors import CheckpointError, HookcoreError, NonFiniteError, abridge, warn
+from hookcore.engine import Engine, PendingWrite, Tensors, Writer, check_same_tensors
 
 if TYPE_CHECKING:
     from hookcore._trainer import BaseTrainer
@@ -96,18 +97,29 @@ class Snapshot:
             write_plain(self._folder, stem, tree, arrays)
 
 
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    """Checksums show that files are as they were listed, not that they make sense."""
+    try:
+        yield
+    except (HookcoreError, MemoryError, ImportError):
+        raise
+    except Exception as error:  # each framework's reader has errors of its own
+        raise CheckpointError(f"{folder} cannot be read: {error!r}") from error
+
+
 def read_part(
-    folder: Path, stem: str, engine_parts: Any, only: tuple[str, ...] = ()
+    folder: Path, stem: str, writer: Writer, tensors: Tensors | None, only: tuple[str, ...] = ()
 ) -> dict[str, Any]:
-    """Read one part of a verified checkpoint. `engine_parts` has `.writer` and `.tensors`."""
+    """Read one part of a verified checkpoint. Without `tensors`, all stays on the host."""
     tree, arrays = read_plain(folder, stem)
-    stored = engine_parts.writer.read(folder, stem) if tree.pop("has tensors") else {}
+    stored = writer.read(folder, stem) if tree.pop("has tensors") else {}
 
     def on_host(key: str, placement: Any) -> Any:
         return stored[key]
 
     def in_place(key: str, placement: Any) -> Any:
-        return engine_parts.tensors.place(stored[key], placement)
+        return tensors.place(stored[key], placement) if tensors else stored[key]
 
     # Optimizers place their own state; doing it here too would hold it on the device twice.
     return {
@@ -122,7 +134,8 @@ def check_backend(folder: Path, engine: Engine) -> Manifest:
     if manifest["backend"] != engine.name:
         raise CheckpointError(
             f"{folder} was written by the {manifest['backend']} backend, and this is the "
-            f"{engine.name} backend. To carry weights over, use `hookcore export`."
+            f"{engine.name} backend. To carry weights over, use `hookcore export` and "
+            "trainer.load_weights."
         )
     return manifest
 
@@ -135,32 +148,45 @@ class Saved:
         engine = trainer._engine
         self._world_size: int = check_backend(folder, engine)["world_size"]
         self.same_ranks = self._world_size == trainer.world_size
-        self._weights = engine.writer.read(folder, "model")
-        message = f"{folder} holds another model's weights"
-        check_same_tensors(self._weights, engine.weights.tensors(), CheckpointError, message)
-        self._shared = read_part(folder, "state", engine)
         self._had_rank = trainer.rank < self._world_size
-        self.own = read_part(folder, _rank_stem(trainer.rank if self._had_rank else 0), engine)
+        own_stem = _rank_stem(trainer.rank if self._had_rank else 0)
+        with reading(folder):
+            self._weights = engine.writer.read(folder, "model")
+            self._shared = read_part(folder, "state", engine.writer, engine.tensors)
+            self.own = read_part(folder, own_stem, engine.writer, engine.tensors)
+        current = engine.weights.tensors()
+        message = f"{folder} holds another model's weights"
+        check_same_tensors(self._weights, current, CheckpointError, message)
+        self._recast = [
+            name for name, it in current.items() if it.dtype != self._weights[name].dtype
+        ]
         optimizers = self._shared["optimizers"]
-        try:
+        with self._blaming_the_optimizer():
             if optimizers.keys() != trainer._steps.keys():
                 raise CheckpointError(f"It has {list(optimizers)}, not {list(trainer._steps)}.")
             for name, step in trainer._steps.items():
                 step.check_state(optimizers[name])
+
+    @contextmanager
+    def _blaming_the_optimizer(self) -> Iterator[None]:
+        try:
+            yield
         except CheckpointError as error:
             raise CheckpointError(
-                f"{folder} holds another optimizer's state. {error} To start from its weights "
-                "alone, use trainer.load_weights with a new work_dir."
+                f"{self._folder} holds another optimizer's state. {error} To start from its "
+                "weights alone, use trainer.load_weights with a new work_dir."
             ) from None
 
     def restore(self, differences: list[str]) -> None:
         """Put back all but the data, and give one warning with all that is not as it was."""
         trainer, shared = self._trainer, self._shared
         engine = trainer._engine
+        # Before the weights: some optimizers find a misfit only when they make their state.
+        with self._blaming_the_optimizer():
+            for name, step in trainer._steps.items():
+                step.load_state_dict(shared["optimizers"][name])
         engine.weights.load(self._weights)
         engine.weights.load_extra_state(shared["model"])
-        for name, step in trainer._steps.items():
-            step.load_state_dict(shared["optimizers"][name])
         trainer._load_progress(shared["progress"])
         trainer.metrics._load(self.own["metrics"])
         if not self.same_ranks:
@@ -168,6 +194,8 @@ class Saved:
                 f"the world size was {self._world_size} and is {trainer.world_size}, so the order "
                 "of the data and the random draws change"
             ]
+        if self._recast:
+            differences = [*differences, f"the data type of {abridge(self._recast)} has changed"]
         hooks = trainer._stateful_hooks()
         states = {**shared["hooks"], **self.own["hooks"]}
         for name in hooks:

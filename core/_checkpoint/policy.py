@@ -11,3 +11,4 @@ class CheckpointPolicy(NamedTuple):
     background: bool = True
     remote: str | None = None
     storage_options: dict[str, Any] | None = None
+    remote_timeout: float = 120.0

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from hookcore._checkpoint.lock import locked
+from hookcore._checkpoint.mirror import Mirror
+from hookcore._checkpoint.recovery import Recovery
+from hookcore._checkpoint.remote import Remote
 from hookcore._checkpoint.store import Store, locate
-from hookcore._errors import CheckpointError, ConfigError
+from hookcore._errors import CheckpointError, ConfigError, Preempted
 
 if TYPE_CHECKING:
+    from hookcore._checkpoint.policy import CheckpointPolicy
+    from hookcore._signals import Signals
     from hookcore.engine import Communicator
 
 T = TypeVar("T")
@@ -37,9 +42,17 @@ def on_main(ranks: Communicator, action: Callable[[], T]) -> T:
 
 
 class RunFolder:
-    def __init__(self, work_dir: Path | None, ranks: Communicator) -> None:
+    def __init__(
+        self, work_dir: Path | None, ranks: Communicator, policy: CheckpointPolicy
+    ) -> None:
         self._work_dir, self._ranks = work_dir, ranks
         self.store = None if work_dir is None else Store(work_dir / "checkpoints")
+        self._remote: Remote | None = None
+        self.mirror: Mirror | None = None
+        """Only on rank 0, whichever rank commits."""
+        if self.store and policy.remote:
+            self._remote = Remote(policy.remote, policy.storage_options)
+            self.mirror = Mirror(self._remote, self.store, policy) if ranks.rank == 0 else None
 
     def open(self, resume: Resume, cleanup: ExitStack) -> Path | None:
         """Take the folder until `cleanup` closes, and return the checkpoint that `resume` means."""
@@ -51,6 +64,30 @@ class RunFolder:
             return self._choose(resume)
 
         return on_main(self._ranks, take_and_choose)
+
+    @contextmanager
+    def mirroring(self, signals: Signals) -> Iterator[None]:
+        """Upload while the block runs, and afterwards wait for the last upload."""
+        if self._remote is None:
+            yield
+            return
+        if self.mirror:
+            self.mirror.start(signals.wake)
+        is_agreed = True
+        try:
+            yield
+        except BaseException as error:
+            is_agreed = isinstance(error, Preempted)
+            raise
+        finally:
+            try:
+                if self.mirror and not signals.is_impatient:
+                    self.mirror.finish()
+            finally:
+                if self.mirror:
+                    self.mirror.close()
+            if is_agreed:  # a launcher ends all ranks once one has exited
+                self._ranks.maximum([0.0])
 
     def newest_before(self, step: int) -> Path:
         """The newest good checkpoint of an earlier step than `step`."""
@@ -74,22 +111,44 @@ class RunFolder:
         except OSError as error:
             raise ConfigError(f"Cannot write to the work_dir {self._work_dir}: {error}") from error
         self.store.tidy()
+        if self._remote:
+            self._remote.check()
+            if self._remote.is_inside(self.store.root):
+                raise ConfigError(f"remote={self._remote.name!r} is this run's own folder.")
 
     def _choose(self, resume: Resume) -> Path | None:
+        if resume not in (False, True, "auto", "best"):
+            return locate(Path(resume).expanduser().absolute())  # type: ignore[arg-type]
         steps = self.store.steps() if self.store else []
         if resume is False:
-            if steps:
-                raise CheckpointError(
-                    f"{self._work_dir} already holds a run, at step {steps[-1]}, and resume=False "
-                    "would overwrite it. Choose another work_dir, or remove this one."
-                )
+            _refuse_a_run(steps, self._work_dir, "work_dir")
+        if self._remote and self.store:
+            return _choose_with_mirror(resume, self._remote, self.store)
+        if resume is False:
             return None
-        if resume is True or resume == "auto":
+        if resume != "best":
             return (
                 self.store.first_good(steps[::-1], set_aside=True) if self.store and steps else None
             )
-        if resume == "best":
-            if self.store is None:
-                raise ConfigError('resume="best" needs the work_dir of the run to resume.')
-            return self.store.best()
-        return locate(Path(resume).expanduser().absolute())
+        if self.store is None:
+            raise ConfigError('resume="best" needs the work_dir of the run to resume.')
+        return self.store.best()
+
+
+def _choose_with_mirror(resume: Resume, remote: Remote, store: Store) -> Path | None:
+    recovery = Recovery(remote, store)
+    if resume is False:
+        _refuse_a_run(recovery.mirrored_steps(), f"The mirror {remote.name}", "remote")
+        return None
+    if resume == "best":
+        return recovery.first_good(store.ranked(recovery.manifests()))
+    steps = sorted({*store.steps(), *recovery.mirrored_steps()}, reverse=True)
+    return recovery.first_good(steps) if steps else None
+
+
+def _refuse_a_run(steps: list[int], where: object, option: str) -> None:
+    if steps:
+        raise CheckpointError(
+            f"{where} already holds a run, at step {steps[-1]}, and resume=False would "
+            f"overwrite it. Choose another {option}, or remove this one."
+        )

@@ -12,6 +12,7 @@ from hookcore._checkpoint.store import Store
 from hookcore._errors import CheckpointError, HookcoreError, NonFiniteError
 
 if TYPE_CHECKING:
+    from hookcore._checkpoint.mirror import Mirror
     from hookcore._trainer import BaseTrainer
 
 
@@ -26,7 +27,7 @@ class _Write(threading.Thread):
         super().__init__(name="hookcore-checkpoint", daemon=True)
         self._trainer, self._store, self.staging = trainer, store, staging
         self._snapshot = Snapshot(trainer, data, staging)
-        self.step = trainer.step
+        self.step, self.facts = trainer.step, self._snapshot.facts
         self.error: BaseException | None = None
         self.committed = self.done = False
 
@@ -61,16 +62,16 @@ class _Write(threading.Thread):
                 "work_dir must be on storage that all ranks share."
             )
         policy = self._trainer._checkpoint_policy
-        self._store.commit(self.staging, self._snapshot.facts)
+        self._store.commit(self.staging, self.facts)
         self.committed = True
         self._store.prune(policy.keep, policy.keep_best)
 
 
 class Saver:
-    def __init__(self, trainer: BaseTrainer, store: Store) -> None:
+    def __init__(self, trainer: BaseTrainer, store: Store, mirror: Mirror | None = None) -> None:
         self._trainer, self._store, self._ranks = trainer, store, trainer._engine.ranks
         self._write: _Write | None = None
-        self._serial = 0
+        self._serial, self._mirror = 0, mirror
 
     def status(self) -> tuple[bool, bool]:
         """Whether this rank is still writing, and whether it has failed."""
@@ -95,6 +96,8 @@ class Saver:
 
     def poll(self, any_busy: bool, any_failed: bool) -> bool:
         """Act on what the ranks have agreed about their `status`. True if a write has ended."""
+        if self._mirror:
+            self._mirror.report()
         if self._write is None or (any_busy and not any_failed):
             return False
         write, self._write = self._write, None
@@ -124,6 +127,8 @@ class Saver:
                     write.error = error
             self._raise_any_error(write)
         self._clean_up(write)
+        if self._mirror:
+            self._mirror.committed(write.facts)
         self._trainer._dispatcher.fire("after_checkpoint", self._store.path(write.step))
 
     def _raise_any_error(self, write: _Write) -> bool:

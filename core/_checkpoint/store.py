@@ -5,9 +5,18 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from hookcore._checkpoint.manifest import Damaged, Manifest, read_manifest, seal, sync, verify
+from hookcore._checkpoint.manifest import (
+    Damaged,
+    Manifest,
+    read_manifest,
+    seal,
+    sync,
+    sync_tree,
+    verify,
+)
 from hookcore._errors import CheckpointError, warn
 
 _COMMITTED = re.compile(r"step-(\d{8,})")
@@ -65,6 +74,23 @@ class Store:
 
     def staging(self, step: int, serial: int) -> Path:
         return self.root / f".partial-{step:08d}-{serial}"
+
+    def superseded(self) -> list[Manifest]:
+        found = []
+        for folder in self.root.glob("superseded-*"):
+            with suppress(CheckpointError):
+                found.append(read_manifest(folder))
+        return found
+
+    def scratch(self) -> Path:
+        """A new name for a folder, which `tidy` removes if a kill leaves it behind."""
+        return self.root / f".partial-copy-{os.urandom(4).hex()}"
+
+    def adopt(self, folder: Path, step: int) -> None:
+        """Take in a verified copy of a checkpoint, for a step that has none."""
+        sync_tree(folder)
+        os.rename(folder, self.path(step))
+        sync(self.root)
 
     def tidy(self) -> None:
         """Finish or undo what a killed process left half done."""
@@ -130,13 +156,17 @@ class Store:
         raise CheckpointError(f"No checkpoint in {self.root} can be loaded. {faults}")
 
     def best(self) -> Path:
-        ranked = best_first(self.manifests())
+        return self.first_good(self.ranked(self.manifests()), set_aside=False)
+
+    def ranked(self, manifests: Mapping[int, Manifest]) -> list[int]:
+        """`best_first`, for when there must be a best."""
+        ranked = best_first(manifests)
         if not ranked:
             raise CheckpointError(
                 f'There is no "best" checkpoint in {self.root}: none has a score. '
                 "CheckpointHook(monitor=..., mode=...) gives them one."
             )
-        return self.first_good(ranked, set_aside=False)
+        return ranked
 
     def _discard(self, folder: Path) -> None:
         # Renamed first, so that a kill cannot leave half a checkpoint under a real name.

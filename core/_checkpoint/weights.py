@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from hookcore._checkpoint.contents import check_backend, read_part
+from hookcore._checkpoint.contents import check_backend, read_part, reading
 from hookcore._checkpoint.manifest import sync
 from hookcore._checkpoint.store import locate
 from hookcore._errors import CheckpointError
@@ -25,15 +25,17 @@ def read_weights(path: Path, engine: Engine, *, ema: bool) -> dict[str, Any]:
             raise CheckpointError(f"{path} cannot be read as safetensors: {error}") from error
     folder = locate(path)
     check_backend(folder, engine)
-    return weights_in(folder, engine, ema=ema)
+    return weights_in(folder, engine.writer, ema=ema)
 
 
-def weights_in(folder: Path, engine_parts: Any, *, ema: bool) -> dict[str, Any]:
-    """The weights in a verified checkpoint. `engine_parts` has `.writer` and `.tensors`."""
-    weights: dict[str, Any] = engine_parts.writer.read(folder, "model")
-    if not ema:
-        return weights
-    for state in read_part(folder, "state", engine_parts, only=("hooks",))["hooks"].values():
+def weights_in(folder: Path, writer: Writer, *, ema: bool) -> dict[str, Any]:
+    """The weights in a verified checkpoint, on the host."""
+    with reading(folder):
+        weights = writer.read(folder, "model")
+        if not ema:
+            return weights
+        hooks = read_part(folder, "state", writer, None, only=("hooks",))["hooks"]
+    for state in hooks.values():
         if isinstance(state, dict) and state.get(AVERAGE_KEY):
             return {**weights, **state[AVERAGE_KEY]}
     raise CheckpointError(f"{folder} has no EMA weights: the run had no ModelEmaHook.")

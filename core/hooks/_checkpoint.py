@@ -1,9 +1,18 @@
 from __future__ import annotations
 
+import os
 from typing import Any
 
-from hookcore import BaseTrainer, CheckpointPolicy, Every, MonitorHook, PeriodicHook, Priority
-from hookcore.checks import warn, whole_number
+from hookcore import (
+    BaseTrainer,
+    CheckpointPolicy,
+    ConfigError,
+    Every,
+    MonitorHook,
+    PeriodicHook,
+    Priority,
+)
+from hookcore.checks import real_number, warn, whole_number
 
 
 class CheckpointHook(PeriodicHook, MonitorHook):
@@ -19,6 +28,8 @@ class CheckpointHook(PeriodicHook, MonitorHook):
         background: Write on another thread, from a snapshot.
         remote: An fsspec URL to which committed checkpoints are mirrored.
         storage_options: Options for the remote's file system, such as an endpoint.
+        remote_timeout: When the run ends, stop waiting for uploads after this many seconds
+            without progress.
         strict: Raise as soon as the monitored metric should have appeared and has not.
     """
 
@@ -34,9 +45,10 @@ class CheckpointHook(PeriodicHook, MonitorHook):
         mode: str | None = None,
         keep_best: int = 1,
         background: bool = True,
-        remote: str | None = None,
+        remote: str | os.PathLike[str] | None = None,
         *,
         storage_options: dict[str, Any] | None = None,
+        remote_timeout: float = 120.0,
         strict: bool = True,
         priority: float | str | None = None,
         name: str | None = None,
@@ -45,7 +57,11 @@ class CheckpointHook(PeriodicHook, MonitorHook):
         MonitorHook.__init__(self, monitor, mode, strict=strict)
         self.keep = None if keep is None else whole_number(f"{self.name}'s keep", keep)
         self.keep_best = whole_number(f"{self.name}'s keep_best", keep_best, minimum=0)
-        self.background, self.remote, self.storage_options = background, remote, storage_options
+        if remote is not None and not (isinstance(remote, str | os.PathLike) and remote):
+            raise ConfigError(f"{self.name}'s remote must be a URL, such as 's3://bucket/run'.")
+        self.remote = None if remote is None else os.fspath(remote)
+        self.background, self.storage_options = background, storage_options
+        self.remote_timeout = real_number(f"{self.name}'s remote_timeout", remote_timeout, above=0)
         self._kept_scores: list[float] = []
 
     def after_init(self, trainer: BaseTrainer) -> None:
