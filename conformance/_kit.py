@@ -26,6 +26,8 @@ class Kit(ABC):
     arithmetic, indexing, `.sum(axis)` and `.mean()`."""
 
     name: str
+    loader_is_seeded = True
+    """Whether a dataset's draws from the global generators are reproducible in `loader`."""
 
     @abstractmethod
     def trainer(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> BaseTrainer: ...
@@ -88,9 +90,9 @@ class Kit(ABC):
         """What a launcher would set for one process, given `world_size + 1` free local ports."""
         raise UnsupportedError(f"{self.name} does not run on several processes.")
 
-    def join_ranks(self) -> None:
-        """What a user's script must do first in such a process."""
-        return None
+    def join_ranks(self) -> int:
+        """Do what a user's script must do first in such a process, and return the rank."""
+        raise UnsupportedError(f"{self.name} does not run on several processes.")
 
 
 def _entry_points() -> dict[str, EntryPoint]:

@@ -32,9 +32,10 @@ class Scenario:
         self.name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
 
     def run(self, kit: Kit) -> Outcome:
-        log = logging.getLogger("hookcore")
-        level = log.level
-        log.setLevel(logging.ERROR)
+        # Importing Paddle turns on every library's INFO lines, of which orbax has many.
+        levels = {log: log.level for log in map(logging.getLogger, ("hookcore", "absl"))}
+        for log in levels:
+            log.setLevel(logging.ERROR)
         try:
             with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -45,7 +46,8 @@ class Scenario:
         except Exception:
             return Outcome("fail", traceback.format_exc())
         finally:
-            log.setLevel(level)
+            for log, level in levels.items():
+                log.setLevel(level)
         return Outcome("pass")
 
 

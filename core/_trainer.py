@@ -142,19 +142,28 @@ class BaseTrainer(TrainerView):
         self,
         val_data: Any = None,
         *,
+        train_data: Any = None,
         max_epochs: int | None = None,
         max_iters: int | None = None,
         iters_per_epoch: int | None = None,
         resume: Resume = "auto",
+        evaluate: Callable[[], object] | None = None,
+        task: str = "fit",
     ) -> Driver:
         """Run the hooks from a loop that you keep. See `Driver`."""
         from hookcore._driver import Driver
-        from hookcore._loop import Run
 
-        self._begin_training(max_epochs, max_iters)
-        self._feed, self.train_data, self.val_data = None, None, unwrapped(val_data)
-        self.iters_per_epoch = iters_per_epoch
-        return Driver(self, Run(self, None, self._val_source(val_data)), resume)
+        return Driver(
+            self,
+            val_data,
+            train_data=train_data,
+            max_epochs=max_epochs,
+            max_iters=max_iters,
+            iters_per_epoch=iters_per_epoch,
+            resume=resume,
+            evaluate=evaluate,
+            task=task,
+        )
 
     def evaluate(
         self, data: Any, *, name: str = "val", seed: int | None = None

@@ -141,7 +141,7 @@ class JaxStep(Step):
         self._update = self._program.update
 
     def _groups(self, batches: list[Any]) -> list[tuple[list[Any], Any]]:
-        """The window ready for `jit`, in as few calls as shapes allow; each with one of its batches."""
+        """The window as the fewest calls of `jit` that shapes allow, each with a sample batch."""
         where = self._where
         if self._passes_as_is is None:
             self._passes_as_is = where.is_implicit and all(map(is_traceable, batches))

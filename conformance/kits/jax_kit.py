@@ -31,6 +31,7 @@ class _Group(nnx.Module):
 
 class JaxKit(Kit):
     name = "jax"
+    loader_is_seeded = False  # grain reads on threads, and has `random_map` for augmentation
 
     def trainer(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> BaseTrainer:
         return Trainer(model, optimizer, loss_fn, **options)
@@ -105,7 +106,7 @@ class JaxKit(Kit):
     def rank_environment(self, rank: int, world_size: int, ports: Sequence[int]) -> dict[str, str]:
         return {"HOOKCORE_JAX_RANK": f"127.0.0.1:{ports[0]} {world_size} {rank}"}
 
-    def join_ranks(self) -> None:
+    def join_ranks(self) -> int:
         address, world_size, rank = os.environ["HOOKCORE_JAX_RANK"].split()
         jax.distributed.initialize(
             address,
@@ -114,3 +115,4 @@ class JaxKit(Kit):
             cluster_detection_method="deactivate",
             coordinator_bind_address=address,
         )
+        return int(rank)

@@ -99,3 +99,6 @@ class PaddleKit(Kit):
             "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
             "GLOO_SOCKET_IFNAME": "lo",
         }
+
+    def join_ranks(self) -> int:
+        return int(paddle.distributed.get_rank())

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -94,3 +95,6 @@ class TorchKit(Kit):
             "MASTER_PORT": str(ports[0]),
             "GLOO_SOCKET_IFNAME": "lo",
         }
+
+    def join_ranks(self) -> int:
+        return int(os.environ["RANK"])

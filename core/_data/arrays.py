@@ -105,11 +105,10 @@ class ArraySource(Source):
     def __init__(self, loader: ArrayLoader, engine: Engine, training: bool, shard: bool) -> None:
         self._loader, self._tensors, self._training = loader, engine.tensors, training
         self._rank, self._world_size = 0, 1
-        if shard and engine.ranks.world_size > 1:
-            # Ranks that loaded different arrays have divided the data themselves.
-            if len(set(engine.ranks.all_gather(self._contents()))) == 1:
-                self._rank, self._world_size = engine.ranks.rank, engine.ranks.world_size
-                loader.seed = engine.ranks.broadcast(loader.seed)
+        # Ranks that loaded different arrays have divided the data themselves.
+        if shard and len(set(engine.ranks.all_gather((loader._samples, self._contents())))) == 1:
+            self._rank, self._world_size = engine.ranks.rank, engine.ranks.world_size
+            loader.seed = engine.ranks.broadcast(loader.seed)
 
     def length(self) -> int:
         if self._training:

@@ -1,0 +1,161 @@
+"""Two real processes over loopback, which run a scenario's functions within a time limit.
+
+They are kept between scenarios, since starting a framework takes longer than any scenario.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from hookcore import HookcoreWarning, UnsupportedError
+from hookcore.conformance._kit import Kit, load_kit
+
+WORLD_SIZE = 2
+_SECONDS = 180
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for it in sockets:
+            it.bind(("127.0.0.1", 0))
+        return [it.getsockname()[1] for it in sockets]
+
+
+class _Ranks:
+    def __init__(self, kit: Kit) -> None:
+        ports = free_ports(WORLD_SIZE + 1)
+        environments = [kit.rank_environment(rank, WORLD_SIZE, ports) for rank in range(WORLD_SIZE)]
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115  # it lives as long as they do
+        self._pipes, self._processes = [], []
+        for environment in environments:
+            ours, theirs = Pipe()
+            process = subprocess.Popen(
+                [sys.executable, "-m", __name__, kit.name, str(theirs.fileno())],
+                env={**os.environ, "OMP_NUM_THREADS": "1", **environment},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=subprocess.STDOUT,
+            )
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    def send(self, *job: Any) -> None:
+        for pipe in self._pipes:
+            pipe.send(job)
+
+    def results(self) -> list[Any]:
+        results: dict[int, Any] = {}
+        deadline = time.monotonic() + _SECONDS
+        while len(results) < WORLD_SIZE:
+            if time.monotonic() > deadline:
+                raise self._failure(f"Only the ranks {list(results)} finished in time.")
+            for rank, pipe in enumerate(self._pipes):
+                if rank not in results and pipe.poll(0.01):
+                    results[rank] = self._receive(rank)
+        return [results[rank] for rank in range(WORLD_SIZE)]
+
+    def _receive(self, rank: int) -> Any:
+        try:
+            status, result = self._pipes[rank].recv()
+        except (EOFError, ConnectionError):
+            raise self._failure(f"Rank {rank} has died.") from None
+        if status == "refused":
+            raise UnsupportedError(result)
+        if status == "fail":
+            raise AssertionError(f"On rank {rank}: {result}")
+        return result
+
+    def exit_codes(self) -> list[int]:
+        try:
+            return [process.wait(_SECONDS) for process in self._processes]
+        except subprocess.TimeoutExpired:
+            raise self._failure("A rank did not exit in time.") from None
+
+    def _failure(self, what: str) -> AssertionError:
+        self._output.seek(0)
+        return AssertionError(f"{what}\n{self._output.read()[-3000:].decode(errors='replace')}")
+
+    def close(self) -> None:
+        for process, pipe in zip(self._processes, self._pipes, strict=True):
+            process.kill()
+            process.wait()
+            pipe.close()
+        self._output.close()
+
+
+_running: dict[str, _Ranks] = {}
+
+
+@atexit.register
+def _close_all() -> None:
+    while _running:
+        _running.popitem()[1].close()
+
+
+def _ranks_of(kit: Kit) -> _Ranks:
+    if kit.name not in _running:
+        _running[kit.name] = _Ranks(kit)
+    return _running[kit.name]
+
+
+def on_ranks(kit: Kit, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """Each rank's `function(kit, rank, *arguments)`. It must be importable by its name."""
+    ranks = _ranks_of(kit)
+    try:
+        ranks.send(function, arguments, False)
+        return ranks.results()
+    except BaseException:
+        _running.pop(kit.name).close()  # the other rank may be stuck
+        raise
+
+
+def exit_codes_on_ranks(kit: Kit, function: Callable[..., Any], *arguments: Any) -> list[int]:
+    """Like `on_ranks`, but the function is the processes' last act, and nothing catches for it."""
+    ranks = _ranks_of(kit)
+    try:
+        ranks.send(function, arguments, True)
+        return ranks.exit_codes()
+    finally:
+        _running.pop(kit.name).close()
+
+
+def _serve(kit_name: str, descriptor: int) -> None:
+    kit, pipe = load_kit(kit_name), Connection(descriptor)
+    rank = kit.join_ranks()
+    for name in ("hookcore", "absl"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("error", HookcoreWarning)
+    while True:
+        function, arguments, is_last = pipe.recv()
+        if is_last:
+            function(kit, rank, *arguments)
+            return
+        try:
+            answer = pickle.dumps(("pass", function(kit, rank, *arguments)))
+        except UnsupportedError as refusal:
+            answer = pickle.dumps(("refused", str(refusal)))
+        except Exception:
+            answer = pickle.dumps(("fail", traceback.format_exc()))
+        pipe.send_bytes(answer)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1], int(sys.argv[2]))

@@ -1,0 +1,108 @@
+"""Resuming a run from each of its boundaries."""
+
+from __future__ import annotations
+
+import random
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hookcore import BaseTrainer, Hook
+from hookcore.conformance._expect import equal
+from hookcore.conformance._fixtures import dot_trainer
+from hookcore.conformance._kit import Kit
+from hookcore.hooks import CheckpointHook
+
+
+class KeepEveryBoundary(Hook):
+    """Saves at every boundary, and copies the run's folder as a kill just then would leave it.
+
+    It needs `CheckpointHook(background=False)`.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.copies: list[Path] = []
+
+    def after_train_iter(self, trainer: BaseTrainer) -> None:
+        self._after = "iteration"
+        trainer.request_checkpoint()
+
+    def after_train_epoch(self, trainer: BaseTrainer) -> None:
+        self._after = "epoch"
+        trainer.request_checkpoint()
+
+    def after_checkpoint(self, trainer: BaseTrainer, path: Path) -> None:
+        copy = self._folder / f"step {trainer.step} after the {getattr(self, '_after', 'start')}"
+        if copy not in self.copies:
+            self.copies.append(copy)
+            if trainer.is_main:
+                shutil.copytree(path.parent.parent, copy)
+            trainer.barrier()
+
+
+class Diary(Hook):
+    """Notes each epoch and iteration stage, its counters, and what `observe` returns there."""
+
+    def __init__(self, observe: Callable[[BaseTrainer], Any]) -> None:
+        self._observe = observe
+        self.entries: list[Any] = []
+
+    def _note(self, stage: str, trainer: BaseTrainer) -> None:
+        counters = trainer.epoch, trainer.iter, trainer.inner_iter, trainer.step
+        self.entries.append((stage, trainer.mode, *counters, self._observe(trainer)))
+
+    def before_epoch(self, trainer: BaseTrainer) -> None:
+        self._note("before_epoch", trainer)
+
+    def before_iter(self, trainer: BaseTrainer) -> None:
+        self._note("before_iter", trainer)
+
+    def after_iter(self, trainer: BaseTrainer) -> None:
+        self._note("after_iter", trainer)
+
+    def after_epoch(self, trainer: BaseTrainer) -> None:
+        self._note("after_epoch", trainer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"entries": list(self.entries)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.entries = list(state["entries"])
+
+
+class _Samples(Hook):
+    def __init__(self) -> None:
+        self.seen: list[float] = []
+
+    def after_train_iter(self, trainer: BaseTrainer) -> None:
+        self.seen += trainer.to_numpy(trainer.batch)[:, 0].tolist()
+        random.random(), np.random.random()  # as dropout would, between the loader's own draws
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seen": list(self.seen)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.seen = state["seen"]
+
+
+def check_data_resumes(
+    kit: Kit, folder: Path, make_data: Callable[[], Any], *make_hooks: Callable[[], Hook]
+) -> list[float]:
+    """Check two epochs of one-column batches from every boundary, and return their values."""
+
+    def run(work_dir: Path, *more: Hook, seed: int) -> list[float]:
+        samples = _Samples()
+        hooks = [CheckpointHook(None, keep=1, background=False), *(it() for it in make_hooks)]
+        trainer = dot_trainer(kit, *hooks, samples, *more, work_dir=work_dir, seed=seed)
+        trainer.fit(make_data(), max_epochs=2)
+        return samples.seen
+
+    boundaries = KeepEveryBoundary(folder / "boundaries")
+    unbroken = run(folder / "unbroken", boundaries, seed=0)
+    for copy in boundaries.copies[:-1]:  # with another seed: all must come from the checkpoint
+        equal(run(copy, seed=1), unbroken, f"the samples of the run resumed from {copy.name}")
+    return unbroken
