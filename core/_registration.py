@@ -9,6 +9,11 @@ from hookcore._errors import ConfigError
 from hookcore._hook import FALLS_THROUGH_TO, STAGES, Hook
 from hookcore._priority import priority_value
 
+ADAPTER = "__hookcore_hook__"
+"""An object with this method may stand in a hook list. It is given the hooks before it in the
+list, and returns the `Hook` that runs for it. If that has a true `wins_ties`, it runs before the
+hooks of its priority that were given earlier."""
+
 _ARGUMENTS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys((*STAGES, *FALLS_THROUGH_TO.values()), ("trainer",)),
     "after_checkpoint": ("trainer", "path"),
@@ -53,7 +58,11 @@ def listed(hooks: object) -> list[Hook]:
     """Return `hooks` as a list, having checked each by itself."""
     if not isinstance(hooks, Iterable) or isinstance(hooks, str | dict):
         raise ConfigError(f"hooks must be a list of hooks, not {hooks!r}. Write hooks=[...].")
-    return [_checked(hook) for hook in hooks]
+    found: list[Hook] = []
+    for hook in hooks:
+        adapt = getattr(type(hook), ADAPTER, None)
+        found.append(_checked(hook if adapt is None else adapt(hook, tuple(found))))
+    return found
 
 
 def in_order(hooks: list[Hook]) -> tuple[Hook, ...]:
@@ -61,7 +70,9 @@ def in_order(hooks: list[Hook]) -> tuple[Hook, ...]:
     for index, hook in enumerate(hooks):
         for earlier in hooks[:index]:
             _check_pair(earlier, hook)
-    return tuple(sorted(hooks, key=lambda hook: priority_value(hook.priority, hook.name)))
+    ties = [hook for hook in reversed(hooks) if getattr(hook, "wins_ties", False)]
+    ties += [hook for hook in hooks if not getattr(hook, "wins_ties", False)]
+    return tuple(sorted(ties, key=lambda hook: priority_value(hook.priority, hook.name)))
 
 
 def _checked(hook: object) -> Hook:
@@ -110,7 +121,7 @@ def _check_method_names(hook: Hook) -> None:
         for name, member in vars(owner).items()
         if inspect.isfunction(member)
     }
-    helpers = {name for method in methods.values() for name in _names_used(method.__code__)}
+    helpers = {name for method in methods.values() for name in names_used(method.__code__)}
     for name, method in methods.items():
         if name.startswith("_") or name in _ARGUMENTS or name in helpers or hasattr(Hook, name):
             continue
@@ -122,11 +133,11 @@ def _check_method_names(hook: Hook) -> None:
             )
 
 
-def _names_used(code: types.CodeType) -> Iterator[str]:
+def names_used(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_used(constant)
+            yield from names_used(constant)
 
 
 def _nearest_stage(name: str, method: types.FunctionType) -> str | None:
