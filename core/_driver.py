@@ -2,56 +2,143 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from time import perf_counter
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from hookcore._errors import ConfigError, UnsupportedError
-from hookcore._passes import Means, apart_from_training
-from hookcore.engine import leading_size, make_row
+from hookcore._data.feed import Feed
+from hookcore._data.sources import is_one_shot, source_for, unwrapped
+from hookcore._errors import ConfigError, UnsupportedError, one_of, whole_number
+from hookcore._loop import Run
+from hookcore._metrics import MOST_UNREAD
+from hookcore._passes import Means, _Peekable, apart_from_training
+from hookcore.engine import Row, UpdateOptions, leading_size, make_row, named_outputs
 
 if TYPE_CHECKING:
     from hookcore._checkpoint.run_folder import Resume
-    from hookcore._loop import Run
     from hookcore._trainer import BaseTrainer
+
+
+class _DrivenRun(Run):
+    own_evaluation: Callable[[], object] | None = None
+    has_rolled_back = False
+
+    def _evaluate(self) -> None:
+        trainer = self._trainer
+        if self.own_evaluation is not None and trainer._evaluated_step != trainer.step:
+            self.own_evaluation()
+            trainer._evaluated_step = trainer.step
+            self._agree()
+        super()._evaluate()
+
+    def _roll_back(self, before_step: int) -> None:
+        super()._roll_back(before_step)
+        self.has_rolled_back = True
+
+
+class _Pass:
+    """An evaluation or a prediction that has begun."""
+
+    def __init__(self, trainer: BaseTrainer) -> None:
+        self.means, self.count = Means(trainer), 0
+        self.batches: _Peekable | None = None
+        self.buffers = ExitStack()
 
 
 class Driver:
     """Tells the hooks what your own loop does. `trainer.drive` makes one::
 
-        with trainer.drive(max_epochs=3) as run:
+        with trainer.drive(val_data, train_data=train_data, max_epochs=3) as run:
             while run.begin_epoch():
+                while run.next_iter():
+                    loss = my_step(trainer.batch)
+                    run.end_iter(loss)
+                run.end_epoch()
+
+    Counters, metrics, requests, signals, checkpoints and resume work as in `fit`; the update is
+    yours. Without `train_data` the data is yours too, and a resumed epoch must be skipped into::
+
                 for batch in batches[run.finished_iters :]:
                     run.begin_iter(batch)
-                    loss = my_step(batch)
-                    if not run.end_iter({"loss": loss}):
+                    if not run.end_iter(my_step(batch)):
                         break
-                else:
-                    run.end_epoch()
+                run.end_epoch()
 
-    Counters, metrics, requests, signals and checkpoints work as in `fit`. The update and the
-    position in the data are yours: after a resume, skip `finished_iters` iterations.
+    Args:
+        val_data: What the trainer's `eval_fn` is run on when a hook asks for an evaluation.
+        train_data: What `next_iter` reads. Its position is saved in checkpoints.
+        max_epochs: A total, as in `fit`. Without a limit the run ends when you leave the block.
+        max_iters: Likewise.
+        iters_per_epoch: For a loop without `train_data`, so that hooks know an epoch's end.
+        resume: As in `fit`.
+        evaluate: Called instead of the `eval_fn`. It must call `begin_pass` and `end_pass`.
+        task: "evaluate" or "predict" for a run of passes alone, which saves and restores nothing.
     """
 
-    def __init__(self, trainer: BaseTrainer, run: Run, resume: Resume) -> None:
-        self._trainer, self._run, self._resume = trainer, run, resume
-        self._session, self._pass = ExitStack(), ExitStack()
-        self._means: Means | None = None
+    def __init__(
+        self,
+        trainer: BaseTrainer,
+        val_data: Any = None,
+        *,
+        train_data: Any = None,
+        max_epochs: int | None = None,
+        max_iters: int | None = None,
+        iters_per_epoch: int | None = None,
+        resume: Resume = "auto",
+        evaluate: Callable[[], object] | None = None,
+        task: str = "fit",
+    ) -> None:
+        self._trainer, self._resume = trainer, resume
+        self._task = one_of("task", task, ("fit", "evaluate", "predict"))
+        self._session, self._apart = ExitStack(), ExitStack()
+        self._run: _DrivenRun | None = None
+        self._feed: Feed | None = None
+        self._pass: _Pass | None = None
+        self._rows: list[Row] = []
+        self._is_open = self._in_iter = self._epoch_is_left = False
         self.is_over = False
         """Whether a limit has been reached or a hook has stopped the run."""
+        if trainer.task is not None:
+            raise ConfigError(f"drive cannot start while the trainer is in {trainer.task}.")
+        if task == "fit":
+            trainer._begin_training(max_epochs, max_iters)
+            self._take_data(train_data, val_data, iters_per_epoch)
+            val_source = None if evaluate else trainer._val_source(val_data)
+            self._run = _DrivenRun(trainer, self._feed, val_source)
+            self._run.own_evaluation = evaluate
+
+    def _take_data(self, train_data: Any, val_data: Any, iters_per_epoch: int | None) -> None:
+        trainer, earlier = self._trainer, self._trainer._feed
+        if train_data is None:
+            known = iters_per_epoch is not None
+            iters_per_epoch = whole_number("iters_per_epoch", iters_per_epoch) if known else None
+        elif iters_per_epoch is not None:
+            raise ConfigError("iters_per_epoch follows from train_data. Pass only one of them.")
+        else:
+            goes_on = earlier and earlier.data is train_data and is_one_shot(train_data)
+            window = trainer._update_options.accumulate
+            self._feed = (
+                earlier if earlier and goes_on else Feed(train_data, window, trainer._engine)
+            )
+            iters_per_epoch = self._feed.iters_per_epoch
+        trainer._feed, trainer.iters_per_epoch = self._feed, iters_per_epoch
+        trainer.train_data, trainer.val_data = unwrapped(train_data), unwrapped(val_data)
 
     def __enter__(self) -> Driver:
-        trainer = self._trainer
         with ExitStack() as session:
-            session.enter_context(self._run.session(self._resume))
-            if takers := trainer._dispatcher.takers("before_update"):
-                raise UnsupportedError(
-                    f"{takers[0].name} uses before_update, which cannot run in a loop that makes "
-                    "its own updates. Use Trainer.fit, or do that work in your step."
-                )
-            session.enter_context(self._pass)
-            self.is_over = self._run.boundary()
+            if self._run is None:
+                session.enter_context(self._trainer._running(self._task))
+            else:
+                self._refuse_a_say_in_the_update()
+                session.enter_context(self._run.session(self._resume))
+                self._refuse_a_say_in_the_update()  # hooks may choose their stages in before_run
+            session.callback(setattr, self, "_is_open", False)
+            session.enter_context(self._apart)
+            self._is_open = True
+            if self._run is not None:
+                self.boundary()
             self._session = session.pop_all()
         return self
 
@@ -65,85 +152,235 @@ class Driver:
             self._session.__exit__(kind, error, traceback)
             return
         with self._session:
-            self._run.boundary(is_last=True)
+            if self._in_iter or self._pass is not None:
+                missing = "end_iter" if self._in_iter else "end_pass"
+                raise ConfigError(f"The loop was left without calling {missing}().")
+            if self._run is not None and not self.is_over:
+                self._run.boundary(is_last=True)
+
+    def _refuse_a_say_in_the_update(self) -> None:
+        trainer = self._trainer
+        if takers := trainer._dispatcher.takers("before_update"):
+            error = UnsupportedError(
+                "before_update cannot run in a loop that makes its own updates. Use Trainer.fit."
+            )
+            error.add_note(f"The hook {takers[0].name} overrides it.")
+            raise error
+        options = trainer._update_options
+        if options != UpdateOptions(accumulate=options.accumulate if self._feed else 1):
+            raise UnsupportedError(
+                "BackwardHook's options cannot apply in a loop that makes its own updates, except "
+                "accumulate with train_data. Do that work in your step, or use Trainer.fit."
+            )
+
+    # Epochs
 
     @property
     def finished_iters(self) -> int:
         """How many iterations of the current epoch are done."""
-        return self._trainer._windows
+        return self._trainer._windows - (self._in_iter and self._pass is None)
 
     def begin_epoch(self) -> bool:
         """Start an epoch, or go on with the one that was resumed. False if the run is over."""
+        run = self._training("begin_epoch")
+        self._epoch_is_left = self.is_over
         if not (self.is_over or self._trainer._in_epoch):
-            self._run.begin_epoch()
+            run.begin_epoch()
         return not self.is_over
 
     def end_epoch(self, *, boundary: bool = True) -> bool:
-        """End the epoch. False if the run is over.
+        """End the epoch. False if a stop or a rollback has cut it short, which is no end.
 
-        Pass `boundary=False` if your own evaluation follows, and call `boundary` after it.
+        Pass `boundary=False` if something of your own must come before the evaluation and the
+        checkpoint, and then call `boundary`.
         """
-        self._run.end_epoch()
-        return self.boundary() if boundary else True
-
-    def begin_iter(self, batch: Any = None) -> None:
-        """Start an iteration: one update in training, one batch in a pass."""
-        trainer = self._trainer
-        if trainer.mode == "train":
-            if not trainer._in_epoch:
-                raise ConfigError("Call begin_epoch() before begin_iter().")
-            trainer.iter, trainer.inner_iter = trainer.step, trainer._windows
-            trainer._windows += 1
-        else:
-            trainer.inner_iter, self._pass_iters = self._pass_iters, self._pass_iters + 1
-        trainer.batches = [] if batch is None else [batch]
-        trainer._dispatcher.fire(f"before_{trainer.mode}_iter")
-
-    def end_iter(self, outputs: Any = None, *, samples: int | None = None) -> bool:
-        """End the iteration with its loss, or a dict as from `loss_fn`. False if the run is over.
-
-        `samples` is the batch's size, for when `begin_iter` was given no batch.
-        """
-        trainer = self._trainer
-        samples = leading_size(trainer.batches) if samples is None else samples
-        if trainer.mode == "predict":
-            trainer._own_outputs = outputs
-        elif trainer.mode == "val" and self._means is not None:
-            named = dict(outputs) if isinstance(outputs, Mapping) else {"loss": outputs}
-            trainer._own_outputs = named
-            self._means.add(make_row(named, samples, trainer._engine.tensors))
-        else:
-            row = trainer._updater.own_row(outputs, samples, counts_samples=True)
-            trainer.metrics._unread.append([row])
-            trainer.step += 1
-            self._run.tick()
-        trainer._dispatcher.fire(f"after_{trainer.mode}_iter")
-        return trainer.mode != "train" or self.boundary()
-
-    def begin_pass(
-        self, mode: str = "val", *, name: str = "val", length: int | None = None
-    ) -> None:
-        """Start an evaluation or, with `mode="predict"`, a prediction of `length` batches."""
-        trainer = self._trainer
-        trainer.metrics.read()
-        self._pass.enter_context(apart_from_training(trainer, mode, name))
-        self._means, self._pass_iters = Means(trainer), 0
-        trainer._is_last_batch = lambda: trainer.inner_iter + 1 == length
-        trainer._dispatcher.fire(f"before_{mode}_epoch")
-
-    def end_pass(self, results: Mapping[str, float] | None = None) -> dict[str, float]:
-        """End the pass and return its means, among which `results` are put as they are."""
-        trainer, means = self._trainer, {}
-        with self._pass:
-            if trainer.mode == "val" and self._means is not None:
-                own = {f"{trainer.eval_name}/{name}": it for name, it in (results or {}).items()}
-                means = self._means.record(own)
-                if trainer.eval_name == "val":
-                    trainer._evaluated_step = trainer.step
-            trainer._dispatcher.fire(f"after_{trainer.mode}_epoch")
-        return means
+        run = self._training("end_epoch")
+        if self._epoch_is_left:
+            return False
+        if not self._trainer._in_epoch:
+            raise ConfigError("Call begin_epoch() before end_epoch().")
+        run.end_epoch()
+        if boundary:
+            self.boundary()
+        return True
 
     def boundary(self) -> bool:
         """Serve the hooks' requests now. False if the run is over."""
-        self.is_over = self._run.boundary()
+        run = self._training("boundary")
+        run.has_rolled_back = False
+        self.is_over = run.boundary()
+        self._epoch_is_left |= self.is_over or run.has_rolled_back
         return not self.is_over
+
+    # Iterations: one update in training, one batch in a pass
+
+    def next_iter(self) -> list[Any]:
+        """Start an iteration on the data's next batches, and return them, on the device.
+
+        There are `accumulate` of them, or one in a pass; none if the epoch or the pass is over.
+        """
+        trainer = self._trainer
+        if self._pass is not None and self._pass.batches is not None:
+            batches = self._pass.batches.take()
+        elif self._pass is None and self._feed is not None:
+            batches = self._next_window(self._feed)
+        else:
+            raise ConfigError(
+                "next_iter() has no data to read. Pass train_data to drive or data to begin_pass, "
+                "or else call begin_iter(batch)."
+            )
+        if not batches:
+            return []
+        self._begin_iter(batches)
+        trainer.batches[:] = map(trainer._engine.tensors.to_device, trainer.batches)
+        return list(trainer.batches)
+
+    def _next_window(self, feed: Feed) -> list[Any]:
+        trainer = self._trainer
+        if self._epoch_is_left or trainer.step == trainer.max_iters:
+            return []
+        self._check_in_epoch("next_iter")
+        started = perf_counter()
+        while (batches := feed.fetch()) and (trainer.epoch, trainer._windows) in trainer._excluded:
+            trainer._windows += 1
+        trainer.clock.data_seconds += perf_counter() - started
+        return batches
+
+    def begin_iter(self, batch: Any = None) -> None:
+        """Start an iteration on a batch that you have read. A hook may replace `trainer.batch`."""
+        trainer = self._trainer
+        if self._pass is None:
+            self._check_in_epoch("begin_iter")
+            if self._feed is not None:
+                raise ConfigError("With train_data, call next_iter() instead of begin_iter().")
+            if self._epoch_is_left:
+                raise ConfigError("Leave the epoch's loop when end_iter() returns False.")
+            if (trainer.epoch, trainer._windows) in trainer._excluded:
+                raise UnsupportedError(
+                    "A hook wants to leave out an iteration, as RollbackHook does, but this loop "
+                    "reads its own data. Pass train_data to drive, and call next_iter()."
+                )
+        self._begin_iter([] if batch is None else [batch])
+
+    def _begin_iter(self, batches: list[Any]) -> None:
+        trainer = self._trainer
+        if self._in_iter:
+            raise ConfigError("Call end_iter() before the next iteration begins.")
+        if self._pass is None:
+            trainer.iter, trainer.inner_iter = trainer.step, trainer._windows
+            trainer._windows += 1
+        else:
+            trainer.inner_iter, self._pass.count = self._pass.count, self._pass.count + 1
+        self._in_iter, self._rows, trainer.batches = True, [], batches
+        trainer._dispatcher.fire(f"before_{trainer.mode}_iter")
+
+    def record(self, outputs: Any, *, samples: int | None = None) -> None:
+        """Report one batch: its mean loss, a dict as from a `loss_fn`, or a prediction.
+
+        Call it for each batch of a window. `samples` defaults to the batch's leading size.
+        """
+        trainer, tensors = self._trainer, self._trainer._engine.tensors
+        if not self._in_iter:
+            raise ConfigError("Call next_iter() or begin_iter() before reporting a result.")
+        if trainer.mode == "predict":
+            trainer._own_outputs = outputs
+            return
+        if samples is None:
+            samples = leading_size(trainer.batches[len(self._rows) :][:1])
+        named: Mapping[str, Any] = named_outputs(outputs, tensors, training=False)
+        if self._pass is None:
+            self._rows.append(trainer._updater.own_row(named, samples, counts_samples=True))
+        else:
+            trainer._own_outputs = named
+            self._pass.means.add(make_row(named, samples, tensors))
+
+    def end_iter(self, outputs: Any = None, *, samples: int | None = None) -> bool:
+        """End the iteration, with `record`'s arguments unless you have called that.
+
+        False if the epoch cannot go on, because the run is over or has rolled back.
+        """
+        trainer, run = self._trainer, self._run
+        if outputs is not None or not self._in_iter:
+            self.record(outputs, samples=samples)
+        self._in_iter = False
+        if self._pass is not None or run is None:
+            trainer._dispatcher.fire(f"after_{trainer.mode}_iter")
+            return True
+        unread = trainer.metrics._unread
+        unread.append(self._rows)
+        trainer.step += 1
+        run.tick()
+        trainer._dispatcher.fire("after_train_iter")
+        if trainer._attention or trainer.step == trainer.max_iters or len(unread) >= MOST_UNREAD:
+            self.boundary()
+        return not self._epoch_is_left
+
+    # Passes
+
+    def begin_pass(
+        self, mode: str = "val", *, name: str = "val", data: Any = None, length: int | None = None
+    ) -> None:
+        """Start an evaluation or, with `mode="predict"`, a prediction.
+
+        The model is in evaluation mode until `end_pass`, and random draws are undone then.
+        `data` is what `next_iter` reads; `length` is the number of batches if you read them.
+        """
+        trainer = self._trainer
+        self._check_between_iterations("begin_pass")
+        one_of("The pass's mode", mode, ("val", "predict"))
+        if not isinstance(name, str) or name in ("", "train"):
+            raise ConfigError(f'The evaluation needs a name other than "train", not {name!r}.')
+        if self._run is not None:
+            trainer.metrics.read()
+        self._apart.enter_context(apart_from_training(trainer, mode, name))
+        self._pass = current = _Pass(trainer)
+        self._apart.enter_context(current.buffers)
+        trainer._dispatcher.fire(f"before_{mode}_epoch")
+        current.buffers.enter_context(trainer._engine.weights.keeping_buffers())
+        if data is not None:
+            source = source_for(data, "The pass's data", trainer._engine, training=False)
+            self._apart.callback(source.close)
+            current.batches = _Peekable(source.open(0))
+        batches = current.batches
+        trainer._is_last_batch = lambda: (
+            current.count == length or (batches is not None and batches.is_empty())
+        )
+
+    def end_pass(self, results: Mapping[str, float] | None = None) -> dict[str, float]:
+        """End the pass and return its means, among which `results` are put as they are."""
+        trainer, current, means = self._trainer, self._pass, {}
+        if current is None or self._in_iter:
+            raise ConfigError("end_pass() belongs after begin_pass() and the last end_iter().")
+        with self._apart:
+            current.buffers.close()
+            if not trainer._engine.ranks.maximum([current.count])[0]:
+                what = "prediction" if trainer.mode == "predict" else "evaluation"
+                raise ConfigError(f"The data for {what} is empty: it gave no batch.")
+            if trainer.mode == "val":
+                own = {f"{trainer.eval_name}/{name}": it for name, it in (results or {}).items()}
+                means = current.means.record(own)
+                if trainer.eval_name == "val" and self._run is not None:
+                    trainer._evaluated_step = trainer.step
+            trainer._dispatcher.fire(f"after_{trainer.mode}_epoch")
+        self._pass = None
+        return means
+
+    # Calls in the wrong order
+
+    def _check_between_iterations(self, call: str) -> None:
+        if not self._is_open:
+            raise ConfigError(f"{call}() works only inside `with trainer.drive(...) as run:`.")
+        if self._in_iter or self._pass is not None:
+            missing = "end_iter" if self._in_iter else "end_pass"
+            raise ConfigError(f"Call {missing}() before {call}().")
+
+    def _training(self, call: str) -> _DrivenRun:
+        self._check_between_iterations(call)
+        if self._run is None:
+            raise ConfigError(f'{call}() needs task="fit", and this run is for {self._task}.')
+        return self._run
+
+    def _check_in_epoch(self, call: str) -> None:
+        self._training(call)
+        if not self._trainer._in_epoch:
+            raise ConfigError(f"Call begin_epoch() before {call}().")

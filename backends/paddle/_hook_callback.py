@@ -1,0 +1,264 @@
+"""hookcore's hooks as one callback of paddle.Model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import paddle
+from paddle.callbacks import Callback, LRScheduler
+
+from hookcore import BaseTrainer, ConfigError, Driver, Hook, UnsupportedError, UpdateOptions
+from hookcore.backends.paddle import _private, _private_fit
+from hookcore.backends.paddle._fit_engine import EngineCall
+from hookcore.backends.paddle._fit_loop import ModelCall, length_of, loss_on
+from hookcore.backends.paddle._fit_state import ModelState
+from hookcore.backends.paddle._trainer import Trainer
+from hookcore.checks import whole_number
+from hookcore.hooks import EvalHook, LrHook, ReduceLrOnPlateauHook
+
+
+class ModelTrainer(Trainer):
+    """What hooks get as `trainer` inside paddle.Model."""
+
+    def __init__(
+        self,
+        model: Any,
+        optimizer: Any,
+        *,
+        hooks: Iterable[Hook],
+        default_hooks: bool = True,
+        stepped_by: str | None = "iter",
+        **options: Any,
+    ) -> None:
+        """`stepped_by` says when the default `LrHook` steps; None leaves that to a callback."""
+        if isinstance(hooks, Iterable) and not isinstance(hooks, str | dict):
+            hooks = list(hooks)
+            self.follows_eval_freq = not any(isinstance(it, EvalHook) for it in hooks)
+            if default_hooks and self.follows_eval_freq:
+                hooks.append(EvalHook(None))
+            if default_hooks and not any(getattr(it, "owns", None) == LrHook.owns for it in hooks):
+                hooks.append(LrHook(by=stepped_by) if stepped_by else _CallbackSteps())
+        super().__init__(
+            model, optimizer, None, hooks=hooks, default_hooks=default_hooks, **options
+        )
+        self.model_state = ModelState()
+        self.register_state("paddle.Model", self.model_state, per_rank=True)
+
+    def configure_update(self, options: UpdateOptions) -> None:
+        if options != UpdateOptions():
+            raise UnsupportedError(
+                "paddle.Model makes the update itself, so BackwardHook's options cannot apply. Use "
+                "fit's accumulate_grad_batches and the optimizer's grad_clip, or the Paddle Trainer."
+            )
+
+    def count_windows_of(self, batches: int) -> None:
+        super().configure_update(UpdateOptions(accumulate=batches))
+
+
+class _CallbackSteps(Hook):
+    """Keeps the default `LrHook` out, where a callback has its own way with the scheduler."""
+
+    owns = LrHook.owns
+
+
+class HookCallback(Callback):  # type: ignore[misc]
+    """Runs hooks inside `paddle.Model`'s `fit`, `evaluate` and `predict`::
+
+        model.fit(train, val, epochs=20, callbacks=[HookCallback(hooks, work_dir="runs/a")])
+
+    `epochs` is a total, so a finished run goes on only when it is raised.
+
+    Args:
+        hooks: Hook instances.
+        work_dir: Where logs and checkpoints go. Without it nothing is written.
+        resume: As in `Trainer.fit`.
+        max_iters: A limit in updates, besides `fit`'s own.
+        eval_name: The prefix of the metrics of `Model.evaluate`. In `fit` it is always "val".
+        default_hooks: As in `Trainer`.
+        seed: As in `Trainer`.
+        time_hooks: As in `Trainer`.
+    """
+
+    def __init__(
+        self,
+        hooks: Iterable[Hook] = (),
+        *,
+        work_dir: str | os.PathLike[str] | None = None,
+        resume: str | os.PathLike[str] | bool = "auto",
+        max_iters: int | None = None,
+        eval_name: str = "val",
+        default_hooks: bool = True,
+        seed: int | None = None,
+        time_hooks: bool = False,
+    ) -> None:
+        super().__init__()
+        if isinstance(hooks, str | dict) or not isinstance(hooks, Iterable):
+            raise ConfigError(f"hooks must be a list of hooks, not {hooks!r}. Write [...].")
+        self._options: dict[str, Any] = {
+            "hooks": list(hooks),
+            "work_dir": work_dir,
+            "default_hooks": default_hooks,
+            "seed": seed,
+            "time_hooks": time_hooks,
+        }
+        self._resume, self._eval_name = resume, eval_name
+        self._max_iters = None if max_iters is None else whole_number("max_iters", max_iters)
+        self._trainer: ModelTrainer | None = None
+        self._built_for: tuple[Any, ...] = ()
+        self._engine_call: EngineCall | None = None
+
+    @property
+    def trainer(self) -> BaseTrainer:
+        """What the hooks get, with `history`, `metrics` and `stop_reason`."""
+        if self._trainer is None:
+            raise ConfigError("HookCallback has a trainer only once it has been used in a call.")
+        return self._trainer
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        """Paddle calls this once, just before the first event of a call."""
+        self.params = params
+        if not isinstance(self.model, paddle.Model):
+            return
+        call = _private_fit.call_in_progress(self.model)
+        if call is None:
+            raise ConfigError("Pass HookCallback in the callbacks of fit, evaluate or predict.")
+        if not paddle.in_dynamic_mode():
+            raise UnsupportedError("HookCallback needs dynamic mode: call paddle.disable_static().")
+        others = [it for it in call.callbacks if it is not self]
+        if len(others) + 1 != len(list(call.callbacks)) or _any(others, HookCallback):
+            raise ConfigError("A call takes one HookCallback. Give it all the hooks.")
+        if self._trainer is not None and self._trainer.task is not None:
+            raise ConfigError(
+                f"This HookCallback is already running in {self._trainer.task}. Leave it out of "
+                f"the inner {call.task}, or use trainer.evaluate from a hook."
+            )
+        trainer = self._trainer_for(call.task, others)
+        if call.task == "fit":
+            others = _without_second_stepper(others, trainer)
+        follows = trainer.follows_eval_freq
+        receiver = ModelCall(
+            self.model,
+            call,
+            others,
+            trainer,
+            lambda evaluate: self._drive(trainer, call, others, evaluate),
+            eval_freq=call.eval_freq if follows else None,
+            eval_name=self._eval_name,
+        )
+        _private_fit.take_events(call.callbacks, receiver.receive)
+
+    def _trainer_for(self, task: str, callbacks: list[Any]) -> ModelTrainer:
+        model, optimizer = self.model, _private_fit.optimizer_of(self.model)
+        if task == "fit" and (optimizer is None or not _private_fit.loss_of(model)):
+            raise ConfigError("fit needs an optimizer and a loss. Call model.prepare first.")
+        key = (model, model.network, optimizer, _stepped_by(callbacks))
+        compared = len(key) if task == "fit" else -1  # only fit steps the scheduler
+        if self._trainer is None or key[:compared] != self._built_for[:compared]:
+            self._trainer = ModelTrainer(
+                model.network,
+                optimizer,
+                eval_fn=lambda _, batch: loss_on(model, batch),
+                stepped_by=key[-1],
+                **self._options,
+            )
+            self._built_for = key
+        return self._trainer
+
+    def _drive(
+        self,
+        trainer: ModelTrainer,
+        call: _private_fit.Call,
+        callbacks: list[Any],
+        evaluate: Callable[[], None] | None,
+    ) -> Driver:
+        if call.task != "fit":
+            return trainer.drive(task=call.task)
+        trainer.model_state.model, trainer.model_state.callbacks = self.model, callbacks
+        accumulate = whole_number("accumulate_grad_batches", call.accumulate)
+        trainer.count_windows_of(accumulate)
+        max_epochs, max_iters = self.params["epochs"], self._max_iters
+        if (batches := _private_fit.take_num_iters(self.model)) is not None:
+            length = length_of(call.train_data)
+            epochs, rest = divmod(batches, length) if length else (0, batches)
+            updates = epochs * -(-(length or 0) // accumulate) + -(-rest // accumulate)
+            max_epochs = None if length else max_epochs  # as in Paddle, which then ignores epochs
+            max_iters = min(updates, max_iters or updates)
+        return trainer.drive(
+            call.val_data,
+            train_data=call.train_data,
+            max_epochs=max_epochs,
+            max_iters=max_iters,
+            resume=self._resume,
+            evaluate=evaluate,
+        )
+
+    # paddle.Model's events go to a ModelCall, so only the auto-parallel Engine's arrive below.
+
+    def _from_engine(self, event: str, *arguments: Any) -> None:
+        call = self._engine_call
+        if call is not None and call.is_open and event in ("on_train_begin", "on_predict_begin"):
+            call.abandon(RuntimeError("The Engine's earlier call ended with an exception."))
+        if call is None or not call.is_open:
+            call = EngineCall(self._trainer_for_engine(), self.params, self._eval_name)
+            self._engine_call = call
+        call.receive(event, *arguments)
+
+    def _trainer_for_engine(self) -> ModelTrainer:
+        hooks = self._options["hooks"]
+        if self._options["work_dir"] is not None or self._max_iters is not None:
+            raise UnsupportedError(
+                "The auto-parallel Engine keeps its weights in a static program and cannot be "
+                "stopped, so HookCallback takes no work_dir or max_iters there. Use its save_dir."
+            )
+        if _any(hooks, LrHook) or _any(hooks, ReduceLrOnPlateauHook):
+            raise UnsupportedError(
+                "The auto-parallel Engine sets the learning rate itself. Give the optimizer a "
+                "scheduler instead of using LrHook or ReduceLrOnPlateauHook."
+            )
+        if self._trainer is None or self._built_for != (self.model,):
+            network = _private_fit.network_of_engine(self.model)
+            self._trainer = ModelTrainer(network, None, **self._options)
+            self._built_for = (self.model,)
+        return self._trainer
+
+
+def _forward(event: str) -> Callable[..., None]:
+    def method(self: HookCallback, *arguments: Any) -> None:
+        self._from_engine(event, *arguments)
+
+    return method
+
+
+for _event in vars(Callback):
+    if _event.startswith("on_"):
+        setattr(HookCallback, _event, _forward(_event))
+
+
+def _any(things: Iterable[Any], kind: type) -> bool:
+    return any(isinstance(it, kind) for it in things)
+
+
+def _stepped_by(callbacks: list[Any]) -> str | None:
+    """When Paddle's callback, which `Model` always adds, would step the optimizer's scheduler."""
+    stepper = next((it for it in callbacks if isinstance(it, LRScheduler)), None)
+    if type(stepper) is not LRScheduler:
+        return None
+    return "iter" if stepper.by_step else "epoch" if stepper.by_epoch else None
+
+
+def _without_second_stepper(callbacks: list[Any], trainer: BaseTrainer) -> list[Any]:
+    """Leave out Paddle's `LRScheduler` callback if a hook does its work."""
+    owner = next((it for it in trainer.hooks if it.owns == LrHook.owns), None)
+    if owner is None or isinstance(owner, _CallbackSteps):
+        return callbacks
+    steppers = [it for it in callbacks if isinstance(it, LRScheduler)]
+    for stepper in steppers if _private.owned_scheduler(trainer.optimizer) else ():
+        by_epoch = stepper.by_epoch and getattr(owner, "by", "epoch") != "epoch"
+        if type(stepper) is not LRScheduler or by_epoch:
+            raise ConfigError(
+                f"The scheduler has two owners: {owner.name} and the callback "
+                f'{type(stepper).__name__}. Keep one; LrHook(by="epoch") steps once an epoch.'
+            )
+    return [it for it in callbacks if type(it) is not LRScheduler]
