@@ -35,6 +35,7 @@ class LogHook(LoggerHook):
         self._file: BinaryIO | None = None
 
     def after_init(self, trainer: BaseTrainer) -> None:
+        super().after_init(trainer)
         if _log.level == logging.NOTSET:
             _log.setLevel(logging.INFO)
         if not _log.handlers:
@@ -44,6 +45,8 @@ class LogHook(LoggerHook):
         if trainer.work_dir is not None:
             last = -1 if last_step is None else last_step
             self._file = _jsonl.open_after(trainer.work_dir / "metrics.jsonl", last)
+            if trainer.resume_step is None:
+                _forget_earlier_run(trainer.work_dir / "events.jsonl")
 
     def write(self, trainer: BaseTrainer, step: int, row: Row) -> None:
         if self._file is not None:
@@ -89,6 +92,11 @@ class _FallbackHandler(logging.Handler):
                 sys.stderr.write(f"{record.getMessage()}\n")
             except (OSError, ValueError):  # a closed terminal must not end the run
                 self.handleError(record)
+
+
+def _forget_earlier_run(events: Path) -> None:
+    if events.exists():
+        _jsonl.open_after(events, 0).close()  # this run may already have saved at step 0
 
 
 def _record(trainer: BaseTrainer, event: str, step: int, **details: Any) -> None:

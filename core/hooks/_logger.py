@@ -1,8 +1,10 @@
 from __future__ import annotations
 
+import os
+from pathlib import Path
 from typing import Any
 
-from hookcore import BaseTrainer, Every, PeriodicHook, Priority
+from hookcore import BaseTrainer, ConfigError, Every, PeriodicHook, Priority
 
 Row = dict[str, float]
 
@@ -31,7 +33,7 @@ class LoggerHook(PeriodicHook):
         name: str | None = None,
     ) -> None:
         super().__init__(every, priority=priority, name=name)
-        self._is_open = False
+        self._is_open = self._is_fitting = False
         self._start_afresh()
 
     def open(self, trainer: BaseTrainer, last_step: int | None) -> None:
@@ -47,9 +49,8 @@ class LoggerHook(PeriodicHook):
     def show(self, trainer: BaseTrainer, values: Row) -> None:
         """See new values at once, before their row is complete; also outside `fit`."""
 
-    def ensure_open(self, trainer: BaseTrainer) -> None:
-        """Call `open` if that has not happened yet; for writing something other than a row."""
-        if not self._is_open:
+    def _open(self, trainer: BaseTrainer) -> None:
+        if trainer.is_main and not self._is_open:
             self.open(trainer, self._written_step)
             self._is_open = True
 
@@ -58,21 +59,40 @@ class LoggerHook(PeriodicHook):
         self._row_step = self._reported_step = 0
         self._written_step: int | None = None
         self._mark: tuple[int, int, float, float] | None = None
+        self._is_restored = False
+        # Until then `fit` may still restore an earlier run, whose rows must not be erased.
+        self._has_begun = False
+
+    def after_init(self, trainer: BaseTrainer) -> None:
+        trainer.metrics.watch(self.name)
 
     def before_run(self, trainer: BaseTrainer) -> None:
         trainer.metrics.watch(self.name)
         if trainer.task == "fit":
             self._start_afresh()
-            self._mark = _mark(trainer)
+            self._is_fitting, self._mark = True, _mark(trainer)
+            # An earlier hook may have evaluated in its own before_run.
+            self._add(trainer, trainer.metrics.take(self.name, mode="val"))
 
     def after_resume(self, trainer: BaseTrainer) -> None:
         self._close(trainer)
-        self._mark = _mark(trainer)
+        if not self._is_restored:  # new to this run: what is already written must stay
+            self._row, self._written_step, self._reported_step = {}, trainer.step, trainer.step
+        self._is_restored, self._has_begun, self._mark = False, True, _mark(trainer)
+        self._open(trainer)
+
+    def before_train_epoch(self, trainer: BaseTrainer) -> None:
+        self._has_begun = True
+        self._open(trainer)  # now, so that a wrong place is found before any training
+        super().before_train_epoch(trainer)
 
     def after_train_iter(self, trainer: BaseTrainer) -> None:
         if self._row and self._row_step != trainer.step:
             self._write_row(trainer)
-        if self.every is not None and self.every.due_after_iter(trainer):
+        every = self.every
+        if every is None or (every.unit == "iter" and trainer.step % every.n):
+            return  # the usual way out, without a further call
+        if every.due_after_iter(trainer):
             self.on_interval(trainer)
 
     def after_train_epoch(self, trainer: BaseTrainer) -> None:
@@ -80,7 +100,8 @@ class LoggerHook(PeriodicHook):
         self._add(trainer, trainer.metrics.take(self.name, mode="epoch"))
 
     def after_val_epoch(self, trainer: BaseTrainer) -> None:
-        self._add(trainer, trainer.metrics.take(self.name, mode="val"))
+        if self._is_fitting or trainer.task != "fit":
+            self._add(trainer, trainer.metrics.take(self.name, mode="val"))
 
     def on_interval(self, trainer: BaseTrainer) -> None:
         values = trainer.metrics.take(self.name)
@@ -90,17 +111,22 @@ class LoggerHook(PeriodicHook):
         self._add(trainer, {**values, **self._measurements(trainer)})
 
     def after_run(self, trainer: BaseTrainer) -> None:
-        if trainer.task == "fit" and trainer.step > self._reported_step and self.every is not None:
+        if trainer.task != "fit" or self.every is None:
+            return
+        if trainer.step > self._reported_step:
             self.on_interval(trainer)
+        else:  # what other hooks have logged since the last report
+            self._add(trainer, trainer.metrics.take(self.name))
 
     def teardown(self, trainer: BaseTrainer) -> None:
         try:
-            if trainer.task == "fit" and self._row:
+            if self._row and self._has_begun:
                 # It stays in the state, so that a run that goes on writes it again, complete.
                 row, written_step = self._row, self._written_step
                 self._write_row(trainer)
                 self._row, self._written_step = row, written_step
         finally:
+            self._is_fitting = self._has_begun = False
             self._close(trainer)
 
     def _add(self, trainer: BaseTrainer, values: Row) -> None:
@@ -108,7 +134,8 @@ class LoggerHook(PeriodicHook):
             return
         if trainer.is_main:
             self.show(trainer, values)
-        if trainer.task == "fit":
+        is_new = self._written_step is None or trainer.step > self._written_step
+        if trainer.task == "fit" and is_new:
             if self._row and self._row_step != trainer.step:
                 self._write_row(trainer)
             # A row's own fields must not be lost to a metric of the same name.
@@ -121,7 +148,7 @@ class LoggerHook(PeriodicHook):
     def _write_row(self, trainer: BaseTrainer) -> None:
         row, self._row = self._row, {}
         if trainer.is_main:
-            self.ensure_open(trainer)
+            self._open(trainer)
             self.write(trainer, self._row_step, row)
         self._written_step = self._row_step
 
@@ -158,6 +185,16 @@ class LoggerHook(PeriodicHook):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._row, self._row_step = dict(state["row"]), state["row step"]
         self._reported_step, self._written_step = state["reported step"], state["written step"]
+        self._is_restored = True
+
+
+def place(what: str, path: str | os.PathLike[str] | None) -> Path | None:
+    """An option that names a file or a folder, fixed against later changes of directory."""
+    if path is None:
+        return None
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "://" in os.fspath(path):
+        raise ConfigError(f"{what} must be a local path, not {path!r}.")
+    return Path(path).expanduser().absolute()
 
 
 def _mark(trainer: BaseTrainer) -> tuple[int, int, float, float]:

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import logging
 import sys
 from contextlib import ExitStack
 from typing import Any
@@ -52,11 +53,12 @@ class ProgressHook(Hook):
             dynamic_ncols=True,
         )
         self._bar = self._opened.enter_context(bar)
-        self._opened.enter_context(logging_redirect_tqdm(tqdm_class=tqdm))  # type: ignore[arg-type]
+        self._opened.enter_context(logging_redirect_tqdm(_printing_loggers(), tqdm))  # type: ignore[arg-type]
 
     def after_resume(self, trainer: BaseTrainer) -> None:
         if self._bar is not None:
             self._bar.initial = self._bar.last_print_n = self._bar.n = trainer.step
+            self._label(trainer)
             self._bar.refresh()
 
     def after_iter(self, trainer: BaseTrainer) -> None:
@@ -67,10 +69,13 @@ class ProgressHook(Hook):
             bar.update()
         elif trainer.mode != "train":
             bar.set_description_str(f"{trainer.mode} batch {trainer.inner_iter + 1}", refresh=False)
-            bar.miniters = 0
+            bar.miniters = 0  # or an update by nothing is never drawn
             bar.update(0)
         elif bar.update():  # true when it has just been drawn
             self._label(trainer)
+
+    def before_epoch(self, trainer: BaseTrainer) -> None:
+        self.after_epoch(trainer)
 
     def after_epoch(self, trainer: BaseTrainer) -> None:
         if self._bar is not None and trainer.task == "fit":
@@ -82,8 +87,22 @@ class ProgressHook(Hook):
 
     def _label(self, trainer: BaseTrainer) -> None:
         shown = list(trainer.metrics.already_read().items())[:_MOST_METRICS]
+        self._bar.total = trainer.total_iters  # a hook may have changed the data
         self._bar.set_description_str(f"epoch {trainer.epoch + 1}", refresh=False)
         self._bar.set_postfix_str(" ".join(f"{name}={it:.3g}" for name, it in shown), refresh=False)
+
+
+def _printing_loggers() -> list[logging.Logger]:
+    """Those whose lines would tear the bar. One that writes only to a file must stay so."""
+    own, console = logging.getLogger("hookcore"), (sys.stdout, sys.stderr)
+    printing = [
+        logger
+        for logger in (logging.root, own)
+        if any(getattr(handler, "stream", False) in console for handler in logger.handlers)
+    ]
+    # With no logging set up, LogHook's lines and other libraries' warnings go to stderr.
+    is_set_up = logging.root.handlers or len(own.handlers) > 1
+    return printing if printing or is_set_up else [logging.root]
 
 
 def _is_watched() -> bool:

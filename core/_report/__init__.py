@@ -1,0 +1,33 @@
+"""One HTML page about one or more runs, made from their folders alone."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from hookcore import ConfigError
+from hookcore.checks import real_number
+from hookcore.engine import missing_framework
+
+
+def write_report(folders: Sequence[Path], output: Path, media_mb: float) -> None:
+    real_number("--media-mb", media_mb, minimum=0)
+    output = output.expanduser()
+    if output.is_dir():
+        raise ConfigError(f"{output} is a folder. Name a file, such as {output / 'report.html'}.")
+    try:
+        from hookcore._report.page import page
+    except ModuleNotFoundError as error:
+        raise missing_framework("plots", error) from error
+    from hookcore._report.runs import read_runs
+
+    content = page(read_runs(folders), int(media_mb * 1e6)).encode(errors="backslashreplace")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    if output.is_symlink() or (output.exists() and not output.is_file()):
+        output.write_bytes(content)  # a link or a pipe must not be replaced
+        return
+    draft = output.with_name(f".{output.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(output)  # a browser may be reloading it
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,123 @@
+"""Reading runs' folders, which a trainer may be writing at that moment."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hookcore import ConfigError
+from hookcore._report.series import Series
+
+_ROWS_AT_ONCE = 20_000
+_LARGEST_STEP = 2**53
+
+
+class Event(NamedTuple):
+    kind: str
+    step: int
+    from_step: int
+    """For a rollback, the step that the run had reached; otherwise `step`."""
+
+
+@dataclass
+class Run:
+    name: str
+    folder: Path
+    series: defaultdict[str, Series] = field(default_factory=lambda: defaultdict(Series))
+    events: list[Event] = field(default_factory=list)
+    last_step: int = 0
+    unreadable_lines: int = 0
+
+    def events_of(self, kind: str) -> list[Event]:
+        return [event for event in self.events if event.kind == kind]
+
+
+def read_runs(given: Sequence[Path]) -> list[Run]:
+    folders = list(dict.fromkeys(_run_folder(path) for path in given))
+    runs = [Run(name, folder) for name, folder in zip(_names(folders), folders, strict=True)]
+    for run in runs:
+        _read_metrics(run)
+        _read_events(run)
+    return runs
+
+
+def _run_folder(path: Path) -> Path:
+    folder = path.expanduser().resolve()
+    if folder.name == "metrics.jsonl" and folder.is_file():
+        return folder.parent
+    if not folder.is_dir():
+        raise ConfigError(f"{path} is not a folder. Name a trainer's work_dir.")
+    if (folder / "metrics.jsonl").is_file() or any(folder.glob("*_probe/*/meta.json")):
+        return folder
+    inner = min(folder.glob("*/metrics.jsonl"), default=None)
+    fix = f"Did you mean {path / inner.parent.name}?" if inner else "LogHook writes it during fit."
+    raise ConfigError(f"{path} has no metrics.jsonl. {fix}")
+
+
+def _names(folders: list[Path]) -> list[str]:
+    """The shortest ends of the paths that tell them apart."""
+    names = [folder.name for folder in folders]
+    for depth in range(2, max(len(folder.parts) for folder in folders) + 1):
+        uses = Counter(names)
+        names = [
+            name if uses[name] == 1 else Path(*folder.parts[-depth:]).as_posix()
+            for name, folder in zip(names, folders, strict=True)
+        ]
+    return names
+
+
+def _rows(run: Run, file_name: str) -> Iterator[dict[str, Any]]:
+    path = run.folder / file_name
+    if not path.is_file():
+        return
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for line in file:
+            try:
+                row = json.loads(line)
+                if type(row["step"]) is int and 0 <= row["step"] < _LARGEST_STEP:
+                    yield row
+                    continue
+            except (ValueError, KeyError, TypeError, RecursionError):
+                pass
+            # A last line without its end is still being written.
+            run.unreadable_lines += line.endswith("\n") and not line.isspace()
+
+
+def _read_metrics(run: Run) -> None:
+    rows = _rows(run, "metrics.jsonl")
+    while True:
+        columns: defaultdict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
+        step = None
+        for row in islice(rows, _ROWS_AT_ONCE):
+            step = row.pop("step")
+            for name, value in row.items():
+                if value is None:
+                    value = math.nan
+                elif type(value) is not float and not (type(value) is int and abs(value) < 1e308):
+                    continue
+                steps, values = columns[name]
+                steps.append(step)
+                values.append(value)
+        if step is None:
+            return
+        run.last_step = step
+        for name, column in columns.items():
+            run.series[name].extend(*column)
+
+
+def _read_events(run: Run) -> None:
+    for row in _rows(run, "events.jsonl"):
+        kind, step, reached = row.get("event"), row["step"], row.get("from_step")
+        if kind in ("resume", "rollback"):  # later checkpoints are no longer part of the run
+            run.events = [it for it in run.events if it.kind != "checkpoint" or it.step <= step]
+        if kind in ("checkpoint", "resume", "rollback"):
+            is_step = type(reached) is int and step <= reached < _LARGEST_STEP
+            run.events.append(Event(kind, step, reached if is_step else step))  # type: ignore[arg-type]
+    # A step may have been saved more than once.
+    run.events = [it for it in run.events if it.kind != "checkpoint"] + list(
+        dict.fromkeys(run.events_of("checkpoint"))
+    )

@@ -1,0 +1,44 @@
+"""A metric's curve in bounded memory."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+MOST_POINTS = 2000
+"""A longer curve is thinned."""
+
+_MOST_BUCKETS = 600
+
+
+class Series:
+    """Keeps the ends and, of each bucket of steps, the lowest, the highest and one NaN.
+
+    Buckets are a power of two wide, so thinning in instalments loses no more than doing it once.
+    """
+
+    def __init__(self) -> None:
+        self.steps: NDArray[np.float64] = np.empty(0)
+        self.values: NDArray[np.float64] = np.empty(0)
+        self.count = 0
+
+    @property
+    def is_thinned(self) -> bool:
+        return self.count > len(self.steps)
+
+    def extend(self, steps: list[int], values: list[float]) -> None:
+        self.count += len(steps)
+        self.steps = np.append(self.steps, np.array(steps, float))
+        self.values = np.append(self.values, np.array(values, float))
+        self.values[~np.isfinite(self.values)] = np.nan
+        if self.count > MOST_POINTS:
+            self._thin()
+
+    def _thin(self) -> None:
+        width = 2.0 ** np.ceil(np.log2(max(1.0, np.ptp(self.steps) / _MOST_BUCKETS)))
+        # Values that are not finite get buckets of their own, so that they hide no extreme.
+        buckets = self.steps // width * 2 + np.isnan(self.values)
+        order = np.lexsort((self.values, buckets))
+        starts = np.flatnonzero(np.diff(buckets[order], prepend=-np.inf))
+        lowest, highest = order[starts], order[np.append(starts[1:], len(order)) - 1]
+        highest = highest[~np.isnan(self.values[highest])]
+        kept = np.unique(np.concatenate([lowest, highest, [0, len(order) - 1]]))
+        self.steps, self.values = self.steps[kept], self.values[kept]

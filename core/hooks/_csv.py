@@ -1,0 +1,129 @@
+from __future__ import annotations
+
+import csv
+import math
+import os
+import re
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TextIO
+
+from hookcore import BaseTrainer, ConfigError, Every
+from hookcore.checks import warn
+from hookcore.hooks._logger import LoggerHook, Row, place
+
+_FIRST_COLUMNS = ["step", "epoch"]
+# Some spreadsheets also start a cell after a semicolon or a tab, and trim spaces.
+_CELL_START = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"'=+\-@\uff1d\uff0b\uff0d\uff20])")
+
+
+class CsvLogHook(LoggerHook):
+    """Writes metrics as a table with one header, which grows when a new metric appears.
+
+    Args:
+        every: How often to report training metrics. Evaluations are always reported.
+        path: The file; by default `work_dir/metrics.csv`.
+    """
+
+    def __init__(
+        self,
+        every: int | str | Every | None = 50,
+        *,
+        path: str | os.PathLike[str] | None = None,
+        priority: float | str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(every, priority=priority, name=name)
+        self.path = place(f"{self.name}'s path", path)
+        self._target: Path | None = None
+        self._file: TextIO | None = None
+        self._columns: list[str] = []
+
+    def after_init(self, trainer: BaseTrainer) -> None:
+        super().after_init(trainer)
+        self._target = self.path or (trainer.work_dir and trainer.work_dir / "metrics.csv")
+        if self._target is None:
+            warn(f"{self.name} will write nothing: give it a path, or the trainer a work_dir.")
+
+    def open(self, trainer: BaseTrainer, last_step: int | None) -> None:
+        path = self._target
+        if path is None:
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        header = self._header(path)
+        last = -1 if last_step is None else last_step
+        # Columns are in order of appearance, so those that only lost rows had are at the end.
+        width = max(map(_filled_width, _rows(path, last)), default=len(_FIRST_COLUMNS))
+        self._rewrite(path, header[:width], _rows(path, last))
+
+    def write(self, trainer: BaseTrainer, step: int, row: Row) -> None:
+        if self._target is None:
+            return
+        cells = {"step": str(step)} | {_heading(name): _number(it) for name, it in row.items()}
+        if new := cells.keys() - self._columns:
+            columns = self._columns + [it for it in cells if it in new]
+            self._rewrite(self._target, columns, _rows(self._target, step))
+        assert self._file is not None
+        csv.writer(self._file).writerow([cells.get(it, "") for it in self._columns])
+        self._file.flush()
+
+    def close(self, trainer: BaseTrainer) -> None:
+        self._close_file()
+
+    def _close_file(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+    def _header(self, path: Path) -> list[str]:
+        if path.is_dir():
+            raise ConfigError(f"{self.name}'s path must name a file, but {path} is a folder.")
+        with closing(_table(path)) as table:
+            header = next(table, _FIRST_COLUMNS)
+        if header[: len(_FIRST_COLUMNS)] != _FIRST_COLUMNS:
+            raise ConfigError(
+                f"{self.name} will not overwrite {path}, which it did not write: the first "
+                "columns are not step and epoch. Move the file, or choose another path."
+            )
+        return header
+
+    def _rewrite(self, path: Path, columns: list[str], rows: Iterable[list[str]]) -> None:
+        """Replace the file at once, so that a reader or a kill never finds half a table."""
+        self._close_file()
+        draft, blank = path.with_name(f".{path.name}.new"), [""] * len(columns)
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerow(columns)
+            csv.writer(file).writerows((row + blank)[: len(columns)] for row in rows)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+        self._columns, self._file = columns, path.open("a", encoding="utf-8", newline="")
+
+
+def _table(path: Path) -> Generator[list[str], None, None]:
+    if path.exists():
+        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            yield from csv.reader(file)
+
+
+def _rows(path: Path, last_step: int) -> Iterator[list[str]]:
+    """The whole rows up to `last_step`. One that a kill has torn is later, or too short."""
+    with closing(_table(path)) as table:
+        width = len(next(table, ()))
+        for row in table:
+            if len(row) == width and row[0].isdecimal() and int(row[0]) <= last_step:
+                yield row
+
+
+def _filled_width(row: list[str]) -> int:
+    return next(at for at in range(len(row), 0, -1) if row[at - 1])
+
+
+def _heading(name: str) -> str:
+    """`name` with a quote wherever a spreadsheet might start a formula. No two become alike."""
+    return _CELL_START.sub("'", name.encode(errors="backslashreplace").decode())
+
+
+def _number(value: float) -> str:
+    return "-1e999" if value == -math.inf else repr(value)  # "-inf" would be read as a formula

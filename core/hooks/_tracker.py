@@ -1,0 +1,190 @@
+"""What the hooks for experiment trackers share: a tracker can add a value, but not take it back."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import random
+import re
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from hookcore import BaseTrainer, ConfigError, Every
+from hookcore.checks import warn
+from hookcore.hooks._logger import LoggerHook, Row
+
+_log = logging.getLogger("hookcore")
+
+_SECONDS_BEFORE_RETRY = 300
+_MOST_WAITING = 100_000
+
+
+class TrackerHook(LoggerHook):
+    """Sends each metric once for each step, to one tracked run for each run of training.
+
+    Which tracked run that is, and how far it has got, is kept in a file beside the checkpoints
+    and not in them, since a resume or a rollback does not undo what has been sent.
+    """
+
+    def __init__(
+        self, every: int | str | Every | None, *, priority: float | str | None, name: str | None
+    ) -> None:
+        super().__init__(every, priority=priority, name=name)
+        self.run_id: str | None = None
+        """The tracker's id of the run, on rank 0, once training has begun."""
+        self._has_place = self._is_connected = False
+        self._outcome = "failed"
+        self._record = _new_record()
+        self._waiting: deque[tuple[int, Row]] = deque(maxlen=_MOST_WAITING)
+        self._retry_at: float | None = None
+
+    def _connect(self, trainer: BaseTrainer, run_id: str | None) -> str:
+        """Go on with `run_id`, or start a run. Return its id."""
+        raise NotImplementedError
+
+    def _acceptable(self, name: str) -> str:
+        raise NotImplementedError
+
+    def _send(self, step: int, row: Row) -> None:
+        raise NotImplementedError
+
+    def _note(self, name: str, text: str) -> None:
+        raise NotImplementedError
+
+    def _disconnect(self, outcome: str) -> None:
+        """End the tracked run as "finished", "interrupted" or "failed"."""
+        raise NotImplementedError
+
+    def open(self, trainer: BaseTrainer, last_step: int | None) -> None:
+        if not self._has_place:
+            return
+        with random_state_kept():
+            if not self._is_connected:  # a rollback leaves it connected
+                self._record = self._earlier_record(trainer)
+                self.run_id = self._connect(trainer, self._record["run id"])
+                self._is_connected, self._outcome = True, "failed"
+                self._record.update({"run id": self.run_id, "finished": False})
+            self._explain_overlap(trainer)
+        self._save_record(trainer)
+
+    def write(self, trainer: BaseTrainer, step: int, row: Row) -> None:
+        if self._is_connected:
+            self._waiting.append((step, {self._acceptable(name): row[name] for name in row}))
+            if self._retry_at is None or time.monotonic() >= self._retry_at:
+                self._send_waiting(trainer)
+
+    def after_run(self, trainer: BaseTrainer) -> None:
+        super().after_run(trainer)
+        self._outcome = "finished"
+
+    def on_error(self, trainer: BaseTrainer, error: BaseException) -> None:
+        self._outcome = "failed" if isinstance(error, Exception) else "interrupted"
+
+    def teardown(self, trainer: BaseTrainer) -> None:
+        try:
+            super().teardown(trainer)
+        finally:
+            if self._is_connected:
+                self._finish(trainer)
+
+    def _finish(self, trainer: BaseTrainer) -> None:
+        self._is_connected = False
+        self._record["finished"] = self._outcome == "finished"
+        self._send_waiting(trainer)
+        lost, self._retry_at = len(self._waiting), None
+        self._waiting.clear()
+        try:
+            with random_state_kept():
+                self._disconnect(self._outcome)
+        except Exception as error:
+            warn(f"{self.name} could not end the tracked run, and lost {lost} rows: {error}")
+        else:
+            if lost:
+                warn(f"{self.name} could not send its last {lost} rows.")
+
+    def _send_waiting(self, trainer: BaseTrainer) -> None:
+        sent, failure = self._record["last steps"], None
+        try:
+            with random_state_kept():
+                while self._waiting:
+                    step, row = self._waiting[0]
+                    if new := {name: it for name, it in row.items() if step > sent.get(name, -1)}:
+                        self._send(step, new)
+                        sent.update(dict.fromkeys(new, step))
+                    self._waiting.popleft()
+        except Exception as error:  # an outage of the tracker must not end the training
+            failure = error
+        self._save_record(trainer)
+        is_news = self._retry_at is None
+        self._retry_at = None if failure is None else time.monotonic() + _SECONDS_BEFORE_RETRY
+        if failure is not None and is_news:
+            warn(f"{self.name} cannot send, so it keeps the rows to try again later: {failure}")
+
+    def _explain_overlap(self, trainer: BaseTrainer) -> None:
+        first, last = trainer.step + 1, max(self._record["last steps"].values(), default=0)
+        if last < first:
+            return
+        _log.info("%s has sent up to step %d already, and goes on from there.", self.name, last)
+        if trainer.rolled_back_from is not None:  # after a resume the values come out the same
+            self._record["rolled back"].append(f"{first}-{last}")
+            with suppress(Exception):  # if the tracker is down, the next row says so
+                self._note("rolled_back_steps", ", ".join(self._record["rolled back"]))
+
+    def _record_path(self, trainer: BaseTrainer) -> Path | None:
+        name = safe_name(self.name, r"[^\w-]", 100)
+        return None if trainer.work_dir is None else trainer.work_dir / f"{name}.json"
+
+    def _earlier_record(self, trainer: BaseTrainer) -> dict[str, Any]:
+        path = self._record_path(trainer)
+        if path is None:
+            return _new_record() if trainer.resume_step is None else self._record
+        try:
+            record = _new_record() | json.loads(path.read_bytes())
+        except FileNotFoundError:
+            return _new_record()
+        except (ValueError, TypeError) as error:
+            raise ConfigError(
+                f"{self.name} cannot read {path} ({error}). Remove it to start a new tracked run."
+            ) from error
+        # Starting from nothing repeats a run that was cut short, but follows one that finished.
+        return _new_record() if record["finished"] and trainer.resume_step is None else record
+
+    def _save_record(self, trainer: BaseTrainer) -> None:
+        if path := self._record_path(trainer):
+            draft = path.with_name(f".{path.name}.new")
+            draft.write_text(json.dumps(self._record))
+            draft.replace(path)
+
+
+def _new_record() -> dict[str, Any]:
+    return {"run id": None, "finished": False, "last steps": {}, "rolled back": []}
+
+
+def safe_name(name: str, rejected: str, longest: int) -> str:
+    """`name` without what the pattern `rejected` matches; if changed, it ends in a checksum."""
+    cleaned = re.sub(rejected, "_", name)
+    if name and cleaned == name and len(name) <= longest:
+        return name
+    checksum = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
+    return f"{cleaned[: longest - 9]}-{checksum}"
+
+
+def mapping(what: str, value: Mapping[str, Any] | None) -> dict[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise ConfigError(f"{what} must be a dict of names and values, not {value!r}.")
+    return {str(name): it for name, it in (value or {}).items()}
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    """The clients draw names and waits from the global generator, which is the training's."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(state)
