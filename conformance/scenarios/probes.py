@@ -1,0 +1,120 @@
+"""Probes: what is written, when, and what it costs when nothing is."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hookcore import BaseTrainer, UnsupportedError
+from hookcore._probes import ProbeData
+from hookcore.conformance._expect import close, equal, raises
+from hookcore.conformance._fixtures import Crash, On, crash_after, dot_trainer, ones, rows
+from hookcore.conformance._kit import Kit
+from hookcore.conformance._scenario import scenario
+from hookcore.hooks import CheckpointHook
+from hookcore.hooks._probe import ProbeDataHook
+
+
+def _probes(folder: Path) -> Any:
+    return json.loads((folder / "meta.json").read_text())["probes"]
+
+
+def _array(folder: Path, name: str) -> Any:
+    return np.load(folder / _probes(folder)[name]["values"][0])
+
+
+def _names(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir())
+
+
+def _with_outputs(model: Any, batch: Any) -> dict[str, Any]:
+    return {"loss": model(batch).mean(), "each": model(batch), "input": batch}
+
+
+@scenario
+def tensors_are_written_as_they_were_when_offered(kit: Kit, folder: Path) -> None:
+    def offer(trainer: BaseTrainer) -> None:
+        trainer.probe("w", trainer.model.w[...] if kit.name == "jax" else trainer.model.w)
+        trainer.probe("nested", {"step": trainer.step, "text": "é", "half": kit.tensor(0.5)})
+
+    hook = ProbeDataHook(every=2, save_last=True)
+    dot_trainer(kit, On(before_train_iter=offer), hook, work_dir=folder / "run").fit(
+        ones(5), max_epochs=1
+    )
+    written = (folder / "run").rename(folder / "moved") / "train_probe"
+    equal(_names(written), ["step-2", "step-4", "step-last"], "the folders")
+    close(_array(written / "step-2", "w"), [-0.1], "w before update 2")
+    close(_array(written / "step-last", "w"), [-0.3], "w before update 4")
+    equal(_probes(written / "step-4")["nested"]["values"], [{"step": 3, "text": "é", "half": 0.5}])
+
+
+@scenario
+def a_probe_that_is_not_due_is_not_transferred(kit: Kit, folder: Path) -> None:
+    offer = On(after_train_iter=lambda it: it.probe("batch", ProbeData([it.batch])))
+    trainer = dot_trainer(
+        kit, offer, ProbeDataHook(every=4), loss_fn=_with_outputs, work_dir=folder
+    )
+    to_numpy, steps = trainer.to_numpy, set()
+
+    def counting(value: Any) -> Any:
+        steps.add(trainer.step)
+        return to_numpy(value)
+
+    trainer.to_numpy = counting  # type: ignore[method-assign]
+    trainer.fit(ones(9), max_epochs=1)
+    equal(steps, {4, 8}, "the steps with a transfer")
+
+
+@scenario
+def outputs_become_probes_in_every_mode(kit: Kit, folder: Path) -> None:
+    trainer = dot_trainer(
+        kit, ProbeDataHook(every=2), w=[1.0], loss_fn=_with_outputs, work_dir=folder
+    )
+    trainer.fit(rows(1, 2, size=2), rows(3, 4, size=2), max_epochs=1)
+    trainer.evaluate(rows(5, size=2), name="test")
+    equal(sorted(_probes(folder / "train_probe/step-2")), ["each", "input"], "the probes")
+    close(_array(folder / "train_probe/step-2", "each"), [0.9 * 2] * 2, "training's output")
+    close(_array(folder / "val_probe/step-2", "each"), [0.7 * 3] * 2, "the first batch's output")
+    close(_array(folder / "test_probe/step-2", "each"), [0.7 * 5] * 2, "the test's output")
+
+    hook = ProbeDataHook(outputs={"each": "array"})
+    dot_trainer(kit, hook, w=[2.0], work_dir=folder).predict(rows(3, size=2), _with_outputs)
+    close(_array(folder / "predict_probe/step-0", "each"), [6.0, 6.0], "the prediction")
+
+
+@scenario
+def an_output_can_be_an_image(kit: Kit, folder: Path) -> None:
+    try:
+        from PIL import Image
+    except ModuleNotFoundError:
+        raise UnsupportedError("Images need the extra 'probes'.") from None
+    hook = ProbeDataHook(every=1, outputs={"input": "image"})
+    trainer = dot_trainer(kit, hook, w=[0.0, 0.0], loss_fn=_with_outputs, work_dir=folder)
+    trainer.fit([np.array([[0, 0.2], [1, 7]], np.float32)], max_epochs=1)
+    written = folder / "train_probe/step-1"
+    equal(list(_probes(written)), ["input"], "the probes")
+    with Image.open(written / _probes(written)["input"]["files"][0]["path"]) as image:
+        equal(np.asarray(image).tolist(), [[0, 51], [255, 255]], "the pixels")
+
+
+@scenario
+def counts_and_files_survive_a_resume(kit: Kit, folder: Path) -> None:
+    def run(name: str, *more: Any) -> None:
+        offer = On(after_train_iter=lambda trainer: trainer.probe(name, trainer.batch))
+        probes = ProbeDataHook(every=2, save_last=True, outputs={"input": "counts"})
+        hooks = offer, probes, CheckpointHook(every=3, background=False), *more
+        trainer = dot_trainer(kit, *hooks, loss_fn=_with_outputs, work_dir=folder)
+        trainer.fit(rows(1, 1, 2, 1, 3, 1, size=2), max_epochs=1)
+
+    with raises(Crash):
+        run("first", crash_after(5))
+    run("second")
+    written = folder / "train_probe"
+    equal(_names(written / "step-2"), ["first", "meta.json"], "the step before the checkpoint")
+    equal(_names(written / "step-4"), ["meta.json", "second"], "the step written again")
+    equal(_probes(written / "step-4")["input"]["counts"], {"1.0": 6, "2.0": 2}, "counts at 4")
+    shares = {"1.0": 8 / 12, "2.0": 2 / 12, "3.0": 2 / 12}
+    close(_probes(written / "step-last")["input"]["shares"], shares, "shares at 6")

@@ -1,0 +1,26 @@
+"""Names and files that are safe whatever a user's text holds."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+_PLAIN = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9_][a-z0-9_-]{0,63}")
+
+
+def safe_name(text: str) -> str:
+    """A short file name that no other text has, even where letter case is ignored."""
+    if _PLAIN.fullmatch(text):
+        return text
+    readable = re.sub(r"[^a-z0-9]+", "_", text.lower())[:48].strip("_")
+    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
+    return f"{readable or '_'}~{digest}"  # no plain name has a tilde
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Replace `path` at once, so that a reader never finds half of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(json.dumps(value, indent=1, allow_nan=False) + "\n", encoding="ascii")
+    partial.replace(path)
