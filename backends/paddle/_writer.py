@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import paddle
 from numpy.typing import NDArray
-from safetensors.paddle import load_file, save_file
+from safetensors import safe_open
+from safetensors.paddle import save_file
 
 from hookcore import CheckpointError
 from hookcore.engine import Communicator, NothingToWrite, PendingWrite, Writer, write_safetensors
@@ -67,7 +68,13 @@ class PaddleWriter(Writer):
             write_safetensors(save_file, copies, path)
 
     def from_safetensors(self, path: Path) -> dict[str, Any]:
-        return dict(load_file(str(path)))
+        with safe_open(str(path), "paddle") as file:
+            shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+            # The library cannot hand Paddle a tensor with no elements.
+            return {
+                name: paddle.zeros(shape) if 0 in shape else file.get_tensor(name)
+                for name, shape in shapes.items()
+            }
 
     def release(self) -> None:
         self._buffers.clear()
