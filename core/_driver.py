@@ -9,33 +9,16 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from hookcore._data.feed import Feed
-from hookcore._data.sources import is_one_shot, source_for, unwrapped
-from hookcore._errors import ConfigError, UnsupportedError, one_of, whole_number
-from hookcore._loop import Run
+from hookcore._data.sources import source_for
+from hookcore._driven_run import DrivenRun
+from hookcore._errors import ConfigError, UnsupportedError, one_of
 from hookcore._metrics import MOST_UNREAD
 from hookcore._passes import Means, _Peekable, apart_from_training
-from hookcore.engine import Row, UpdateOptions, leading_size, make_row, named_outputs
+from hookcore.engine import Row, leading_size, make_row, named_outputs
 
 if TYPE_CHECKING:
     from hookcore._checkpoint.run_folder import Resume
     from hookcore._trainer import BaseTrainer
-
-
-class _DrivenRun(Run):
-    own_evaluation: Callable[[], object] | None = None
-    has_rolled_back = False
-
-    def _evaluate(self) -> None:
-        trainer = self._trainer
-        if self.own_evaluation is not None and trainer._evaluated_step != trainer.step:
-            self.own_evaluation()
-            trainer._evaluated_step = trainer.step
-            self._agree()
-        super()._evaluate()
-
-    def _roll_back(self, before_step: int) -> None:
-        super()._roll_back(before_step)
-        self.has_rolled_back = True
 
 
 class _Pass:
@@ -93,7 +76,7 @@ class Driver:
         self._trainer, self._resume = trainer, resume
         self._task = one_of("task", task, ("fit", "evaluate", "predict"))
         self._session, self._apart = ExitStack(), ExitStack()
-        self._run: _DrivenRun | None = None
+        self._run: DrivenRun | None = None
         self._feed: Feed | None = None
         self._pass: _Pass | None = None
         self._rows: list[Row] = []
@@ -104,36 +87,17 @@ class Driver:
             raise ConfigError(f"drive cannot start while the trainer is in {trainer.task}.")
         if task == "fit":
             trainer._begin_training(max_epochs, max_iters)
-            self._take_data(train_data, val_data, iters_per_epoch)
-            val_source = None if evaluate else trainer._val_source(val_data)
-            self._run = _DrivenRun(trainer, self._feed, val_source)
-            self._run.own_evaluation = evaluate
-
-    def _take_data(self, train_data: Any, val_data: Any, iters_per_epoch: int | None) -> None:
-        trainer, earlier = self._trainer, self._trainer._feed
-        if train_data is None:
-            known = iters_per_epoch is not None
-            iters_per_epoch = whole_number("iters_per_epoch", iters_per_epoch) if known else None
-        elif iters_per_epoch is not None:
-            raise ConfigError("iters_per_epoch follows from train_data. Pass only one of them.")
-        else:
-            goes_on = earlier and earlier.data is train_data and is_one_shot(train_data)
-            window = trainer._update_options.accumulate
-            self._feed = (
-                earlier if earlier and goes_on else Feed(train_data, window, trainer._engine)
-            )
-            iters_per_epoch = self._feed.iters_per_epoch
-        trainer._feed, trainer.iters_per_epoch = self._feed, iters_per_epoch
-        trainer.train_data, trainer.val_data = unwrapped(train_data), unwrapped(val_data)
+            self._run = DrivenRun(trainer, train_data, val_data, iters_per_epoch, evaluate)
+            self._feed = trainer._feed
 
     def __enter__(self) -> Driver:
         with ExitStack() as session:
             if self._run is None:
                 session.enter_context(self._trainer._running(self._task))
             else:
-                self._refuse_a_say_in_the_update()
+                self._run.refuse_a_say_in_the_update()
                 session.enter_context(self._run.session(self._resume))
-                self._refuse_a_say_in_the_update()  # hooks may choose their stages in before_run
+                self._run.refuse_a_say_in_the_update()  # hooks may choose stages in before_run
             session.callback(setattr, self, "_is_open", False)
             session.enter_context(self._apart)
             self._is_open = True
@@ -157,21 +121,6 @@ class Driver:
                 raise ConfigError(f"The loop was left without calling {missing}().")
             if self._run is not None and not self.is_over:
                 self._run.boundary(is_last=True)
-
-    def _refuse_a_say_in_the_update(self) -> None:
-        trainer = self._trainer
-        if takers := trainer._dispatcher.takers("before_update"):
-            error = UnsupportedError(
-                "before_update cannot run in a loop that makes its own updates. Use Trainer.fit."
-            )
-            error.add_note(f"The hook {takers[0].name} overrides it.")
-            raise error
-        options = trainer._update_options
-        if options != UpdateOptions(accumulate=options.accumulate if self._feed else 1):
-            raise UnsupportedError(
-                "BackwardHook's options cannot apply in a loop that makes its own updates, except "
-                "accumulate with train_data. Do that work in your step, or use Trainer.fit."
-            )
 
     # Epochs
 
@@ -374,7 +323,7 @@ class Driver:
             missing = "end_iter" if self._in_iter else "end_pass"
             raise ConfigError(f"Call {missing}() before {call}().")
 
-    def _training(self, call: str) -> _DrivenRun:
+    def _training(self, call: str) -> DrivenRun:
         self._check_between_iterations(call)
         if self._run is None:
             raise ConfigError(f'{call}() needs task="fit", and this run is for {self._task}.')

@@ -18,6 +18,7 @@ from paddle.io import DistributedBatchSampler
 
 from hookcore import BaseTrainer, Driver, PerRank
 from hookcore.backends.paddle import _private_fit
+from hookcore.backends.paddle._fit_state import apply_reduced_rate
 from hookcore.engine import leading_size, map_batch
 
 Logs = dict[str, Any]
@@ -121,7 +122,6 @@ class ModelCall:
         self._paddle_pass: Callable[..., Any]
         self._logs: Logs = {}
         self._skipped_batches = self._depth = 0
-        self._is_muted = False
 
     def receive(self, event: str, *arguments: Any) -> None:
         """Every event of the `CallbackList` comes here."""
@@ -177,7 +177,7 @@ class ModelCall:
             return self._paddle_pass(loader, callbacks, mode, *more)
         with self._ending_on_error():
             if self._call.task == "fit":
-                return self._train() if mode == "train" and not self._is_muted else self._logs
+                return self._train() if mode == "train" else self._logs
             limit = _private_fit.take_num_iters(self._model) if mode == "eval" else None
             with self._drive(None) as self._run:
                 result = self._evaluate(loader, limit) if mode == "eval" else self._predict(loader)
@@ -208,14 +208,15 @@ class ModelCall:
 
     def _begin_epoch(self) -> None:
         # Paddle counts from 0 in every call. Its loop only supplies epochs; the run numbers them.
-        self._is_muted = not self._run.begin_epoch()
         self._logs = {}
-        if not self._is_muted:
+        if self._run.begin_epoch():
             self._tell("on_epoch_begin", self._trainer.epoch, None)
+            self._skipped_batches = self._run.finished_iters * self._call.accumulate
+            for callback in self._callbacks:
+                _private_fit.skip_into_epoch(callback, self._skipped_batches)
 
     def _train(self) -> Logs:
         model, run, trainer = self._model, self._run, self._trainer
-        self._skipped_batches = run.finished_iters * self._call.accumulate
         waiting: list[Any] = []
 
         def train_batch(inputs: Any, labels: Any = None, update: bool = True) -> Any:
@@ -241,14 +242,12 @@ class ModelCall:
 
     def _end_epoch(self) -> None:
         run, trainer, epoch = self._run, self._trainer, self._trainer.epoch
-        if not self._is_muted:
-            is_complete = run.end_epoch(boundary=False)
+        if run.end_epoch(boundary=False):  # not if a stop or a rollback has cut it short
             self._tell("on_epoch_end", epoch, self._logs)
-            if is_complete:
-                if self._eval_freq is not None and epoch % self._eval_freq == 0:
-                    trainer.request_eval()
-                self._notice_a_stop()
-                run.boundary()
+            if self._eval_freq is not None and epoch % self._eval_freq == 0:
+                trainer.request_eval()
+            self._notice_a_stop()
+            run.boundary()
         self._model.stop_training = run.is_over
 
     def _notice_a_stop(self) -> None:
@@ -276,6 +275,8 @@ class ModelCall:
         with _counting_apart(metrics):
             logs = self._evaluate(loader, None)
         self._tell("on_eval_end", logs)
+        for callback in self._callbacks:
+            apply_reduced_rate(callback, self._trainer.optimizer)
         self._notice_a_stop()
 
     def _evaluate(self, loader: Any, limit: int | None) -> Logs:

@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 from paddle.callbacks import EarlyStopping, ReduceLROnPlateau
 
-from hookcore.backends.paddle import _private_fit
+from hookcore.backends.paddle import _private, _private_fit
 
 _PROGRESS_OF = {
     EarlyStopping: ("best_value", "wait_epoch", "stopped_epoch"),
@@ -35,6 +35,13 @@ def load_callback_state(callback: Any, state: dict[str, Any]) -> None:
     vars(callback).update({name: it for name, it in state.items() if name != "own"})
     if "own" in state and (load := _loader_of(callback)):
         load(state["own"])
+
+
+def apply_reduced_rate(callback: Any, optimizer: Any) -> None:
+    """`ReduceLROnPlateau` changes the rate that an optimizer reports, not the one it steps with."""
+    is_reducer = isinstance(callback, ReduceLROnPlateau)
+    if is_reducer and optimizer is not None and _private.owned_scheduler(optimizer) is None:
+        optimizer.set_lr(optimizer.get_lr())
 
 
 def _is_count(value: Any) -> bool:

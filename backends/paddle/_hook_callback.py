@@ -50,7 +50,7 @@ class ModelTrainer(Trainer):
         if options != UpdateOptions():
             raise UnsupportedError(
                 "paddle.Model makes the update itself, so BackwardHook's options cannot apply. Use "
-                "fit's accumulate_grad_batches and the optimizer's grad_clip, or the Paddle Trainer."
+                "fit's accumulate_grad_batches and the optimizer's grad_clip, or the Trainer."
             )
 
     def count_windows_of(self, batches: int) -> None:

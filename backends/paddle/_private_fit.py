@@ -109,6 +109,13 @@ def loss_scaler(model: Any) -> Any:
     return model._scaler
 
 
+def skip_into_epoch(callback: Any, batches: int) -> None:
+    """After `on_epoch_begin`: `ProgBarLogger` counts for itself, and divides by the time taken."""
+    if isinstance(callback, paddle.callbacks.ProgBarLogger) and batches:
+        callback.train_step = batches
+        getattr(callback, "_train_timer", {})["batch_time"] = 1e-9
+
+
 def network_of_engine(engine: Any) -> Any:
     return engine._model
 

@@ -13,10 +13,9 @@ from hookcore.conformance.kits.paddle_kit import PaddleKit
 # isort: split
 import paddle  # after the backend, whose error for a missing framework says how to install it
 
+_NO_LIMIT = sys.maxsize
 _ONE_UPDATE = "paddle.Model has one loop, with one optimizer and one uncompiled loss."
-_NO_LOSS_FN = (
-    "paddle.Model has no loss_fn, eval_fn or limits of ours to check; Paddle checks its own."
-)
+_OWN_CHECKS = "paddle.Model checks its own arguments and its own loss, with Paddle's errors."
 
 
 class _Network(paddle.nn.Layer):  # type: ignore[misc]
@@ -77,7 +76,7 @@ class _FitTrainer(ModelTrainer):
             raise UnsupportedError(_ONE_UPDATE)
         self._functions = {"train": loss_fn, "val": options.get("eval_fn") or loss_fn}
         if not all(it is None or callable(it) for it in self._functions.values()):
-            raise UnsupportedError(_NO_LOSS_FN)
+            raise UnsupportedError(_OWN_CHECKS)
         self._is_in_model = False
         options.update(eval_fn=self._functions["val"], hooks=options.get("hooks", ()))
         super().__init__(model, optimizer, **options)
@@ -94,7 +93,7 @@ class _FitTrainer(ModelTrainer):
         loss = outputs.get("loss")
         is_scalar = isinstance(loss, paddle.Tensor) and loss.size == 1
         if not is_scalar or (self.mode == "train" and loss.stop_gradient):  # type: ignore[union-attr]
-            raise UnsupportedError(_NO_LOSS_FN)
+            raise UnsupportedError(_OWN_CHECKS)
         return [loss]
 
     def _through_model(self, task: str, *data: Any, callback: dict[str, Any], **more: Any) -> Any:
@@ -116,13 +115,14 @@ class _FitTrainer(ModelTrainer):
     ) -> History:
         limits = [it for it in (max_epochs, max_iters) if it is not None]
         is_valid = limits and all(type(it) is int and it > 0 for it in limits)
-        if not is_valid or self._functions["train"] is None or self.optimizer is None:
-            raise UnsupportedError(_NO_LOSS_FN)
+        needed = (train_data, self._functions["train"], self.optimizer)
+        if not is_valid or any(it is None for it in needed):
+            raise UnsupportedError(_OWN_CHECKS)
         self._through_model(
             "fit",
             train_data,
             val_data,
-            epochs=max_epochs or sys.maxsize,
+            epochs=max_epochs or _NO_LIMIT,
             num_iters=None if max_epochs else max_iters,
             callback={"resume": resume, "max_iters": max_iters},
         )
@@ -134,7 +134,7 @@ class _FitTrainer(ModelTrainer):
         if self.task is not None or seed is not None:  # as for any user of HookCallback
             return super().evaluate(data, name=name, seed=seed)
         if self._functions["val"] is None:
-            raise UnsupportedError(_NO_LOSS_FN)
+            raise UnsupportedError(_OWN_CHECKS)
         logs = self._through_model("evaluate", data, callback={"eval_name": name})
         means = {key: it[0] if key == "loss" and it else it for key, it in logs.items()}
         return {f"{name}/{key}": it for key, it in means.items() if isinstance(it, float)}
@@ -163,6 +163,8 @@ class _FitTrainer(ModelTrainer):
     def drive(self, *arguments: Any, **options: Any) -> Driver:
         if not self._is_in_model:
             raise UnsupportedError(_ONE_UPDATE)
+        if options.get("max_epochs") == _NO_LIMIT:
+            options["max_epochs"] = None
         return super().drive(*arguments, **options)
 
     def add_optimizer(self, name: str, *arguments: Any, **options: Any) -> None:
