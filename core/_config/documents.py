@@ -21,6 +21,7 @@ _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes firs
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_BEFORE_VALUE = r'(?m)^[ \xa0-]*+(?:"?[\w-]++"?[ \xa0]*+[:=][ \xa0]*+)?'
 _JSON_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _LONG_DOTTED_KEY = rf"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){{{DEEPEST}}}"""
 
@@ -50,8 +51,10 @@ def read_document(path: str | os.PathLike[str]) -> Any:
         if len(raw) > MOST_BYTES:
             raise ConfigError("The file is over 1 MiB, which is too large for a configuration.")
         text = _decoded(raw)
+        if not text.strip():
+            raise ConfigError("The file is empty. For no hooks, write an empty list.")
         try:
-            document = parsers[file.suffix.lower()](text) if text.strip() else None
+            document = parsers[file.suffix.lower()](text)
         except RecursionError:
             raise ConfigError(TOO_DEEP) from None
         _check(document, 0)
@@ -65,8 +68,10 @@ def _decoded(raw: bytes) -> str:
     # Bytes of another encoding do no harm in a comment; `_check` refuses them elsewhere.
     text = raw.decode(encoding or "utf-8", "replace").lstrip("\ufeff").rstrip("\x1a\0")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    # Text that is pasted from a web page is indented with no-break spaces.
-    return re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text)
+    # Text that is pasted from a web page has no-break spaces, and may have its fence.
+    text = re.sub(_BEFORE_VALUE, lambda lead: lead[0].replace("\xa0", " "), text)
+    fenced = re.fullmatch(r"(?s)```\w*(\n.*\n)```", text.rstrip())
+    return fenced[1] if fenced else text
 
 
 def _check(value: Any, depth: int) -> None:

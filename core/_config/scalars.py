@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -57,7 +58,7 @@ def plain(value: Any) -> Any:
 
 
 def folded(name: object) -> str:
-    return re.sub(r"[\s_-]", "", str(name)).casefold()
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", str(name))).casefold()
 
 
 def match(name: object, known: Iterable[str]) -> str | None:

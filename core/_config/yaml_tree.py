@@ -26,6 +26,8 @@ def parse(text: str) -> Any:
         ]
     except (yaml.YAMLError, UnicodeError) as error:
         problem = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        if "nesting depth" in problem:  # the scanner reads ahead, and has a limit of its own
+            raise ConfigError(TOO_DEEP) from None
         hint = " Indent with spaces, not tabs." if "\t" in text else ""
         raise ConfigError(f"It is not valid YAML: {problem}.{hint}") from None
     documents = [it for it in found if not is_empty(it)]

@@ -1,0 +1,4 @@
+"""Dialects, in which another system's hooks run with only their imports changed.
+
+They are `hookcore.compat.cpu`, `hookcore.compat.modelscope` and `hookcore.compat.scepter`.
+"""

@@ -1,0 +1,144 @@
+"""The `Hook` that runs a dialect's hook."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from hookcore import BaseTrainer, ConfigError, Hook, hooks
+from hookcore.compat._view import View
+
+Routes = Mapping[str, tuple[str, ...]]
+"""For each of our stages, the dialect's stages that it stands for, in order."""
+
+
+class Adapter(Hook):
+    """Calls `hook` with the view of the run that all hooks of its dialect share."""
+
+    base: ClassVar[type]
+    view_class: ClassVar[type[View]]
+    view: Any
+
+    def __init__(self, hook: Any, priority: float, earlier: Sequence[Hook]) -> None:
+        if any(isinstance(it, Adapter) and it.hook is hook for it in earlier):
+            name = type(hook).__name__
+            raise ConfigError(f"The same {name} object is in the hook list twice. Remove one.")
+        super().__init__(priority=priority, name=_free_name(hook, earlier))
+        self.hook = hook
+        self._peers: list[Adapter] = []
+        self._routes: Routes = {}
+        self._called_early: set[str] = set()
+        self._opened_epoch: int | None = None
+        if self.overrides("state_dict") or self.overrides("load_state_dict"):
+            for method in ("state_dict", "load_state_dict"):
+                if hasattr(hook, method):
+                    setattr(self, method, getattr(hook, method))
+
+    def routes(self, trainer: BaseTrainer) -> Routes:
+        """Asked at the start of each run."""
+        raise NotImplementedError
+
+    def overrides(self, name: str) -> bool:
+        method = getattr(self.hook, name, None)
+        inherited = getattr(self.base, name, None)
+        return method is not None and getattr(method, "__func__", method) is not inherited
+
+    def call(self, name: str) -> None:
+        getattr(self.hook, name)(self.view)
+
+    def after_init(self, trainer: BaseTrainer) -> None:
+        self._peers = [it for it in trainer.hooks if type(it) is type(self)]  # type: ignore[misc]
+        if self is self._peers[0]:
+            view = self.view_class(trainer)
+            for peer in self._peers:
+                peer.view = view
+                peer._subscribe(trainer)
+        self.run_stage("after_init", trainer)
+
+    def before_run(self, trainer: BaseTrainer) -> None:
+        if self is self._peers[0]:
+            for peer in self._peers:
+                peer._subscribe(trainer)
+        self.run_stage("before_run", trainer)
+
+    def after_resume(self, trainer: BaseTrainer) -> None:
+        """Open the epoch again if it is resumed in the middle, as the three systems would.
+
+        Their hooks set things up when an epoch starts. Saved state is put back afterwards.
+        """
+        is_inside = trainer.step > 0 and trainer.finished_epochs == trainer.epoch
+        if is_inside and self._opened_epoch != trainer.epoch:
+            saves = self.overrides("state_dict") and self.checkpointable
+            state = copy.deepcopy(self.hook.state_dict()) if saves else None
+            self.view.enter("before_train_epoch", self)
+            for name in self._routes.get("before_train_epoch", ()):
+                self.call(name)
+            if saves:
+                self.hook.load_state_dict(state)
+            self._opened_epoch = trainer.epoch
+
+    def get_triggered_stages(self) -> list[str]:
+        always = ("after_init", "before_run", "after_resume")
+        return [it for it in super().get_triggered_stages() if it in always or it in self._routes]
+
+    def needs(self, trainer: BaseTrainer) -> tuple[str, ...]:
+        """Our stages at which `run_stage` has work even if the hook has none."""
+        return ()
+
+    def applies(self, trainer: BaseTrainer) -> bool:
+        """Whether the current pass is one that the hook sees."""
+        return True
+
+    def run_stage(self, stage: str, trainer: BaseTrainer) -> None:
+        if stage == "before_train_epoch":
+            self._opened_epoch = trainer.epoch
+        for name in self._routes.get(stage, ()):
+            if name in self._called_early:
+                self._called_early.remove(name)
+                continue
+            self._let_peers_catch_up(stage, name, trainer)
+            self.view.enter(stage, self)
+            self.call(name)
+
+    def _let_peers_catch_up(self, stage: str, name: str, trainer: BaseTrainer) -> None:
+        """Where two of their stages share one of ours, all hooks get the first before any gets
+        the second."""
+        first, *later = self._all_routes[stage]
+        if name in later:
+            for peer in self._peers[self._peers.index(self) + 1 :]:
+                is_due = first in peer._routes.get(stage, ()) and first not in peer._called_early
+                if is_due and peer.applies(trainer):
+                    peer._called_early.add(first)
+                    self.view.enter(stage, peer)
+                    peer.call(first)
+
+    def _subscribe(self, trainer: BaseTrainer) -> None:
+        self._all_routes = self.routes(trainer)
+        self._called_early.clear()
+        self._routes = {
+            stage: wanted
+            for stage in (*self._all_routes, *self.needs(trainer))
+            if (wanted := tuple(filter(self.overrides, self._all_routes.get(stage, ()))))
+            or stage in self.needs(trainer)
+        }
+        for stage in self._routes.keys() - {"after_init", "before_run"}:
+            setattr(self, stage, functools.partial(self._run_if_it_applies, stage))
+
+    def _run_if_it_applies(self, stage: str, trainer: BaseTrainer) -> None:
+        if stage == "after_run" or self.applies(trainer):
+            self.run_stage(stage, trainer)
+
+
+def _free_name(hook: Any, earlier: Sequence[Hook]) -> str:
+    """These hooks need not have a name, so the second of a class is numbered.
+
+    So is one that is named like a built-in hook, which the trainer may yet add.
+    """
+    own = getattr(hook, "name", None)
+    name = own if isinstance(own, str) and own else type(hook).__name__
+    taken = {*hooks.__all__, *(it.name for it in earlier)}
+    candidates = itertools.chain([name], (f"{name}-{at}" for at in itertools.count(2)))
+    return next(it for it in candidates if it not in taken)

@@ -1,0 +1,267 @@
+"""A modelscope configuration's hooks, with the stock ones mapped onto ours."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import hookcore
+from hookcore import BaseTrainer, ConfigError, Every, hooks
+from hookcore._config.arguments import construct, split_entry
+from hookcore._config.building import numbered
+from hookcore._config.documents import located, read_document
+from hookcore._config.scalars import lookup, match, unknown
+from hookcore.compat._stock import Options, section
+from hookcore.compat.modelscope._hook import HOOKS
+from hookcore.schedules import Warmup
+
+_SHORT_FORMS = {
+    "train.logging": "TextLoggerHook",
+    "train.checkpoint.period": "CheckpointHook",
+    "train.checkpoint.best": "BestCkptSaverHook",
+    "evaluation.period": "EvaluationHook",
+}
+_REPLACED = {
+    "TorchAMPOptimizerHook": 'Pass precision="fp16" to the Trainer.',
+    "ApexAMPOptimizerHook": 'Pass precision="fp16" to the Trainer.',
+    "NoneOptimizerHook": "Give the Trainer a step_fn.",
+    "LoadCheckpointHook": "Use fit(resume=...) or trainer.load_weights(...).",
+    "DeepspeedHook": "Shard the model with the framework's own tools.",
+    "MegatronHook": "Shard the model with the framework's own tools.",
+    **dict.fromkeys(
+        ("SparsityHook", "SwiftHook", "ClipClampLogitScaleHook"),
+        "Register its class with hookcore.compat.modelscope.HOOKS.",
+    ),
+}
+
+
+def load_hooks(path: str | os.PathLike[str], *, scheduler: Any = None) -> list[Any]:
+    """The hooks of `train.hooks` and of the short forms, for `Trainer(hooks=...)`.
+
+    Args:
+        path: A JSON or YAML configuration.
+        scheduler: The native scheduler that `train.lr_scheduler` describes. The file says when
+            it steps, and how it warms up.
+    """
+    document = read_document(path)
+    with located(os.fspath(path)):
+        if section(document, "train") is None and section(document, "evaluation") is None:
+            raise ConfigError("There is no 'train' section, which is where the hooks are.")
+        loader = _Loader(document, scheduler)
+        for where, entry in _entries(document):
+            with located(where):
+                loader.add(*split_entry(entry))
+        return loader.finish()
+
+
+def _entries(document: Any) -> Iterator[tuple[str, Any]]:
+    for where, entry in numbered(section(document, "train", "hooks")):
+        yield f"train.hooks, {where}", entry
+    for keys, name in _SHORT_FORMS.items():
+        if (options := section(document, *keys.split("."))) is not None:
+            yield keys, _entry(keys, name, options)
+    for part, name in (("optimizer", "OptimizerHook"), ("lr_scheduler", "LrSchedulerHook")):
+        options, hook = (
+            section(document, "train", *keys) for keys in ((part, "options"), (f"{part}_hook",))
+        )
+        if options or hook:
+            where = f"train.{part}_hook" if hook else f"train.{part}.options"
+            yield where, _entry(where, name, options or {}, hook or {})
+
+
+def _entry(where: str, name: str, *parts: Any) -> dict[str, Any]:
+    if not all(isinstance(part, Mapping) for part in parts):
+        raise ConfigError(f"{where} must be a mapping of options.")
+    entry = {key: value for part in parts for key, value in part.items()}
+    return entry if lookup(entry, "type") else {"type": name, **entry}
+
+
+class _Loader:
+    def __init__(self, document: Any, scheduler: Any) -> None:
+        self._document, self._scheduler = document, scheduler
+        self._hooks: list[Any] = []
+        self._seen: set[str] = set()
+        self._saving: dict[str, Any] = {}
+        self._by: str | None = "epoch"
+        self._warmup = Warmup(0)
+        self._stock: dict[str, Callable[[Options], None]] = {
+            "CheckpointHook": self._checkpoint,
+            "BestCkptSaverHook": self._best,
+            "EvaluationHook": self._evaluation,
+            "EarlyStopHook": self._early_stop,
+            "TextLoggerHook": self._text_logger,
+            "TensorboardHook": self._tensorboard,
+            "OptimizerHook": self._optimizer,
+            "LrSchedulerHook": self._lr_scheduler,
+            "PlateauLrSchedulerHook": self._plateau,
+            "NoneLrSchedulerHook": self._no_scheduler,
+            "IterTimerHook": lambda options: None,  # every logger reports times
+            "DDPHook": lambda options: options.ignore("launcher"),  # the backend wraps the model
+        }
+
+    def add(self, name: str, given: dict[Any, Any]) -> None:
+        if own := match(name, HOOKS.classes):
+            self._hooks.append(construct(HOOKS.classes[own], given, {}))
+        elif stock := match(name, self._stock):
+            if stock in self._seen and stock != "EarlyStopHook":
+                raise ConfigError(f"{stock} is given twice, counting the short forms. Remove one.")
+            self._seen.add(stock)
+            options = Options(given)
+            self._stock[stock](options)
+            options.finish()
+        elif replaced := match(name, _REPLACED):
+            raise ConfigError(f"hookcore does not provide {replaced}. {_REPLACED[replaced]}")
+        else:
+            raise unknown("hook", name, [*HOOKS.classes, *self._stock])
+
+    def finish(self) -> list[Any]:
+        if self._saving:
+            self._hooks.append(hooks.CheckpointHook(**{"keep": None, **self._saving}))
+        if self._by is None and self._scheduler is not None:
+            raise ConfigError("It does not step a scheduler, so leave out scheduler=....")
+        if self._scheduler is not None or self._warmup.length or "LrSchedulerHook" in self._seen:
+            by = self._by or "epoch"
+            self._hooks.append(hooks.LrHook(scheduler=self._scheduler, by=by, warmup=self._warmup))
+        return self._hooks
+
+    def _checkpoint(self, options: Options) -> None:
+        self._saving["every"] = _interval(options, "save_strategy", 0)
+        self._saving["keep"] = options.take("max_checkpoint_num", "int", None)
+        _where_to_save(options)
+
+    def _best(self, options: Options) -> None:
+        monitor, mode = _monitor(options), options.choice("rule", "max", "min")
+        keep = options.take("max_checkpoint_num", "int", 1)
+        if options.take("save_best", "bool", True):
+            self._saving |= {"monitor": monitor, "mode": mode, "keep_best": keep}
+        if options.take("restore_best", "bool", False):
+            restoring = {"patience": sys.maxsize, "restore_best": True, "name": "RestoreBest"}
+            self._hooks.append(hooks.EarlyStopHook(monitor, mode, **restoring))  # type: ignore[arg-type]
+        options.ignore("interval", "save_strategy", "by_epoch")  # as modelscope does
+        options.refuse("save_file_name", "Checkpoints are named after their step.")
+        _where_to_save(options)
+
+    def _evaluation(self, options: Options) -> None:
+        self._hooks.append(hooks.EvalHook(_interval(options, "eval_strategy", 1)))
+        options.refuse("start_idx", "Call trainer.request_eval() from a hook instead.")
+
+    def _early_stop(self, options: Options) -> None:
+        monitor = _monitor(options)
+        hook = hooks.EarlyStopHook(
+            monitor,
+            options.choice("rule", "max", "min"),
+            options.take("patience", "int", 3),
+            options.take("min_delta", "float", 0.0),
+        )
+        if any(isinstance(it, hooks.EarlyStopHook) and it.name == hook.name for it in self._hooks):
+            hook.name = f"{hook.name} {monitor}"
+        if _unit(options, "early_stop_strategy") is not None:
+            self._hooks.append(hook)
+        options.ignore("check_finite", "interval")  # each evaluation counts once
+
+    def _text_logger(self, options: Options) -> None:
+        self._hooks.append(hooks.LogHook(_logging_interval(options)))
+        options.ignore("ignore_rounding_keys", "rounding_digits")
+        options.refuse("out_dir", "Logs go into the Trainer's work_dir.")
+
+    def _tensorboard(self, options: Options) -> None:
+        folder = options.take("out_dir", "str", None)
+        self._hooks.append(hooks.TensorboardLogHook(_logging_interval(options), log_dir=folder))
+        options.refuse("skip_keys", "All metrics are written.", unless=([],))
+
+    def _optimizer(self, options: Options) -> None:
+        clip, norm = options.take("grad_clip", "dict", None), None
+        if clip:
+            with located("grad_clip"):
+                clipping = Options(clip)
+                norm = clipping.take("max_norm", "float")
+                clipping.refuse("norm_type", "Gradients are clipped by their L2 norm.", unless=(2,))
+                clipping.finish()
+        advice = 'Have loss_fn return their sum as "loss".'
+        options.refuse("loss_keys", advice, unless=("loss", ["loss"]))
+        self._hooks.append(hooks.BackwardHook(options.take("cumulative_iters", "int", 1), norm))
+
+    def _lr_scheduler(self, options: Options) -> None:
+        self._by = _unit(options, "lr_strategy")
+        if not (given := options.take("warmup", "dict", None)):
+            return
+        with located("warmup"):
+            warmup, by = Options(given), self._by or "epoch"
+            kind = warmup.choice("type", "LinearWarmup", "ConstantWarmup", "ExponentialWarmup")
+            length = warmup.take("warmup_iters", "int")
+            ratio = warmup.take("warmup_ratio", "float", 0.1)
+            warmup.finish()
+            line = Warmup(length, "factor", factor=ratio, by=by)
+        if kind == "LinearWarmup":
+            self._warmup = line
+        else:
+            self._hooks.append(_CurvedWarmup(line, name=kind))
+
+    def _no_scheduler(self, options: Options) -> None:
+        self._by = None
+        options.ignore("by_epoch", "warmup")
+
+    def _plateau(self, options: Options) -> None:
+        self._lr_scheduler(options)
+        self._by = None
+        with located("train.lr_scheduler"):
+            given = Options(section(self._document, "train", "lr_scheduler") or {})
+            mode, factor = given.choice("mode", "min", "max"), given.take("factor", "float", 0.1)
+            patience = given.take("patience", "int", 10) + 1  # PyTorch waits for one more
+            is_absolute = given.choice("threshold_mode", "rel", "abs") == "abs"
+            threshold = given.take("threshold", "float", 1e-4)
+            cooldown, min_lr = given.take("cooldown", "int", 0), given.take("min_lr", "float", 0.0)
+        self._hooks.append(
+            hooks.ReduceLrOnPlateauHook(
+                _monitor(options), mode, factor, patience, threshold * is_absolute, cooldown, min_lr
+            )
+        )
+
+
+class _CurvedWarmup(hookcore.Hook):
+    """The two warm-ups that are not a line, as a second factor on the rate."""
+
+    priority = hookcore.Priority.VERY_HIGH
+
+    def __init__(self, span: Warmup, *, name: str) -> None:
+        super().__init__(name=name)
+        self._span = span
+
+    def before_train_iter(self, trainer: BaseTrainer) -> None:
+        span = self._span
+        left = span.length - (trainer.updates if span.by == "iter" else trainer.epoch)
+        power = 0 if left <= 0 else 1 if self.name == "ConstantWarmup" else left / span.length
+        trainer.set_lr_factor(self, span.factor**power)
+
+
+def _unit(options: Options, strategy: str) -> str | None:
+    named = options.choice(strategy, "by_epoch", "by_step", "no")
+    by_epoch = options.take("by_epoch", "bool", None)
+    if by_epoch is not None:
+        return "epoch" if by_epoch else "iter"
+    return {"by_epoch": "epoch", "by_step": "iter"}.get(named)
+
+
+def _interval(options: Options, strategy: str, default: int) -> Every | None:
+    unit, count = _unit(options, strategy), options.take("interval", "int", default)
+    return Every(count, unit) if unit and count > 0 else None
+
+
+def _logging_interval(options: Options) -> int | None:
+    options.ignore("by_epoch", "ignore_last", "reset_flag")
+    interval: int = options.take("interval", "int", 10)
+    return interval if interval > 0 else None
+
+
+def _monitor(options: Options) -> str:
+    return f"val/{options.take('metric_key', 'str')}"
+
+
+def _where_to_save(options: Options) -> None:
+    options.ignore("save_last", "save_trainer_state", "private_hub", "upload_strategy")
+    options.ignore("hub_repo_id", "hub_token", "hub_revision")
+    options.refuse("push_to_hub", "Upload from a hook's after_checkpoint.", unless=(False,))
+    for name in ("save_dir", "output_dir", "output_sub_dir"):
+        options.refuse(name, "Checkpoints go into the Trainer's work_dir.")

@@ -1,0 +1,192 @@
+"""The trainer as modelscope's hooks see it."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import Any
+
+from hookcore import BaseTrainer, ConfigError
+from hookcore.compat._view import View, not_provided
+
+_MOST_KEPT = 10_000
+
+
+class _Output(dict[str, Any]):
+    """What a hook puts here is meant for the loggers, so its numbers become metrics."""
+
+    def __init__(self, trainer: BaseTrainer) -> None:
+        self._trainer = trainer
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        with contextlib.suppress(ConfigError):  # not a number
+            self._trainer.log({name: value})
+
+    def update(self, *args: Any, **values: Any) -> None:
+        for name, value in dict(*args, **values).items():
+            self[name] = value
+
+
+class _LogBuffer:
+    def __init__(self, trainer: BaseTrainer) -> None:
+        self._trainer = trainer
+        self.val_history: dict[str, list[Any]] = {}
+        self.n_history: dict[str, list[float]] = {}
+        self.output = _Output(trainer)
+        self.ready = False
+        self._epoch = self._step = 0
+
+    def update(self, vars: dict[str, Any], count: int = 1) -> None:
+        self._trainer.log(vars)
+        for name, value in vars.items():
+            self._extend(name, [value], count)
+
+    def average(self, n: int = 0) -> None:
+        """Put the means of the last `n` values, or of all, into `output`."""
+        for name, values in self.val_history.items():
+            counts = self.n_history[name][-n:]
+            numbers = map(float, self._trainer.to_numpy(values[-n:]))
+            total = sum(value * count for value, count in zip(numbers, counts, strict=True))
+            dict.__setitem__(self.output, name, total / sum(counts))
+        self.ready = True
+
+    def clear(self) -> None:
+        self.val_history.clear()
+        self.n_history.clear()
+        self.clear_output()
+
+    def clear_output(self) -> None:
+        self.output.clear()
+        self.ready = False
+
+    def catch_up(self) -> None:
+        """Take in the losses since the last look. Until a hook looks, they stay on the device."""
+        trainer = self._trainer
+        if trainer.epoch != self._epoch or trainer.step < self._step:
+            self.clear()
+            self._epoch, self._step = trainer.epoch, trainer.epoch_start_step
+        new, self._step = trainer.step - self._step, trainer.step
+        for name in trainer.metrics.names() if new else ():
+            series = trainer.metrics._find(name)
+            if series.averaged and "loss" in name:
+                self._extend(name.removeprefix("train/"), list(series.values)[-new:], 1)
+        if (lr := trainer.lr) is not None:
+            dict.__setitem__(self.output, "lr", lr)
+
+    def _extend(self, name: str, values: list[Any], count: int) -> None:
+        for history, more in ((self.val_history, values), (self.n_history, [count] * len(values))):
+            kept = history.setdefault(name, [])
+            kept.extend(more)
+            del kept[:-_MOST_KEPT]
+
+    def __getattr__(self, name: str) -> Any:
+        raise not_provided("trainer.log_buffer", name, self)
+
+
+class TrainerView(View):
+    called = "trainer"
+    without_effect = ("_epoch", "_iter", "_inner_iter", "_max_epochs", "_mode")
+
+    def __init__(self, trainer: BaseTrainer) -> None:
+        super().__init__(trainer)
+        self._log_buffer = _LogBuffer(trainer)
+        self._dist = trainer.world_size > 1
+        self.timestamp = time.strftime("%Y%m%d_%H%M%S")
+        self.meta: dict[str, Any] | None = None
+
+    @property
+    def epoch(self) -> int:
+        return self.native.finished_epochs if self._stage == "after_run" else self.native.epoch
+
+    @property
+    def iter(self) -> int:
+        return self._iters_done()
+
+    @property
+    def inner_iter(self) -> int:
+        return self.native.inner_iter
+
+    @property
+    def max_epochs(self) -> int | None:
+        return self.native.max_epochs
+
+    @property
+    def max_iters(self) -> int | None:
+        return self.native.total_iters
+
+    @property
+    def iters_per_epoch(self) -> int | None:
+        return self.native.iters_per_epoch
+
+    @property
+    def cumulative_iters(self) -> int:
+        """Iterations for each update: always one, whatever is accumulated."""
+        return 1
+
+    @property
+    def mode(self) -> str:
+        return {"train": "train", "val": "eval", "predict": "inference"}[self.native.mode]
+
+    @property
+    def device(self) -> Any:
+        return self.native.device
+
+    @property
+    def data_batch(self) -> Any:
+        return self.native.batch
+
+    @property
+    def train_dataloader(self) -> Any:
+        return self.native.train_data
+
+    @property
+    def eval_dataloader(self) -> Any:
+        return self.native.val_data
+
+    @property
+    def train_outputs(self) -> Any:
+        return self.native.outputs
+
+    @property
+    def log_buffer(self) -> _LogBuffer:
+        self._log_buffer.catch_up()
+        return self._log_buffer
+
+    @property
+    def metric_values(self) -> dict[str, float] | None:
+        """The latest evaluation's results, or None before the first."""
+        native = self.native
+        return self._latest_of(native.eval_name if native.mode == "val" else "val") or None
+
+    @property
+    def hooks(self) -> list[Any]:
+        return self._hooks_as_given()
+
+    @property
+    def _stop_training(self) -> bool:
+        return self.native.stop_reason is not None
+
+    @_stop_training.setter
+    def _stop_training(self, stop: bool) -> None:
+        if stop:
+            self.native.request_stop(f"{self._caller.name} set _stop_training")
+
+    def get_hook(self, cls: type) -> list[Any]:
+        return [hook for hook in self.hooks if isinstance(hook, cls)]
+
+    def unwrap_module(self, model: Any) -> Any:
+        while hasattr(model, "module"):
+            model = model.module
+        return model
+
+    def evaluate(self) -> dict[str, float]:
+        """Evaluate `val_data` now. All ranks must call it."""
+        if self.native.val_data is None:
+            raise ConfigError("A hook calls trainer.evaluate(), but fit was given no val_data.")
+        place = self._stage, self._caller
+        try:
+            results = self.native.evaluate(self.native.val_data)
+        finally:
+            self.enter(*place)
+        return {name.removeprefix("val/"): value for name, value in results.items()}
