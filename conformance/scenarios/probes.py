@@ -13,6 +13,7 @@ from hookcore._probes import ProbeData
 from hookcore.conformance._expect import close, equal, raises
 from hookcore.conformance._fixtures import Crash, On, crash_after, dot_trainer, ones, rows
 from hookcore.conformance._kit import Kit
+from hookcore.conformance._ranks import on_ranks
 from hookcore.conformance._scenario import scenario
 from hookcore.hooks import CheckpointHook
 from hookcore.hooks._probe import ProbeDataHook
@@ -118,3 +119,29 @@ def counts_and_files_survive_a_resume(kit: Kit, folder: Path) -> None:
     equal(_probes(written / "step-4")["input"]["counts"], {"1.0": 6, "2.0": 2}, "counts at 4")
     shares = {"1.0": 8 / 12, "2.0": 2 / 12, "3.0": 2 / 12}
     close(_probes(written / "step-last")["input"]["shares"], shares, "shares at 6")
+
+
+def _offer_by_rank(kit: Kit, rank: int, folder: Path) -> None:
+    def offer(trainer: BaseTrainer) -> None:
+        trainer.probe(f"only{rank}", trainer.batch)
+        trainer.probe("seen", ProbeData(["both", rank], view_distribute=True))
+
+    hook = ProbeDataHook(every=2, outputs={"each": "array", "input": "counts"})
+    hooks = On(after_train_iter=offer), hook
+    trainer = dot_trainer(kit, *hooks, lr=0.0, w=[2.0], loss_fn=_with_outputs, work_dir=folder)
+    trainer.fit(rows(1, 2, 3, 4), rows(5), max_epochs=1)
+
+
+@scenario
+def ranks_may_offer_different_names(kit: Kit, folder: Path) -> None:
+    on_ranks(kit, _offer_by_rank, folder)
+    written = folder / "train_probe/step-2"
+    probes = _probes(written)
+    for rank in (0, 1):
+        equal(probes[f"only{rank}"]["ranks"], [rank], "the ranks")
+        equal(_array(written, f"only{rank}").tolist(), [[3.0 + rank]], "a rank's batch")
+    equal(probes["seen"]["counts"], {"both": 4, "0": 2, "1": 2}, "the hook's counts")
+    equal(probes["input"]["counts"], dict.fromkeys(["1.0", "2.0", "3.0", "4.0"], 1), "the counts")
+    each = np.concatenate([np.load(written / path) for path in probes["each"]["values"]])
+    equal(each.tolist(), [6.0, 8.0], "the outputs of both ranks")
+    equal(_probes(folder / "val_probe/step-2")["each"]["ranks"], [0], "the ranks with a batch")

@@ -19,6 +19,7 @@ from hookcore.conformance._fixtures import (
     samples,
 )
 from hookcore.conformance._kit import Kit
+from hookcore.conformance._ranks import on_ranks
 from hookcore.conformance._scenario import scenario
 from hookcore.hooks import CheckpointHook, LogHook
 from hookcore.hooks._val_loss import ValLossHook
@@ -68,9 +69,10 @@ def the_noise_is_fixed_by_the_seed(kit: Kit, folder: Path) -> None:
 
 @scenario
 def training_is_untouched_and_a_resume_is_exact(kit: Kit, folder: Path) -> None:
-    def run(name: str, *hooks: Any) -> Any:
-        hooks = *hooks, CheckpointHook(every=3, background=False), LogHook(every=1)
-        trainer = mlp_trainer(kit, *hooks, dropout=0.5, batchnorm=True, work_dir=folder / name)
+    def run(name: str | None, *hooks: Any) -> Any:
+        if name is not None:
+            hooks = *hooks, CheckpointHook(every=3, background=False), LogHook(every=1)
+        trainer = mlp_trainer(kit, *hooks, kind="sgd", dropout=0.5, work_dir=name and folder / name)
         trainer.fit(ArrayLoader(samples(24), 4, shuffle=True), max_epochs=1)
         return trainer.get_weights()
 
@@ -80,10 +82,27 @@ def training_is_untouched_and_a_resume_is_exact(kit: Kit, folder: Path) -> None:
     def files(name: str) -> dict[str, bytes]:
         return {path.name: path.read_bytes() for path in folder.glob(f"{name}/val_loss/**/*.json")}
 
-    equal(run("unbroken", fixed()), run("without"), "the weights")
+    equal(run("unbroken", fixed()), run(None), "the weights")
     with raises(Crash):
         run("resumed", fixed(), crash_after(5))
     run("resumed", fixed())
     equal(sorted(files("resumed")), ["history.json", "step-2.json", "step-4.json", "step-6.json"])
     equal(files("resumed"), files("unbroken"), "the files")
     equal(logged_rows(folder / "resumed"), logged_rows(folder / "unbroken"), "the log")
+
+
+def _grouped_on_ranks(kit: Kit, rank: int, folder: Path) -> Any:
+    fixed = ArrayLoader({"x": _column(1, 2, 3, 6, 8), "kind": np.array([0, 1, 0, 1, 1])}, 2)
+    hook = ValLossHook(fixed, every=1, group_by="kind", curves=False)
+    trainer = dot_trainer(kit, hook, lr=0.0, w=[1.0], loss_fn=_on_x, work_dir=folder)
+    history = trainer.fit([{"x": _column(1)}] * 2, max_epochs=1)
+    return {name: values for name, values in history.items() if name.startswith("val_loss/")}
+
+
+@scenario
+def ranks_share_the_data_and_count_each_sample_once(kit: Kit, folder: Path) -> None:
+    wanted = {"val_loss/loss": [4], "val_loss/loss/kind=0": [2], "val_loss/loss/kind=1": [16 / 3]}
+    for history in on_ranks(kit, _grouped_on_ranks, folder):
+        close(history, wanted, "the history")
+    detail = json.loads((folder / "val_loss/detail/step-1.json").read_text())
+    equal([(it["rank"], it["weight"]) for it in detail], [(0, 1)] * 3 + [(1, 1)] * 2, "the parts")

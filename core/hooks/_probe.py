@@ -12,6 +12,7 @@ from hookcore._probes import ProbeData
 from hookcore._probes.files import safe_name
 from hookcore._probes.folder import link_last, remove_after, write_step
 from hookcore.checks import one_of, suggest, warn
+from hookcore.engine import map_batch
 
 if TYPE_CHECKING:
     from hookcore._probes.report import Report
@@ -142,7 +143,7 @@ class ProbeDataHook(PeriodicHook):
         if not isinstance(name, str) or not name:
             raise ConfigError(f"A probe's name must be a text, not {name!r}.")
         is_training = trainer.mode == "train"
-        if isinstance(value, ProbeData) and value.view_distribute:
+        if _is_count(value):
             from hookcore._probes.report import count
 
             counts = self._own_counts if is_training else self._pass(trainer)[1]
@@ -192,13 +193,17 @@ class ProbeDataHook(PeriodicHook):
             return
         for key, value in outputs.items():
             self._seen_outputs.add(name := str(key))
-            if name in self._styles:
-                value = ProbeData(value, **self._styles[name])
-            elif self.outputs is not True or not _holds_arrays(value):
+            style = self._styles.get(name)
+            if style is None and not (self.outputs is True and _holds_arrays(value)):
                 continue
-            is_count = isinstance(value, ProbeData) and value.view_distribute
-            if is_count or not (only_counts or name in skip):
-                self.on_probe(trainer, name, value)
+            is_count = style.get("view_distribute") if style else _is_count(value)
+            if not is_count and (only_counts or name in skip):
+                continue
+            if trainer.world_size > 1 and _spans_ranks(value):
+                value = trainer.to_numpy(value)  # every rank takes part, and gets all of it
+                if not trainer.is_main:
+                    continue
+            self.on_probe(trainer, name, ProbeData(value, **style) if style else value)
 
     def _pass(self, trainer: BaseTrainer) -> tuple[dict[str, Any], Counts]:
         return self._passes.setdefault(_mode_name(trainer), ({}, {}))
@@ -295,6 +300,17 @@ def _style(what: str, given: Any) -> dict[str, Any]:
             raise ConfigError(f"{what} has no option {option!r}.{suggest(str(option), known)}")
     ProbeData(None, **given)
     return dict(given)
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, ProbeData) and value.view_distribute
+
+
+def _spans_ranks(value: Any) -> bool:
+    """Whether an output covers all ranks' batches, as that of a step over a global mesh does."""
+    found: list[Any] = []
+    map_batch(found.append, value)
+    return not all(getattr(leaf, "is_fully_addressable", True) for leaf in found)
 
 
 def _holds_arrays(value: Any) -> bool:

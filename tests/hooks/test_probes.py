@@ -1,9 +1,6 @@
 import json
 import os
-import socket
-import subprocess
 import sys
-from contextlib import ExitStack
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -274,60 +271,3 @@ def test_a_resume_removes_later_steps(any_kit, tmp_path, monkeypatch, has_links)
     run(2)
     assert sorted(os.listdir(tmp_path / "train_probe")) == ["step-1", "step-2", "step-last"]
     assert values_in(tmp_path / "train_probe/step-last") == {"after_train_iter": 2}
-
-
-TWO_RANKS = """
-import sys
-import numpy as np
-from hookcore import ArrayLoader, ProbeData
-from hookcore.conformance import load_kit
-from hookcore.conformance._fixtures import On, dot_trainer
-from hookcore.hooks import ProbeDataHook, ValLossHook
-
-def offer(trainer):
-    trainer.probe(f"only{trainer.rank}", trainer.rank)
-    trainer.probe("both", np.array([trainer.rank]))
-    trainer.probe("n", ProbeData(["x", f"r{trainer.rank}"], view_distribute=True))
-
-def loss_fn(model, batch):
-    return {"loss": model(batch[0]).mean(), "input": batch[0], "kind": batch[1]}
-
-kit = load_kit(sys.argv[1])
-kit.join_ranks()
-x, kind = np.arange(8, dtype="f4")[:, None], np.arange(8) % 2
-fixed = ValLossHook(ArrayLoader((x[:5], kind[:5]), 3), 2, group_by=1, curves=False)
-probes = ProbeDataHook(2, outputs={"input": "array", "kind": "counts"})
-hooks = On(after_train_iter=offer), probes, fixed
-trainer = dot_trainer(kit, *hooks, lr=0.0, w=[1.0], loss_fn=loss_fn, work_dir=sys.argv[2])
-trainer.fit(ArrayLoader((x, kind), 2), max_epochs=1)
-"""
-
-
-def run_on_two_ranks(kit, work_dir):
-    with ExitStack() as stack:
-        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-        ports = [server.getsockname()[1] for server in servers]
-    with ExitStack() as stack:
-        ranks = []
-        for rank in range(2):
-            command = [sys.executable, "-c", TWO_RANKS, kit.name, work_dir]
-            environment = os.environ | kit.rank_environment(rank, 2, ports)
-            ranks.append(subprocess.Popen(command, env=environment, cwd=work_dir))
-            stack.callback(ranks[-1].kill)
-        assert [it.wait(200) for it in ranks] == [0, 0]
-
-
-def test_two_ranks_with_different_probes_and_a_fixed_loss(any_kit, tmp_path):
-    run_on_two_ranks(any_kit, tmp_path)
-    folder = tmp_path / "train_probe/step-2"
-    probes = probes_in(folder)
-    assert [(probes[f"only{it}"]["ranks"]) for it in (0, 1)] == [[0], [1]]
-    assert [np.load(folder / path).item() for path in probes["both"]["values"]] == [0, 1]
-    assert probes["n"]["counts"] == {"x": 4, "r0": 2, "r1": 2}
-    assert probes["kind"]["counts"] == {"0": 4, "1": 4}
-    inputs = np.concatenate([np.load(folder / path) for path in probes["input"]["values"]])
-    assert sorted(inputs.ravel()) == [4, 5, 6, 7]
-    summary = json.loads((tmp_path / "val_loss/history.json").read_text())["summary"]
-    assert summary == {"2": pytest.approx({"all": 2, "1=0": 2, "1=1": 2})}
-    detail = json.loads((tmp_path / "val_loss/detail/step-2.json").read_text())
-    assert (sum(it["weight"] for it in detail), {it["rank"] for it in detail}) == (5, {0, 1})
