@@ -1,10 +1,8 @@
-"""Running trackers offline, and reading back what they hold with their own code."""
+"""Running trackers offline, and reading back what they hold."""
 
 from __future__ import annotations
 
-import json
 import os
-import struct
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +13,7 @@ from unittest.mock import patch
 
 from hookcore import UnsupportedError
 from hookcore.conformance._expect import equal
+from hookcore.hooks._wandb_files import history_row, offline_records
 
 Points = Callable[[str], list[tuple[int, float]]]
 """Gives the steps and the values of a metric."""
@@ -81,34 +80,12 @@ def mlflow_points(work_dir: Path) -> Points:
     )
 
 
+def wandb_records(work_dir: Path) -> list[Any]:
+    return list(offline_records(work_dir / "wandb"))
+
+
 def wandb_points(work_dir: Path) -> Points:
     records = wandb_records(work_dir)
     equal(len({it.run.run_id for it in records if it.HasField("run")}), 1, "the number of runs")
-    history = [
-        {
-            ".".join(item.nested_key) or item.key: json.loads(item.value_json)
-            for item in it.history.item
-        }
-        for it in records
-    ]
+    history = [history_row(record) for record in records]
     return lambda name: sorted((row["step"], row[name]) for row in history if name in row)
-
-
-def wandb_records(work_dir: Path) -> list[Any]:
-    """What `wandb sync` would upload. The files are LevelDB logs after a header of 7 bytes."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    records, header, block = [], struct.Struct("<IHB"), 32768
-    for path in sorted(work_dir.glob("wandb/offline-run-*/*.wandb")):
-        content, at, parts = path.read_bytes(), 7, b""
-        while at + header.size <= len(content):
-            if -at % block in range(1, header.size):
-                at += -at % block
-                continue
-            _, length, kind = header.unpack_from(content, at)
-            at += header.size + length
-            parts += content[at - length : at]
-            if kind in (1, 4):  # a whole record, or the last part of one
-                records.append(Record.FromString(parts))
-                parts = b""
-    return records

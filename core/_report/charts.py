@@ -41,7 +41,7 @@ _STYLE = {
     "grid.alpha": 0.2,
     "grid.linewidth": 0.6,
 }
-_MARKS_ACROSS = 200
+_MARKS_ACROSS = 100
 _LARGEST = 1e100  # matplotlib's margins and ticks overflow near the end of the floats
 
 
@@ -60,7 +60,7 @@ def chart(runs: Sequence[Run], metric: str, *, log_scale: bool) -> str:
     """The runs' curves, overlaid. The parts of run `n` have the class `run-n`."""
     with style.context(["default", _STYLE]):  # whatever the user's matplotlibrc says
         figure = Figure((4.4, 2.35))
-        axes = figure.add_axes((0.125, 0.1, 0.85, 0.88))
+        axes = figure.add_axes((0.135, 0.1, 0.84, 0.88))
         span = max(
             1, *(it.from_step for run in runs for it in run.events), *(it.last_step for it in runs)
         )
@@ -81,17 +81,20 @@ def chart(runs: Sequence[Run], metric: str, *, log_scale: bool) -> str:
 
 def _curve(axes: Any, run: Run, metric: str, index: int) -> list[Any]:
     series = run.series[metric]
-    is_finite, is_sparse = np.isfinite(series.values), series.count <= 40
+    is_finite = np.isfinite(series.values)
+    look = {"color": colour(index), "linestyle": _DASHES[index // len(_COLOURS) % len(_DASHES)]}
     drawn: list[Any] = axes.plot(
         series.steps[is_finite],
         series.values[is_finite].clip(-_LARGEST, _LARGEST),
-        color=colour(index),
-        linestyle=_DASHES[index // len(_COLOURS) % len(_DASHES)],
-        linewidth=0.7 if series.count > 500 else 1.3,
-        alpha=0.8 if series.is_thinned else 1,
-        marker="o" if is_sparse or is_finite.sum() == 1 else "",
+        linewidth=0.9 if series.count > 500 else 1.3,
+        alpha=0.4 if series.is_thinned else 1,
+        marker="o" if is_finite.sum() <= 40 else "",
         markersize=2.2,
+        **look,
     )
+    if series.is_thinned:  # the extremes are a pale band, and the means a line through it
+        steps, means = series.means()
+        drawn += axes.plot(steps, means.clip(-_LARGEST, _LARGEST), linewidth=1.2, zorder=3, **look)
     return drawn + _symbols(axes, series.steps[~is_finite], 0.96, "x", colour(index))
 
 
@@ -114,7 +117,7 @@ def _marks(axes: Any, run: Run, index: int, span: int) -> list[Any]:
 def _symbols(axes: Any, steps: Any, height: float, marker: str, own: str) -> list[Any]:
     if not len(steps):
         return []
-    look = {"color": own, "markersize": 3.6, "markeredgewidth": 0.9, "scaley": False}
+    look = {"color": own, "markersize": 4.5, "markeredgewidth": 0.9, "scaley": False}
     across = axes.get_xaxis_transform()
     return list(axes.plot(steps, [height] * len(steps), marker, transform=across, **look))
 
@@ -138,7 +141,10 @@ def number(value: float, digits: int = 4) -> str:
     for size, letter in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if max(size, 1e4) <= abs(value) < 1e12:
             return f"{value / size:.{digits}g}{letter}"
-    return re.sub(r"e\+?(-?)0*", r"e\1", f"{value + 0.0:.{digits}g}")
+    if 0 < abs(value) < 1e-3 or abs(value) >= 1e12:
+        mantissa, exponent = f"{value:.{digits - 2}e}".split("e")
+        return f"{float(mantissa):g}e{int(exponent)}"
+    return f"{value + 0.0:.{digits}g}"
 
 
 def _for_page(svg: str) -> str:
@@ -146,6 +152,7 @@ def _for_page(svg: str) -> str:
     svg = svg[svg.index("<svg") :]
     svg = re.sub(r' (?:width|height)="[\d.]+pt"| xmlns(?::\w+)?="[^"]*"', "", svg)
     svg = re.sub(r"<style.*?</style>", "", svg, flags=re.DOTALL)
+    svg = svg.replace("stroke-opacity: 0.4", "opacity: 0.4")  # or crossings would darken the band
     svg = re.sub(r'<g id="(run-\d+)-\d+"', r'<g class="\1"', svg)
     svg = re.sub(r'<g id="[^"]*"', "<g", svg)
     svg = re.sub(r"(?<=[ML] )(-?\d+\.\d\d)\d* (-?\d+\.\d\d)\d*", r"\1 \2", svg)

@@ -47,7 +47,8 @@ class Galleries:
                 if path is not None and (text := self._step(path, is_open=not steps)):
                     steps.append(text)
         self.html = "".join(
-            f'<div class="card wide run-{index}"><h3><i class="dot"></i>{escape(runs[index].name)}'
+            f'<div class="card gallery run-{index}"><h3><i class="dot"></i>'
+            f"{escape(runs[index].name)}"
             f"<small>{escape(folder.name.removesuffix('_probe'))}</small></h3>{''.join(steps)}</div>"
             for (index, folder), steps in zip(groups, shown, strict=True)
             if steps

@@ -22,7 +22,7 @@ _SPEED = {
     "time/data": "Seconds waiting for data",
     "memory/peak_bytes": "Peak memory in bytes",
 }
-_THINNED = f"points of curves longer than {MOST_POINTS:,}; each stretch keeps its extremes"
+_THINNED = f"points of curves over {MOST_POINTS:,} long, drawn as means (line) and extremes (band)"
 # The page can neither run a script nor fetch anything, whatever a run's files hold.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:"
 _KEY = (

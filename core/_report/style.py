@@ -13,7 +13,7 @@ body { max-width: 1480px; margin: 0 auto; padding: 22px 28px 48px; background: v
 h1 { margin: 0 0 14px; font-size: 22px }
 h2 { margin: 0; font-size: 16px }
 h3 { margin: 0 0 6px; font-size: 14px; font-weight: 600 }
-h4 { margin: 10px 0 5px; font-size: 13px; font-weight: 600 }
+h4 { margin: 6px 0 5px; font-size: 13px; font-weight: 600 }
 small { margin-left: 10px; color: var(--faint); font-size: 12px; font-weight: 400 }
 header { display: flex; flex-wrap: wrap; justify-content: space-between; align-items: baseline;
   margin: 20px 0 8px }
@@ -25,7 +25,7 @@ header { display: flex; flex-wrap: wrap; justify-content: space-between; align-i
 .card { min-width: 0; padding: 12px 14px; overflow-x: auto; background: var(--card);
   border: 1px solid var(--line); border-radius: 9px; break-inside: avoid }
 .wide { grid-column: 1 / -1 }
-svg { display: block; width: 100%; stroke-linejoin: round }
+svg { display: block; width: 100%; overflow: visible; stroke-linejoin: round }
 svg text { font: 10px system-ui, sans-serif !important }
 table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums }
 th { font-weight: 400; text-align: left }
@@ -36,11 +36,14 @@ thead { color: var(--faint); font-size: 12px }
 .runs label { cursor: pointer }
 input { margin: 0 9px 0 0; accent-color: var(--run); vertical-align: -2px }
 .figures { margin-top: 4px; font-size: 12px }
+.figures td { padding-left: 7px }
 .dot { display: inline-block; width: 8px; height: 8px; margin-right: 7px; border-radius: 50%;
   background: var(--run) }
-details { padding: 6px 0; border-top: 1px solid var(--line) }
-summary { color: var(--faint); cursor: pointer }
-.media { display: flex; flex-wrap: wrap; gap: 8px }
+.grid:has(.gallery) { grid-template-columns: repeat(auto-fit, minmax(min(520px, 100%), 1fr)) }
+details { display: inline-block; margin: 6px 14px 0 0 }
+details[open] { display: block; margin-right: 0; padding: 6px 0; border-top: 1px solid var(--line) }
+summary { color: var(--faint); font-size: 12px; cursor: pointer }
+.media { display: flex; flex-wrap: wrap; gap: 8px 12px }
 figure { width: min-content; margin: 0 }
 img, video { display: block; min-width: 72px; max-width: min(320px, 75vw); border-radius: 5px;
   image-rendering: pixelated }

@@ -87,11 +87,19 @@ class _FallbackHandler(logging.Handler):
     """Prints only while the program has no logging of its own, so that no line comes twice."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if len(_log.handlers) == 1 and not (_log.propagate and logging.root.handlers):
+        is_alone = len(_log.handlers) == 1 and not (_log.propagate and logging.root.handlers)
+        if is_alone and sys.stderr is not None:
             try:
-                sys.stderr.write(f"{record.getMessage()}\n")
+                _print(record.getMessage())
             except (OSError, ValueError):  # a closed terminal must not end the run
                 self.handleError(record)
+
+
+def _print(line: str) -> None:
+    if tqdm := getattr(sys.modules.get("tqdm"), "tqdm", None):
+        tqdm.write(line, file=sys.stderr)  # above any bar
+    else:
+        sys.stderr.write(f"{line}\n")
 
 
 def _forget_earlier_run(events: Path) -> None:

@@ -42,7 +42,7 @@ class ProgressHook(Hook):
         if not (trainer.is_main and (_is_watched() if self.enabled is None else self.enabled)):
             return
         from tqdm.auto import tqdm
-        from tqdm.contrib.logging import logging_redirect_tqdm
+        from tqdm.contrib import DummyTqdmFile
 
         is_fit = trainer.task == "fit"
         bar = tqdm(
@@ -53,7 +53,9 @@ class ProgressHook(Hook):
             dynamic_ncols=True,
         )
         self._bar = self._opened.enter_context(bar)
-        self._opened.enter_context(logging_redirect_tqdm(_printing_loggers(), tqdm))  # type: ignore[arg-type]
+        for handler in _console_handlers():  # their lines would tear the bar
+            self._opened.callback(handler.setStream, handler.stream)
+            handler.setStream(DummyTqdmFile(handler.stream))
 
     def after_resume(self, trainer: BaseTrainer) -> None:
         if self._bar is not None:
@@ -92,17 +94,13 @@ class ProgressHook(Hook):
         self._bar.set_postfix_str(" ".join(f"{name}={it:.3g}" for name, it in shown), refresh=False)
 
 
-def _printing_loggers() -> list[logging.Logger]:
-    """Those whose lines would tear the bar. One that writes only to a file must stay so."""
-    own, console = logging.getLogger("hookcore"), (sys.stdout, sys.stderr)
-    printing = [
-        logger
-        for logger in (logging.root, own)
-        if any(getattr(handler, "stream", False) in console for handler in logger.handlers)
-    ]
-    # With no logging set up, LogHook's lines and other libraries' warnings go to stderr.
-    is_set_up = logging.root.handlers or len(own.handlers) > 1
-    return printing if printing or is_set_up else [logging.root]
+def _console_handlers() -> set[logging.StreamHandler[Any]]:
+    return {
+        handler
+        for handler in (*logging.root.handlers, *logging.getLogger("hookcore").handlers)
+        if isinstance(handler, logging.StreamHandler)
+        and vars(handler).get("stream", False) in (sys.stdout, sys.stderr)
+    }
 
 
 def _is_watched() -> bool:

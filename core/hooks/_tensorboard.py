@@ -128,7 +128,7 @@ def _leaves(
     tag: str, value: Any, style: Any = None, depth: int = 0
 ) -> Iterator[tuple[str, Any, Any]]:
     """The texts and the images in a probe, each with the `ProbeData` that describes it."""
-    from hookcore import ProbeData
+    from hookcore._probes import ProbeData
 
     if depth > _DEEPEST:
         return

@@ -104,6 +104,7 @@ class TrackerHook(LoggerHook):
         except Exception as error:
             warn(f"{self.name} could not end the tracked run, and lost {lost} rows: {error}")
         else:
+            self._save_record(trainer)
             if lost:
                 warn(f"{self.name} could not send its last {lost} rows.")
 

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from hookcore import BaseTrainer, ConfigError, Every
@@ -9,6 +10,7 @@ from hookcore.checks import one_of, warn
 from hookcore.engine import missing_framework
 from hookcore.hooks._logger import Row, place
 from hookcore.hooks._tracker import TrackerHook, mapping, random_state_kept, safe_name
+from hookcore.hooks._wandb_files import history_row, offline_records
 
 # W&B's own fields start with an underscore, and it reads a star as a pattern.
 _REJECTED = r"^_|[*\x00-\x1f\ud800-\udfff]"
@@ -84,7 +86,18 @@ class WandbHook(TrackerHook):
             **arguments, id=run_id, resume=run_id and "allow", reinit="create_new"
         )
         self._run.define_metric("*", step_metric="step")
+        self._forget_what_a_kill_lost()
         return str(self._run.id)
+
+    def _forget_what_a_kill_lost(self) -> None:
+        """W&B buffers rows, so after a kill it may hold fewer than it was sent."""
+        sent, held = self._record["last steps"], self._record.get("held when opened")
+        if held is not None:
+            records = offline_records(Path(self._run.dir).parents[1], self._run.id)
+            on_disk = max((history_row(it).get("step", -1) for it in records), default=-1)
+            held = max(held, on_disk, self._run.step - 1)
+            sent.update({name: min(step, held) for name, step in sent.items()})
+        self._record["held when opened"] = max(sent.values(), default=-1)
 
     def _acceptable(self, name: str) -> str:
         acceptable = safe_name(name, _REJECTED, _LONGEST_NAME)
@@ -101,3 +114,4 @@ class WandbHook(TrackerHook):
     def _disconnect(self, outcome: str) -> None:
         run, self._run = self._run, None
         run.finish(exit_code=0 if outcome == "finished" else 1)
+        self._record["held when opened"] = None  # all has arrived
