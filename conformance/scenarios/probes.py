@@ -70,7 +70,7 @@ def a_probe_that_is_not_due_is_not_transferred(kit: Kit, folder: Path) -> None:
 
 
 @scenario
-def outputs_become_probes_in_every_mode(kit: Kit, folder: Path) -> None:
+def outputs_become_probes(kit: Kit, folder: Path) -> None:
     trainer = dot_trainer(
         kit, ProbeDataHook(every=2), w=[1.0], loss_fn=_with_outputs, work_dir=folder
     )
@@ -81,9 +81,12 @@ def outputs_become_probes_in_every_mode(kit: Kit, folder: Path) -> None:
     close(_array(folder / "val_probe/step-2", "each"), [0.7 * 3] * 2, "the first batch's output")
     close(_array(folder / "test_probe/step-2", "each"), [0.7 * 5] * 2, "the test's output")
 
-    hook = ProbeDataHook(outputs={"each": "array"})
-    dot_trainer(kit, hook, w=[2.0], work_dir=folder).predict(rows(3, size=2), _with_outputs)
-    close(_array(folder / "predict_probe/step-0", "each"), [6.0, 6.0], "the prediction")
+
+@scenario
+def a_prediction_writes_its_latest_probes(kit: Kit, folder: Path) -> None:
+    offer = On(after_predict_iter=lambda it: it.probe("last", kit.tensor([it.inner_iter])))
+    dot_trainer(kit, offer, ProbeDataHook(), work_dir=folder).predict(ones(3))
+    equal(_array(folder / "predict_probe/step-0", "last").tolist(), [2], "the probe")
 
 
 @scenario

@@ -12,7 +12,6 @@ from hookcore.conformance._expect import close, equal, expect, raises
 from hookcore.conformance._fixtures import Crash, crash_after, dot_trainer, ones, rows
 from hookcore.conformance._kit import Kit
 from hookcore.conformance._scenario import scenario
-from hookcore.hooks import BackwardHook
 from hookcore.hooks._profiler import ProfilerHook
 
 
@@ -66,8 +65,8 @@ def an_exception_closes_the_profiler(kit: Kit, folder: Path) -> None:
 @scenario
 def the_timer_alone_writes_no_trace(kit: Kit, folder: Path) -> None:
     timer = ProfilerHook(start=2, iters=2, timer_only=True)
-    trainer = dot_trainer(kit, timer, BackwardHook(accumulate=2), work_dir=folder)
-    trainer.fit(rows(*[1.0] * 8, size=3), max_epochs=1)
+    trainer = dot_trainer(kit, timer, work_dir=folder)
+    trainer.fit(rows(1, 1, 1, 1, size=6), max_epochs=1)
     [path] = (folder / "profile").iterdir()
     timings = json.loads(path.read_text())
     equal(timings, timer.timings, "the file")

@@ -271,3 +271,15 @@ def test_a_resume_removes_later_steps(any_kit, tmp_path, monkeypatch, has_links)
     run(2)
     assert sorted(os.listdir(tmp_path / "train_probe")) == ["step-1", "step-2", "step-last"]
     assert values_in(tmp_path / "train_probe/step-last") == {"after_train_iter": 2}
+
+
+def test_a_predictions_results_are_written_only_if_named(any_kit, tmp_path):
+    def predict(hook):
+        trainer = dot_trainer(any_kit, hook, w=[2.0], work_dir=tmp_path)
+        trainer.predict(ones(1), lambda model, batch: {"y": model(batch), "x": batch})
+
+    predict(ProbeDataHook())
+    assert not (tmp_path / "predict_probe").exists()
+    predict(ProbeDataHook(outputs={"y": "array"}))
+    folder = tmp_path / "predict_probe/step-0"
+    assert {name: np.load(folder / it).item() for name, it in values_in(folder).items()} == {"y": 2}
