@@ -132,7 +132,7 @@ def _from_text(text: str, option: Option) -> Any:
     kinds, number, truth = option.kinds, number_in(text), truth_in(text)
     is_numeric, is_text = bool(kinds & {"int", "float"}), bool(kinds & {"str", "path"})
     if is_numeric and number is not None:
-        return number
+        return int(number) if "float" not in kinds and number % 1 == 0 else number
     if "bool" in kinds and (truth is not None or number in (0, 1)):
         return bool(truth or number)
     may_be_null = "None" in kinds and (is_numeric or not is_text) and _is_typed(option)

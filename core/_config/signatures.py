@@ -77,8 +77,12 @@ def _documented(owner: object) -> dict[str, str]:
 def _option(parameter: inspect.Parameter, doc: str) -> Option:
     annotation, default = parameter.annotation, parameter.default
     if annotation is REQUIRED:
-        # An untyped `scale=1` may well take 0.5, and `period=0.5` may take None.
-        by_default = {bool: "bool | None", int: "int | float | None", float: "float | int | None"}
+        # The default is only a hint: an untyped `every=1` may well take 0.5 or "2 epochs".
+        by_default: dict[type, str] = {
+            bool: "bool | int | None",
+            int: "int | Any",
+            float: "float | Any",
+        }
         annotation = by_default.get(type(default), "Any")
     if not isinstance(annotation, str):
         annotation = inspect.formatannotation(annotation)

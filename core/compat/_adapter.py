@@ -21,6 +21,7 @@ class Adapter(Hook):
     base: ClassVar[type]
     view_class: ClassVar[type[View]]
     view: Any
+    hook: Any
 
     def __init__(self, hook: Any, priority: float, earlier: Sequence[Hook]) -> None:
         if any(isinstance(it, Adapter) and it.hook is hook for it in earlier):
@@ -50,7 +51,7 @@ class Adapter(Hook):
         getattr(self.hook, name)(self.view)
 
     def after_init(self, trainer: BaseTrainer) -> None:
-        self._peers = [it for it in trainer.hooks if type(it) is type(self)]  # type: ignore[misc]
+        self._peers = [it for it in trainer.hooks if type(it) is type(self)]
         if self is self._peers[0]:
             view = self.view_class(trainer)
             for peer in self._peers:

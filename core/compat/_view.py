@@ -56,6 +56,10 @@ class View:
     def model(self) -> Any:
         return self.native.model
 
+    @model.setter
+    def model(self, model: Any) -> None:
+        self.native.model = model
+
     @property
     def optimizer(self) -> Any:
         return self.native.optimizer

@@ -81,6 +81,20 @@ def test_a_hook_takes_only_the_stages_that_it_overrides(any_kit):
     assert not trainer.hooks[0].checkpointable
 
 
+def test_an_evaluation_has_its_own_log_buffer(any_kit):
+    seen = []
+
+    class Mine(modelscope.Hook):
+        def after_val_epoch(self, trainer):
+            trainer.log_buffer.average()
+            seen.append(trainer.log_buffer.output["loss"])
+
+        after_train_epoch = after_val_epoch
+
+    dot_trainer(any_kit, Mine()).fit(ones(2), ones(1), max_epochs=2)
+    assert seen == pytest.approx([-0.05, -0.2, -0.25, -0.4])
+
+
 def test_all_scepter_hooks_finish_a_stage_before_the_next_starts(any_kit):
     seen = []
 

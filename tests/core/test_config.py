@@ -116,6 +116,11 @@ def test_values_are_read_as_the_annotation_says(build):
     assert hook.anything == {"a": 0.001, "b": "1e-3", "c": [False]}
 
 
+def test_a_default_is_only_a_hint(build):
+    hooks = build("- {type: Typed, scale: 1e3}\n- {type: Typed, scale: 2 epochs}")
+    assert [repr(hook.scale) for hook in hooks] == ["1000", "'2 epochs'"]
+
+
 def test_null_is_none_and_a_blank_is_the_default(build):
     hooks = build("".join(f"- type: CheckpointHook\n  keep: {it}\n" for it in ("null", "None", "")))
     assert [hook.keep for hook in hooks] == [None, None, 3]

@@ -118,7 +118,8 @@ class _Loader:
 
     def finish(self) -> list[Any]:
         if self._saving:
-            self._hooks.append(hooks.CheckpointHook(**{"keep": None, **self._saving}))
+            self._saving.setdefault("keep", None)
+            self._hooks.append(hooks.CheckpointHook(**self._saving))
         if self._by is None and self._scheduler is not None:
             raise ConfigError("It does not step a scheduler, so leave out scheduler=....")
         if self._scheduler is not None or self._warmup.length or "LrSchedulerHook" in self._seen:
@@ -137,8 +138,10 @@ class _Loader:
         if options.take("save_best", "bool", True):
             self._saving |= {"monitor": monitor, "mode": mode, "keep_best": keep}
         if options.take("restore_best", "bool", False):
-            restoring = {"patience": sys.maxsize, "restore_best": True, "name": "RestoreBest"}
-            self._hooks.append(hooks.EarlyStopHook(monitor, mode, **restoring))  # type: ignore[arg-type]
+            never = sys.maxsize
+            self._hooks.append(
+                hooks.EarlyStopHook(monitor, mode, never, restore_best=True, name="RestoreBest")
+            )
         options.ignore("interval", "save_strategy", "by_epoch")  # as modelscope does
         options.refuse("save_file_name", "Checkpoints are named after their step.")
         _where_to_save(options)

@@ -90,7 +90,7 @@ class TrainerView(View):
 
     def __init__(self, trainer: BaseTrainer) -> None:
         super().__init__(trainer)
-        self._log_buffer = _LogBuffer(trainer)
+        self._log_buffer, self._eval_buffer = _LogBuffer(trainer), _LogBuffer(trainer)
         self._dist = trainer.world_size > 1
         self.timestamp = time.strftime("%Y%m%d_%H%M%S")
         self.meta: dict[str, Any] | None = None
@@ -150,8 +150,16 @@ class TrainerView(View):
 
     @property
     def log_buffer(self) -> _LogBuffer:
-        self._log_buffer.catch_up()
-        return self._log_buffer
+        """An evaluation has its own, so that training losses are not shown as its results."""
+        if self.native.mode == "train":
+            self._log_buffer.catch_up()
+            return self._log_buffer
+        if self._eval_buffer._step != self.native.step:
+            self._eval_buffer.clear()
+            self._eval_buffer._step = self.native.step
+        if self._stage == "after_val_epoch":
+            dict.update(self._eval_buffer.output, self.metric_values or {})
+        return self._eval_buffer
 
     @property
     def metric_values(self) -> dict[str, float] | None:

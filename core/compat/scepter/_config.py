@@ -24,6 +24,8 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}")
 class Config:
     """Nested options, read as `cfg.KEY`, `cfg["KEY"]` or `cfg.get("KEY", default)`."""
 
+    _values: dict[Any, Any]
+
     def __init__(
         self,
         cfg_dict: Mapping[str, Any] | None = None,
