@@ -91,7 +91,8 @@ class Encoder:
                     array = array.view(f"u{array.itemsize}")
                 self.arrays[key] = array
                 return node
-        raise _unstorable(owner, path, f"a {type(value).__name__}")
+        name = type(value).__name__
+        raise _unstorable(owner, path, f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}")
 
 
 def _unstorable(owner: str, path: tuple[Any, ...], what: str) -> CheckpointError:

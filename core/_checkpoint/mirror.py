@@ -184,11 +184,11 @@ class Mirror:
 
     def _tidy(self, newest: int, held: dict[str, Any]) -> None:
         """With step `newest` safe in the mirror, drop what the mirror should not hold."""
-        course, local = self._course, self._store.steps()
+        course, local, left = self._course, self._store.steps(), self._store.superseded()
         for name, entry in list(held.items()):
-            if isinstance(entry, dict) and course and entry["step"] not in local:
-                step = entry["step"]
-                if step >= min(course) and course.get(step, "left") != entry.get("score"):
+            if isinstance(entry, dict) and (step := entry["step"]) not in local:
+                is_redone = any(at <= step for at in course)
+                if entry in left or (is_redone and course.get(step, "left") != entry.get("score")):
                     self._note_progress()
                     self._remote.set_aside(name, "superseded")
                     del held[name]

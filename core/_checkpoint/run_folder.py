@@ -63,7 +63,10 @@ class RunFolder:
             self._take(cleanup)
             return self._choose(resume)
 
-        return on_main(self._ranks, take_and_choose)
+        checkpoint = on_main(self._ranks, take_and_choose)
+        if self.store:
+            cleanup.callback(setattr, self.store, "is_held", False)
+        return checkpoint
 
     @contextmanager
     def mirroring(self, signals: Signals) -> Iterator[None]:

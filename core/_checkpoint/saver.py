@@ -34,7 +34,7 @@ class _Write(threading.Thread):
     def run(self) -> None:
         try:
             self._snapshot.write()
-            if self._is_last_rank():
+            if self._store.is_held and self._is_last_rank():
                 self.commit()
         except BaseException as error:  # raised on the training thread
             self.error = error

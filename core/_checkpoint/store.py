@@ -53,6 +53,8 @@ def surplus(manifests: Mapping[int, Manifest], keep: int | None, keep_best: int)
 class Store:
     def __init__(self, root: Path) -> None:
         self.root = root
+        self.is_held = True
+        """False once the run has let go: a write that it left behind must then not commit."""
 
     def path(self, step: int) -> Path:
         return self.root / folder_name(step)

@@ -3,8 +3,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from hookcore import BaseTrainer, ConfigError, Every, PeriodicHook, Priority
-from hookcore.checks import warn, whole_number
+from hookcore import BaseTrainer, ConfigError, Every, NonFiniteError, PeriodicHook, Priority
+from hookcore.checks import abridge, warn, whole_number
 from hookcore.hooks._ema import ModelEmaHook
 
 
@@ -36,6 +36,7 @@ class SafetensorsHook(PeriodicHook):
         self.keep = None if keep is None else whole_number(f"{self.name}'s keep", keep)
         self.ema, self.prefix = ema, prefix
         self._written_step: int | None = None
+        self._masks: set[str] = set()
 
     def after_init(self, trainer: BaseTrainer) -> None:
         if trainer.work_dir is None:
@@ -44,12 +45,22 @@ class SafetensorsHook(PeriodicHook):
             raise ConfigError(f"{self.name}(ema=True) needs a ModelEmaHook among the hooks.")
 
     def before_run(self, trainer: BaseTrainer) -> None:
-        self._written_step = None
+        if trainer.task == "fit":
+            self._written_step = None
+            # An attention mask may hold infinities from the start.
+            self._masks = set() if self.keep is None else _nonfinite(trainer)
 
     def on_interval(self, trainer: BaseTrainer) -> None:
         if trainer.work_dir is None:
             return
         trainer.metrics.read()  # raises if the run has diverged
+        # The loss of the step that spoils the weights is still finite.
+        if self.keep is not None and (spoilt := _nonfinite(trainer) - self._masks):
+            raise NonFiniteError(
+                f"The weights ({abridge(spoilt)}) are not finite at step {trainer.step}, so "
+                f"{self.name} has not put them in the place of good ones.",
+                trainer.step,
+            )
         folder = trainer.work_dir / "safetensors"
         average = _ema_hook(trainer) if self.ema else None
         path = folder / f"{self.prefix}-{trainer.step}.safetensors"
@@ -69,6 +80,12 @@ class SafetensorsHook(PeriodicHook):
             int(it[1]): path for path in folder.iterdir() if (it := pattern.fullmatch(path.name))
         }
         return [found[at] for at in sorted(found) if at <= step]
+
+
+def _nonfinite(trainer: BaseTrainer) -> set[str]:
+    import numpy as np
+
+    return {name for name, it in trainer.get_weights().items() if not np.isfinite(it).all()}
 
 
 def _ema_hook(trainer: BaseTrainer) -> ModelEmaHook | None:
