@@ -1,0 +1,291 @@
+"""`remote=`, against an S3 server on loopback and against a plain folder."""
+
+import json
+import logging
+import os
+import shutil
+import threading
+import time
+import traceback
+
+import fsspec
+import pytest
+from fsspec.implementations.local import LocalFileSystem
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import make_server
+
+from hookcore import CheckpointError, ConfigError, HookcoreWarning
+from hookcore._checkpoint.manifest import verify
+from hookcore._checkpoint.mirror import Mirror
+from hookcore._checkpoint.policy import CheckpointPolicy
+from hookcore._checkpoint.remote import Remote
+from hookcore._checkpoint.store import Store
+from hookcore.conformance._fixtures import On, at_step, dot_trainer, ones, scores, w_of
+from hookcore.hooks import CheckpointHook, EvalHook
+
+
+class S3:
+    """moto's server, behind a gate that can fail or hold requests and that lists the uploads."""
+
+    def __init__(self):
+        self._moto = DomainDispatcherApplication(create_backend_app)
+        self.server = make_server("127.0.0.1", 0, self._gate, threaded=True)
+        self.options = {
+            "key": "dummy-key",
+            "secret": "dummy-secret",
+            "endpoint_url": f"http://127.0.0.1:{self.server.port}",
+            "client_kwargs": {"region_name": "eu-west-1"},
+            "config_kwargs": {"retries": {"total_max_attempts": 1}, "proxies": {}},
+        }
+        self.fs = fsspec.filesystem("s3", use_listings_cache=False, **self.options)
+        self.accepting, self.refused = threading.Event(), threading.Event()
+        self.reset()
+
+    def reset(self):
+        self.is_down, self.uploads = False, []
+        self.accepting.set()
+        self.refused.clear()
+
+    def _gate(self, request, respond):
+        if self.is_down:
+            request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
+            self.refused.set()
+            respond("503 Service Unavailable", [("Content-Length", "0")])
+            return []
+        if request["REQUEST_METHOD"] == "PUT" and "/step-" in request["PATH_INFO"]:
+            self.accepting.wait(60)
+            self.uploads.append(request["PATH_INFO"].split("/", 3)[3])
+        return self._moto(request, respond)
+
+    def new_run(self):
+        bucket = f"bucket-{os.urandom(4).hex()}"
+        self.fs.mkdir(bucket)
+        self.url = f"s3://{bucket}/run"
+
+    def hook(self, every=1, **options):
+        return CheckpointHook(every, remote=self.url, storage_options=self.options, **options)
+
+    def names(self):
+        return sorted(path.rpartition("/")[2] for path in self.fs.ls(self.url))
+
+    def wait_for(self, step):
+        deadline = time.monotonic() + 60
+        while not self.fs.exists(f"{self.url}/{name(step)}/manifest.json"):
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+
+
+@pytest.fixture(scope="session")
+def server():
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    s3 = S3()
+    threading.Thread(target=s3.server.serve_forever, args=[0.05], daemon=True).start()
+    yield s3
+    s3.server.shutdown()
+
+
+@pytest.fixture
+def s3(server):
+    server.new_run()
+    yield server
+    server.reset()
+
+
+def name(step):
+    return f"step-{step:08d}"
+
+
+def fit(kit, work_dir, steps, *hooks, resume="auto"):
+    trainer = dot_trainer(kit, *hooks, work_dir=work_dir)
+    trainer.fit(ones(20), ones(1), max_iters=steps, resume=resume)
+    return trainer
+
+
+def test_an_empty_work_dir_resumes_from_the_mirror(kit, s3, tmp_path):
+    fit(kit, tmp_path / "a", 2, s3.hook(None))
+    files = verify(tmp_path / "a" / "checkpoints" / name(2))["files"]
+    assert s3.uploads == [f"{name(2)}/{file}" for file in (*files, "manifest.json")]
+    hook = s3.hook(None)
+    trainer = fit(kit, tmp_path / "b", 2, hook)
+    assert (trainer.resume_step, w_of(trainer)) == (2, pytest.approx(-0.2))
+    assert len(s3.uploads) == len(files) + 1  # what it has fetched is not sent back
+
+
+def test_retention_and_best_hold_across_machines(any_kit, s3, tmp_path):
+    def run(machine, steps, **options):
+        hook = s3.hook(keep=1, monitor="val/score", mode="min")
+        values = scores([5, 1, 4, 3, 2])
+        return fit(any_kit, tmp_path / machine, steps, hook, EvalHook(1), values, **options)
+
+    run("a", 3)
+    assert run("b", 5).checkpoint_steps() == [5]
+    assert s3.names() == [name(2), name(5)]
+    assert run("a", 5).resume_step == 5  # the mirror is ahead of this machine
+    assert run("c", 3, resume="best").resume_step == 2
+    assert s3.names() == [name(2), name(3), f"superseded-{name(5)}"]
+    with pytest.raises(CheckpointError, match=r"mirror s3://.* already holds a run, at step 3"):
+        run("d", 3, resume=False)
+
+
+def test_a_stuck_upload_stalls_neither_training_nor_pruning(any_kit, s3, tmp_path):
+    def release(trainer):
+        assert not s3.uploads
+        assert trainer.checkpoint_steps()[0] > 1
+        s3.accepting.set()
+
+    s3.accepting.clear()
+    fit(any_kit, tmp_path, 6, s3.hook(keep=1), at_step(5, release))
+    assert s3.names() == os.listdir(tmp_path / "checkpoints") == [name(6)]
+
+
+def test_an_outage_is_reported_once_and_retried(any_kit, s3, tmp_path):
+    def begin(trainer):
+        s3.is_down = True
+
+    def end(trainer):
+        assert s3.refused.wait(60)
+        s3.refused.clear()
+        assert s3.refused.wait(60)
+        s3.is_down = False
+        s3.wait_for(2)  # with no further checkpoint to prompt it
+
+    hooks = (s3.hook(2, background=False), at_step(1, begin), at_step(3, end))
+    with pytest.warns(HookcoreWarning, match="Cannot upload to the mirror.*retried") as caught:
+        trainer = fit(any_kit, tmp_path, 4, *hooks)
+    assert len(caught) == 1
+    assert trainer.checkpoint_steps() == [2, 4]
+    assert s3.names() == [name(2), name(4)]
+
+
+def test_the_last_wait_is_bounded_and_the_next_fit_catches_up(any_kit, s3, tmp_path):
+    outage = at_step(1, lambda _: setattr(s3, "is_down", True))
+    with pytest.warns(HookcoreWarning) as caught:
+        trainer = fit(any_kit, tmp_path, 2, s3.hook(remote_timeout=0.3), outage)
+    assert "is not up to date" in str(caught[-1].message)
+    assert trainer.checkpoint_steps() == [1, 2]
+    s3.is_down = False
+    fit(any_kit, tmp_path, 2, s3.hook())
+    assert s3.names() == [name(1), name(2)]
+
+
+def test_an_unreachable_mirror_never_means_a_fresh_start(any_kit, s3, tmp_path):
+    fit(any_kit, tmp_path / "a", 1, s3.hook())
+    s3.is_down = True
+    for resume in ("auto", "best", False):
+        with pytest.raises(CheckpointError, match="Cannot reach the mirror"):
+            fit(any_kit, tmp_path / "b", 2, s3.hook(), resume=resume)
+    back = On(before_run=lambda _: setattr(s3, "is_down", False))
+    with pytest.warns(HookcoreWarning, match="Only the checkpoints in"):
+        assert fit(any_kit, tmp_path / "a", 2, s3.hook(), back).resume_step == 1
+
+
+def test_a_misspelt_bucket_is_neither_taken_for_empty_nor_created(any_kit, s3, tmp_path):
+    s3.url = "s3://misspelt/run"
+    with pytest.raises(CheckpointError, match="Cannot reach the mirror"):
+        fit(any_kit, tmp_path, 1, s3.hook())
+    assert "misspelt" not in s3.fs.ls("")
+
+
+def test_credentials_stay_out_of_messages(any_kit, s3, tmp_path):
+    s3.url = "s3://someone:hunter2@bucket/run?token=sesame"
+    with pytest.raises(CheckpointError, match="s3://bucket/run") as caught:
+        fit(any_kit, tmp_path, 1, s3.hook())
+    shown = "".join(traceback.format_exception(caught.value, limit=0))
+    assert not any(secret in shown for secret in ("someone", "hunter2", "sesame"))
+
+
+def test_damage_in_either_place_is_passed_over(any_kit, s3, tmp_path):
+    fit(any_kit, tmp_path / "a", 3, s3.hook())
+    os.truncate(tmp_path / "a" / "checkpoints" / name(3) / "state.json", 1)
+    with pytest.warns(HookcoreWarning, match="set aside.*Using the mirror's step 3"):
+        assert fit(any_kit, tmp_path / "a", 3, s3.hook()).resume_step == 3
+
+    s3.fs.pipe_file(f"{s3.url}/{name(9)}/state.json", b"an upload that a kill cut short")
+    s3.fs.rm_file(f"{s3.url}/{name(3)}/state.json")
+    s3.fs.pipe_file(f"{s3.url}/{name(2)}/manifest.json", b"{")
+    with pytest.warns(HookcoreWarning, match="s3://.*is damaged.*step 1 instead") as caught:
+        assert fit(any_kit, tmp_path / "b", 1, s3.hook()).resume_step == 1
+    assert len(caught) == 2
+    assert s3.names() == [f"damaged-{name(2)}", f"damaged-{name(3)}", name(1)]
+
+    s3.fs.pipe_file(f"{s3.url}/{name(1)}/state.json", b"{}")
+    with pytest.raises(CheckpointError, match=r"No checkpoint .* can be loaded"):
+        fit(any_kit, tmp_path / "c", 3, s3.hook())
+    assert os.listdir(tmp_path / "c" / "checkpoints") == []
+
+
+def test_a_remote_manifest_cannot_write_outside_its_folder(any_kit, tmp_path):
+    mirror = tmp_path / "mirror"
+    fit(any_kit, tmp_path / "a", 1, CheckpointHook(remote=mirror))
+    (mirror / "planted").write_text("x")
+    path = mirror / name(1) / "manifest.json"
+    manifest = json.loads(path.read_text())
+    manifest["files"]["../planted"] = {"size": 1, "crc32": "8cdc1683"}
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(CheckpointError, match="points outside its folder"):
+        fit(any_kit, tmp_path / "b", 2, CheckpointHook(remote=mirror))
+    assert list(tmp_path.rglob("planted")) == [mirror / "planted"]
+
+
+def test_a_mirror_that_missed_a_rollback_does_not_undo_it(any_kit, tmp_path):
+    mirror, run = tmp_path / "mirror", tmp_path / "run"
+    fit(any_kit, run, 3, CheckpointHook(1, remote=mirror))
+    fit(any_kit, run, 2, resume=run / "checkpoints" / name(1))
+    assert fit(any_kit, run, 2, CheckpointHook(1, remote=mirror)).resume_step == 2
+    assert fit(any_kit, tmp_path / "b", 2, CheckpointHook(1, remote=mirror)).resume_step == 2
+
+
+@pytest.mark.parametrize(
+    ("remote", "message"),
+    [("nonsense://run", "not known"), ("{}/runs/*", "expand"), ("{}/checkpoints", "own folder")],
+)
+def test_a_remote_that_cannot_work_is_refused(any_kit, tmp_path, remote, message):
+    with pytest.raises(ConfigError, match=message):
+        fit(any_kit, tmp_path, 1, CheckpointHook(remote=remote.format(tmp_path)))
+
+
+@pytest.mark.parametrize("steps", [(5, 5, 5), (5, 3, 4)], ids=["replaced", "superseded"])
+def test_the_mirror_is_loadable_between_any_two_operations(steps, tmp_path, monkeypatch):
+    store, root = Store(tmp_path / "checkpoints"), tmp_path / "mirror"
+    loadable = []
+
+    def is_whole(folder):
+        try:
+            return bool(verify(folder))
+        except CheckpointError:
+            return False
+
+    def watched(operation):
+        def call(*arguments, **options):
+            operation(*arguments, **options)
+            loadable.append(any(map(is_whole, root.glob("step-*"))))
+
+        return call
+
+    for serial, step in enumerate(steps):
+        staging = store.staging(step, serial)
+        staging.mkdir(parents=True)
+        (staging / "state.json").write_text(str(serial))
+        facts = {"backend": "none", "step": step, "epoch": 0, "world_size": 1, "score": None}
+        store.commit(staging, facts)
+        store.prune(1, 0)
+        mirror = Mirror(Remote(str(root), None), store, CheckpointPolicy(keep=1))
+        mirror.committed(facts)
+        mirror.start(lambda: None)
+        mirror.finish()
+        assert [it.name for it in root.glob("step-*")] == [name(step)]
+        assert (root / name(step) / "state.json").read_text() == str(serial)
+        for method in ("put_file", "rm_file", "rm", "mv") if serial == 0 else ():
+            monkeypatch.setattr(LocalFileSystem, method, watched(getattr(LocalFileSystem, method)))
+    assert len(loadable) >= 8
+    assert all(loadable)
+
+
+def test_a_kill_while_a_step_is_replaced_leaves_its_spare_to_resume_from(any_kit, tmp_path):
+    mirror = tmp_path / "mirror"
+    fit(any_kit, tmp_path / "a", 2, CheckpointHook(remote=mirror))
+    shutil.copytree(mirror / name(2), mirror / f"{name(2)}.new")
+    (mirror / name(2) / "manifest.json").unlink()
+    assert fit(any_kit, tmp_path / "b", 2, CheckpointHook(remote=mirror)).resume_step == 2
+    assert os.listdir(mirror) == [name(2)]
+    verify(mirror / name(2))
