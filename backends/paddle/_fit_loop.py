@@ -7,7 +7,7 @@ callbacks, and hands Paddle's loop its batches. That loop still makes every step
 
 from __future__ import annotations
 
-import copy
+import math
 import numbers
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,7 +18,7 @@ from paddle.io import DistributedBatchSampler
 
 from hookcore import BaseTrainer, Driver, PerRank
 from hookcore.backends.paddle import _private_fit
-from hookcore.backends.paddle._fit_state import apply_reduced_rate
+from hookcore.backends.paddle._fit_state import apply_reduced_rate, attributes_of
 from hookcore.engine import leading_size, map_batch
 
 Logs = dict[str, Any]
@@ -74,7 +74,7 @@ def length_of(data: Any) -> int | None:
 @contextmanager
 def _counting_apart(metrics: list[Any]) -> Iterator[None]:
     """Training and evaluation share their metrics, and an evaluation may come in mid-epoch."""
-    before = [{name: copy.copy(it) for name, it in vars(one).items()} for one in metrics]
+    before = [attributes_of(metric) for metric in metrics]
     for metric in metrics:
         metric.reset()
     yield
@@ -121,6 +121,7 @@ class ModelCall:
         self._run: Driver
         self._paddle_pass: Callable[..., Any]
         self._logs: Logs = {}
+        self._batches_left = math.inf
         self._skipped_batches = self._depth = 0
 
     def receive(self, event: str, *arguments: Any) -> None:
@@ -195,6 +196,13 @@ class ModelCall:
             if event.endswith("_end"):
                 logs["step"] = step
         self._tell(event, step, logs)
+        # Setting num_iters is how a callback stops Paddle in mid-epoch, but it would tear a window.
+        if (left := _private_fit.take_num_iters(self._model)) is not None:
+            self._batches_left = left
+        if event == "on_train_batch_end":
+            self._batches_left -= 1
+            if self._batches_left <= 0:
+                self._model.stop_training = True
 
     # Training
 
@@ -205,6 +213,9 @@ class ModelCall:
         has_val_data = self._call.val_data is not None
         self._run = self._drive(self._evaluate_in_fit if has_val_data else None)
         self._session.enter_context(self._run)
+        if self._model.stop_training:  # a run that a callback has stopped stays stopped
+            self._notice_a_stop()
+            self._run.boundary()
 
     def _begin_epoch(self) -> None:
         # Paddle counts from 0 in every call. Its loop only supplies epochs; the run numbers them.
@@ -234,6 +245,7 @@ class ModelCall:
                 while waiting:
                     yield waiting[0]
                     del waiting[0]
+                self._notice_a_stop()
                 run.end_iter()
 
         with _private_fit.replaced(model, "train_batch", train_batch) as paddle_step:
@@ -280,7 +292,8 @@ class ModelCall:
         self._notice_a_stop()
 
     def _evaluate(self, loader: Any, limit: int | None) -> Logs:
-        model, run, totals = self._model, self._run, {}
+        model, run = self._model, self._run
+        totals: dict[str, float] = {}
         name = "val" if self._call.task == "fit" else self._eval_name
         real_samples = _real_samples(loader)
 
@@ -331,7 +344,7 @@ class ModelCall:
 
 def _real_samples(loader: Any) -> int | None:
     """How many of this rank's samples come before the padding of a distributed sampler."""
-    sampler = getattr(loader, "batch_sampler", None)
+    sampler: Any = getattr(loader, "batch_sampler", None)
     if type(sampler) is not DistributedBatchSampler or sampler.nranks == 1 or sampler.shuffle:
         return None
     whole, rest = divmod(len(sampler.dataset), sampler.batch_size * sampler.nranks)

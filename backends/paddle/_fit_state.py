@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import numbers
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -44,23 +43,38 @@ def apply_reduced_rate(callback: Any, optimizer: Any) -> None:
         optimizer.set_lr(optimizer.get_lr())
 
 
+def has_patience_left(callback: Any) -> bool:
+    """Whether this is an `EarlyStopping` that would not stop now, as after raising `patience`."""
+    return isinstance(callback, EarlyStopping) and bool(callback.wait_epoch < callback.patience)
+
+
+def attributes_of(metric: Any) -> dict[str, Any]:
+    """Copies, which the metric's `reset` and `update` leave alone."""
+    return {name: copy.copy(it) if _is_count(it) else it for name, it in vars(metric).items()}
+
+
 def _is_count(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return all(map(_is_count, value))
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_count, value.values() if isinstance(value, dict) else value))
     return isinstance(value, numbers.Real | np.ndarray | paddle.Tensor)
 
 
-def metric_state(metric: Any) -> dict[str, Any]:
-    """What a `Metric` has counted. It has no `state_dict`, so its numbers stand for that."""
-    return {name: it for name, it in vars(metric).items() if _is_count(it)}
+def _counts_of(metric: Any) -> dict[str, Any]:
+    """A `Metric` has no `state_dict`. Its progress is what `reset` would change."""
+    blank = copy.copy(metric)
+    vars(blank).update(attributes_of(metric))
+    blank.reset()
+    return {
+        name: it
+        for name, it in vars(metric).items()
+        if _is_count(it) and not np.array_equal(it, vars(blank).get(name))
+    }
 
 
-def _by_name(things: Iterable[Any]) -> dict[str, Any]:
-    named: dict[str, Any] = {}
-    for thing in things:
-        name = type(thing).__name__
-        named[f"{name} {sum(it.split()[0] == name for it in named)}"] = thing
-    return named
+def _numbered(callbacks: list[Any]) -> dict[str, Any]:
+    """By class, so that adding a callback of another class moves no state."""
+    kinds = [type(it).__name__ for it in callbacks]
+    return {f"{it} {kinds[:at].count(it)}": callbacks[at] for at, it in enumerate(kinds)}
 
 
 class ModelState:
@@ -71,23 +85,27 @@ class ModelState:
         self.callbacks: list[Any] = []
 
     def state_dict(self) -> dict[str, Any]:
-        if self.model is None:
-            return {"metrics": {}, "scaler": None, "callbacks": {}}
-        scaler, metrics = _private_fit.loss_scaler(self.model), _private_fit.metrics_of(self.model)
+        scaler = _private_fit.loss_scaler(self.model)
         return {
-            "metrics": {name: metric_state(it) for name, it in _by_name(metrics).items()},
+            "metrics": {str(it.name()): _counts_of(it) for it in self._metrics()},
             "scaler": None if scaler is None else scaler.state_dict(),
-            "callbacks": {
-                name: callback_state(it) for name, it in _by_name(self.callbacks).items()
-            },
+            "callbacks": {key: callback_state(it) for key, it in _numbered(self.callbacks).items()},
+            "stopped": bool(self.model.stop_training),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.model is None:
-            return
-        for name, metric in _by_name(_private_fit.metrics_of(self.model)).items():
-            vars(metric).update(copy.deepcopy(state["metrics"].get(name, {})))
+        for metric in self._metrics():
+            metric.reset()
+            vars(metric).update(state["metrics"].get(str(metric.name()), {}))
         if state["scaler"] and (scaler := _private_fit.loss_scaler(self.model)):
             scaler.load_state_dict(state["scaler"])
-        for name, callback in _by_name(self.callbacks).items():
-            load_callback_state(callback, state["callbacks"].get(name, {}))
+        callbacks = _numbered(self.callbacks)
+        for key, callback in callbacks.items():
+            load_callback_state(callback, state["callbacks"].get(key, {}))
+        may_go_on = state["callbacks"].keys() - callbacks.keys() or any(
+            map(has_patience_left, self.callbacks)
+        )
+        self.model.stop_training = state["stopped"] and not may_go_on
+
+    def _metrics(self) -> list[Any]:
+        return _private_fit.metrics_of(self.model)

@@ -14,6 +14,7 @@ from hookcore.backends.paddle._fit_loop import Logs, length_of
 from hookcore.backends.paddle._fit_state import (
     apply_reduced_rate,
     callback_state,
+    has_patience_left,
     load_callback_state,
 )
 from hookcore.backends.paddle._hook_callback import HookCallback
@@ -273,11 +274,6 @@ class _CallbackHook(Hook):
         return {"callback": callback_state(self.callback), "stopped": stopped}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        callback = self.callback
-        load_callback_state(callback, state["callback"])
-        has_more_patience = (
-            isinstance(callback, callbacks.EarlyStopping)
-            and callback.wait_epoch < callback.patience
-        )
-        if self._model is not None and state["stopped"] and not has_more_patience:
+        load_callback_state(self.callback, state["callback"])
+        if self._model is not None and state["stopped"] and not has_patience_left(self.callback):
             self._model.stop_training = True

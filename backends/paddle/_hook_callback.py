@@ -242,7 +242,7 @@ def _any(things: Iterable[Any], kind: type) -> bool:
 
 def _stepped_by(callbacks: list[Any]) -> str | None:
     """When Paddle's callback, which `Model` always adds, would step the optimizer's scheduler."""
-    stepper = next((it for it in callbacks if isinstance(it, LRScheduler)), None)
+    stepper: Any = next((it for it in callbacks if isinstance(it, LRScheduler)), None)
     if type(stepper) is not LRScheduler:
         return None
     return "iter" if stepper.by_step else "epoch" if stepper.by_epoch else None

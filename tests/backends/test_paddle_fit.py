@@ -223,6 +223,30 @@ def test_either_side_can_stop_early():
 
 
 @pytest.mark.parametrize(
+    ("name", "value", "step"), [("stop_training", True, 1), ("num_iters", 3, 2)]
+)
+def test_a_callback_can_stop_in_mid_epoch(name, value, step):
+    class Stops(callbacks.Callback):
+        def on_train_batch_end(self, step, logs=None):
+            if step == 0:
+                setattr(self.model, name, value)
+
+    callback = HookCallback()
+    fit(build(), Stops(), callback, accumulate_grad_batches=2)
+    assert (callback.trainer.step, callback.trainer.finished_epochs) == (step, 0)
+
+
+def test_a_run_that_paddles_callback_stopped_stays_stopped(tmp_path):
+    def epochs(*patience):
+        callback = HookCallback(work_dir=tmp_path)
+        stoppers = [callbacks.EarlyStopping(patience=it, verbose=0) for it in patience]
+        fit(build(0.0), *stoppers, callback, count=2, epochs=5)
+        return callback.trainer.finished_epochs
+
+    assert [epochs(1), epochs(1), epochs(2), epochs()] == [2, 2, 3, 5]
+
+
+@pytest.mark.parametrize(
     "event",
     ["on_epoch_begin", "on_train_batch_end", "on_epoch_end", "on_eval_batch_begin", "on_eval_end"],
 )
