@@ -109,7 +109,7 @@ class ModelCall:
         call: _private_fit.Call,
         callbacks: list[Any],
         trainer: BaseTrainer,
-        drive: Callable[[Callable[[], None] | None], Driver],
+        drive: Callable[[Callable[[], object] | None], Driver],
         *,
         eval_freq: int | None,
         eval_name: str,
@@ -121,7 +121,9 @@ class ModelCall:
         self._run: Driver
         self._paddle_pass: Callable[..., Any]
         self._logs: Logs = {}
+        self._means: dict[str, float] = {}
         self._batches_left = math.inf
+        self._is_between_steps = False
         self._skipped_batches = self._depth = 0
 
     def receive(self, event: str, *arguments: Any) -> None:
@@ -149,6 +151,7 @@ class ModelCall:
             yield
         except BaseException as error:
             if self._depth == 1:  # not before all that is inside the run has unwound
+                self._is_between_steps = False
                 with self._patches:
                     self._session.__exit__(type(error), error, error.__traceback__)
             raise
@@ -211,7 +214,7 @@ class ModelCall:
         self._model.stop_training = False
         self._tell("on_train_begin", None)  # first, or it would wipe what is restored
         has_val_data = self._call.val_data is not None
-        self._run = self._drive(self._evaluate_in_fit if has_val_data else None)
+        self._run = self._drive(self.evaluate_val_data if has_val_data else None)
         self._session.enter_context(self._run)
         if self._model.stop_training:  # a run that a callback has stopped stays stopped
             self._notice_a_stop()
@@ -240,11 +243,15 @@ class ModelCall:
             return result
 
         def batches() -> Iterator[Any]:
-            while window := run.next_iter():
-                waiting[:] = window
+            while True:
+                self._is_between_steps = False
+                waiting[:] = run.next_iter()
+                if not waiting:
+                    return
                 while waiting:
                     yield waiting[0]
                     del waiting[0]
+                self._is_between_steps = True
                 self._notice_a_stop()
                 run.end_iter()
 
@@ -254,6 +261,7 @@ class ModelCall:
 
     def _end_epoch(self) -> None:
         run, trainer, epoch = self._run, self._trainer, self._trainer.epoch
+        self._is_between_steps = True
         if run.end_epoch(boundary=False):  # not if a stop or a rollback has cut it short
             self._tell("on_epoch_end", epoch, self._logs)
             if self._eval_freq is not None and epoch % self._eval_freq == 0:
@@ -271,13 +279,18 @@ class ModelCall:
             self._begin_epoch()
             self._train()
             self._end_epoch()
+        self._is_between_steps = False
         with self._patches:
             self._session.close()
         self._tell("on_train_end", self._logs)
 
     # Evaluation and prediction
 
-    def _evaluate_in_fit(self) -> None:
+    def can_evaluate(self) -> bool:
+        """Paddle's loop can be entered only between two of its own steps."""
+        return self._is_between_steps and self._trainer.mode == "train"
+
+    def evaluate_val_data(self) -> dict[str, float]:
         model, loader = self._model, self._call.val_data
         metrics = _private_fit.metrics_of(model)
         names = ["loss"] * bool(_private_fit.loss_of(model))
@@ -290,6 +303,7 @@ class ModelCall:
         for callback in self._callbacks:
             apply_reduced_rate(callback, self._trainer.optimizer)
         self._notice_a_stop()
+        return self._means
 
     def _evaluate(self, loader: Any, limit: int | None) -> Logs:
         model, run = self._model, self._run
@@ -314,7 +328,8 @@ class ModelCall:
         logs: Logs = {}
         with _private_fit.replaced(model, "eval_batch", eval_batch) as paddle_step:
             self._paddle_pass(self._pass_batches(limit), self._call.callbacks, "eval", logs)
-        for key, mean in run.end_pass(totals).items():
+        self._means = run.end_pass(totals)
+        for key, mean in self._means.items():
             key = key.removeprefix(f"{name}/")
             logs[key] = [mean] if key == "loss" else mean  # Paddle's loss is the last batch's
         return logs

@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 from paddle.callbacks import Callback, LRScheduler
 
-from hookcore import BaseTrainer, ConfigError, Driver, Hook, UnsupportedError, UpdateOptions
+from hookcore import BaseTrainer, ConfigError, Driver, Every, Hook, UnsupportedError, UpdateOptions
 from hookcore.backends.paddle import _private, _private_fit
 from hookcore.backends.paddle._fit_engine import EngineCall
 from hookcore.backends.paddle._fit_loop import ModelCall, length_of, loss_on
@@ -33,11 +33,13 @@ class ModelTrainer(Trainer):
         **options: Any,
     ) -> None:
         """`stepped_by` says when the default `LrHook` steps; None leaves that to a callback."""
+        self.default_evaluation = EvalHook(None)
+        self.model_call: ModelCall | None = None
         if isinstance(hooks, Iterable) and not isinstance(hooks, str | dict):
             hooks = list(hooks)
             self.follows_eval_freq = not any(isinstance(it, EvalHook) for it in hooks)
             if default_hooks and self.follows_eval_freq:
-                hooks.append(EvalHook(None))
+                hooks.append(self.default_evaluation)
             if default_hooks and not any(getattr(it, "owns", None) == LrHook.owns for it in hooks):
                 hooks.append(LrHook(by=stepped_by) if stepped_by else _CallbackSteps())
         super().__init__(
@@ -52,6 +54,16 @@ class ModelTrainer(Trainer):
                 "paddle.Model makes the update itself, so BackwardHook's options cannot apply. Use "
                 "fit's accumulate_grad_batches and the optimizer's grad_clip, or the Trainer."
             )
+
+    def evaluate(
+        self, data: Any, *, name: str = "val", seed: int | None = None
+    ) -> dict[str, float]:
+        """A hook that evaluates `val_data` takes the place of an evaluation by Paddle, and so
+        must get Paddle's metrics too."""
+        call, is_usual = self.model_call, data is self.val_data and (name, seed) == ("val", None)
+        if self.task == "fit" and is_usual and call is not None and call.can_evaluate():
+            return call.evaluate_val_data()
+        return super().evaluate(data, name=name, seed=seed)
 
     def count_windows_of(self, batches: int) -> None:
         super().configure_update(UpdateOptions(accumulate=batches))
@@ -137,8 +149,10 @@ class HookCallback(Callback):  # type: ignore[misc]
         trainer = self._trainer_for(call.task, others)
         if call.task == "fit":
             others = _without_second_stepper(others, trainer)
+            # Paddle's other intervals start at epoch 0, which no `Every` describes.
+            trainer.default_evaluation.every = Every("1 epoch") if call.eval_freq == 1 else None
         follows = trainer.follows_eval_freq
-        receiver = ModelCall(
+        trainer.model_call = receiver = ModelCall(
             self.model,
             call,
             others,
@@ -171,7 +185,7 @@ class HookCallback(Callback):  # type: ignore[misc]
         trainer: ModelTrainer,
         call: _private_fit.Call,
         callbacks: list[Any],
-        evaluate: Callable[[], None] | None,
+        evaluate: Callable[[], object] | None,
     ) -> Driver:
         if call.task != "fit":
             return trainer.drive(task=call.task)

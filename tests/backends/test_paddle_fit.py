@@ -148,6 +148,14 @@ def test_a_hook_can_evaluate_other_data():
     assert hook.seen == pytest.approx(scores(model, Points(5, 2))[:1])
 
 
+def test_a_hook_that_evaluates_val_data_gets_paddles_metrics():
+    model, hook = build(), On(after_train_epoch=lambda it: it.evaluate(it.val_data))
+    fit(model, HookCallback([hook]), epochs=1)
+    [means] = hook.seen
+    found = [means[f"val/{name}"] for name in ("loss", "acc", "recall")]
+    assert found == pytest.approx(scores(model, Points(7, 1)), abs=1e-6)
+
+
 def test_a_stop_in_mid_epoch_leaves_the_model_reusable():
     model, callback = build(), HookCallback([at_step(2, lambda it: it.request_stop("enough"))])
     fit(model, callback, epochs=3)
