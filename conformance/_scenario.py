@@ -8,7 +8,8 @@ import pkgutil
 import tempfile
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,19 @@ from hookcore import HookcoreWarning, UnsupportedError
 from hookcore.conformance._kit import Kit
 
 _PACKAGE = "hookcore.conformance.scenarios"
+
+
+@contextmanager
+def quiet_logs() -> Iterator[None]:
+    # Importing Paddle turns on every library's INFO lines, of which orbax has many.
+    levels = {log: log.level for log in map(logging.getLogger, ("hookcore", "absl"))}
+    try:
+        for log in levels:
+            log.setLevel(logging.ERROR)
+        yield
+    finally:
+        for log, level in levels.items():
+            log.setLevel(level)
 
 
 class Outcome(NamedTuple):
@@ -32,12 +46,8 @@ class Scenario:
         self.name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
 
     def run(self, kit: Kit) -> Outcome:
-        # Importing Paddle turns on every library's INFO lines, of which orbax has many.
-        levels = {log: log.level for log in map(logging.getLogger, ("hookcore", "absl"))}
-        for log in levels:
-            log.setLevel(logging.ERROR)
         try:
-            with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+            with tempfile.TemporaryDirectory() as folder, quiet_logs(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 warnings.simplefilter("error", HookcoreWarning)
                 self._function(kit, Path(folder))
@@ -45,9 +55,6 @@ class Scenario:
             return Outcome("refused", str(refusal))
         except Exception:
             return Outcome("fail", traceback.format_exc())
-        finally:
-            for log, level in levels.items():
-                log.setLevel(level)
         return Outcome("pass")
 
 

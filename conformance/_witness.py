@@ -1,0 +1,126 @@
+"""Watching what one hook holds, and which of it the hook uses, stage by stage."""
+
+from __future__ import annotations
+
+import random
+from collections import deque
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hookcore import BaseTrainer, Hook
+
+_COMPARED = [
+    "before_train_epoch",
+    "before_train_iter",
+    "after_train_iter",
+    "after_train_epoch",
+    "before_val_epoch",
+    "before_val_iter",
+    "after_val_iter",
+    "after_val_epoch",
+    "after_run",
+]
+# What a hook does here depends by nature on whether and when the run was saved.
+_EXEMPT = ["after_resume", "after_checkpoint"]
+_NOT_THE_USERS = {"hookcore", "torch", "paddle", "jax", "flax", "optax", "logging", "threading"}
+_DEEPEST = 8
+
+
+def frozen(value: Any, trainer: BaseTrainer, depth: int = 0) -> Any:
+    """A copy of `value` that can be compared. What cannot be looked into is its type's name."""
+    if value is None or isinstance(value, bool | int | float | str | bytes | np.generic):
+        return value
+    inner = partial(frozen, trainer=trainer, depth=depth + 1)
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return np.array(trainer.to_numpy(value))
+    if isinstance(value, random.Random | np.random.RandomState | np.random.Generator):
+        return repr(value.__reduce__()[2] or getattr(value, "bit_generator").state)  # noqa: B009
+    if depth < _DEEPEST:
+        if isinstance(value, Mapping):
+            return {repr(key): inner(item) for key, item in value.items()}
+        if isinstance(value, list | tuple | deque):
+            return [inner(item) for item in value]
+        if isinstance(value, set | frozenset):
+            return sorted(map(repr, value))
+        package = type(value).__module__.partition(".")[0]
+        if hasattr(value, "__dict__") and not callable(value) and package not in _NOT_THE_USERS:
+            return inner(vars(value))
+    return type(value).__name__
+
+
+class Moment(NamedTuple):
+    """How things stood when a stage had ended."""
+
+    stage: str
+    step: int
+    attributes: dict[str, Any]
+    used: set[str]
+    """The attributes that the hook has read or set since the moment before."""
+    effects: dict[str, Any]
+
+
+class Witness(Hook):
+    """Runs after every other hook, and takes a `Moment` of `watched` at each stage."""
+
+    priority = 1e9
+
+    def __init__(self, watched: Hook) -> None:
+        self._watched = watched
+        self._used: set[str] = set()
+        self._is_listening = False
+        self.moments: list[Moment] = []
+        self.at_resume: dict[str, Any] = {}
+        self.exempt: set[str] = set()
+        self.opener = Hook(priority=-1e9, name="WitnessOpener")
+        """Runs before every other hook, so that only what stages use is noted."""
+        for stage in (*_COMPARED, *_EXEMPT, "before_update"):
+            if stage != "before_update" or stage in watched.get_triggered_stages():
+                setattr(self.opener, stage, self._listen)
+                setattr(self, stage, partial(self._take, stage))
+        _report_use(watched, self._note)
+
+    def after_init(self, trainer: BaseTrainer) -> None:
+        trainer.configure_checkpoints(trainer._checkpoint_policy._replace(background=False))
+
+    def _listen(self, *arguments: Any) -> None:
+        self._is_listening, self._used = True, set()
+
+    def _note(self, attribute: str) -> None:
+        if self._is_listening:
+            self._used.add(attribute)
+
+    def _take(self, stage: str, trainer: BaseTrainer, *arguments: Any) -> None:
+        self._is_listening = False
+        attributes = {name: frozen(it, trainer) for name, it in vars(self._watched).items()}
+        if stage == "after_resume":
+            self.at_resume = attributes
+        if stage == "after_checkpoint":
+            self.exempt |= self._used
+        if stage in _EXEMPT or trainer.task != "fit":
+            return
+        metrics = trainer.metrics
+        effects = {
+            "the weights": trainer.get_weights(),
+            "the learning rate": trainer.lr,
+            "the metrics": {name: metrics.overall_mean(name) for name in sorted(metrics.names())},
+            "the decision to stop": trainer.stop_reason,
+        }
+        self.moments.append(Moment(stage, trainer.step, attributes, self._used, effects))
+
+
+def _report_use(hook: Hook, note: Any) -> None:
+    kind: Any = type(hook)
+
+    def get(self: Any, name: str) -> Any:
+        note(name)
+        return kind.__getattribute__(self, name)
+
+    def put(self: Any, name: str, value: Any) -> None:
+        note(name)
+        kind.__setattr__(self, name, value)
+
+    members = {"__getattribute__": get, "__setattr__": put, "__module__": kind.__module__}
+    object.__setattr__(hook, "__class__", type(kind)(kind.__name__, (kind,), members))
