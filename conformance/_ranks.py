@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import logging
 import os
 import pickle
 import socket
@@ -23,9 +22,10 @@ from typing import Any
 
 from hookcore import HookcoreWarning, UnsupportedError
 from hookcore.conformance._kit import Kit, load_kit
+from hookcore.conformance._scenario import quiet_logs
 
 WORLD_SIZE = 2
-_SECONDS = 180
+_SECONDS = 240
 
 
 def free_ports(count: int) -> list[int]:
@@ -58,6 +58,7 @@ class _Ranks:
 
     def send(self, *job: Any) -> None:
         for pipe in self._pipes:
+            pipe.send(sys.path)  # where the job's function is found
             pipe.send(job)
 
     def results(self) -> list[Any]:
@@ -82,11 +83,13 @@ class _Ranks:
             raise AssertionError(f"On rank {rank}: {result}")
         return result
 
-    def exit_codes(self) -> list[int]:
+    def await_exits(self, code: int | None) -> None:
         try:
-            return [process.wait(_SECONDS) for process in self._processes]
+            codes = [process.wait(_SECONDS) for process in self._processes]
         except subprocess.TimeoutExpired:
             raise self._failure("A rank did not exit in time.") from None
+        if not all(found != 0 if code is None else found == code for found in codes):
+            raise self._failure(f"The ranks exited with {codes}.")
 
     def _failure(self, what: str) -> AssertionError:
         self._output.seek(0)
@@ -126,12 +129,12 @@ def on_ranks(kit: Kit, function: Callable[..., Any], *arguments: Any) -> list[An
         raise
 
 
-def exit_codes_on_ranks(kit: Kit, function: Callable[..., Any], *arguments: Any) -> list[int]:
-    """Like `on_ranks`, but the function is the processes' last act, and nothing catches for it."""
+def ends_ranks(kit: Kit, code: int | None, function: Callable[..., Any], *arguments: Any) -> None:
+    """Like `on_ranks`, but both processes must exit with `code`; None stands for any failure."""
     ranks = _ranks_of(kit)
     try:
         ranks.send(function, arguments, True)
-        return ranks.exit_codes()
+        ranks.await_exits(code)
     finally:
         _running.pop(kit.name).close()
 
@@ -139,11 +142,10 @@ def exit_codes_on_ranks(kit: Kit, function: Callable[..., Any], *arguments: Any)
 def _serve(kit_name: str, descriptor: int) -> None:
     kit, pipe = load_kit(kit_name), Connection(descriptor)
     rank = kit.join_ranks()
-    for name in ("hookcore", "absl"):
-        logging.getLogger(name).setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", HookcoreWarning)
     while True:
+        sys.path[:] = pipe.recv()
         function, arguments, is_last = pipe.recv()
         if is_last:
             function(kit, rank, *arguments)
@@ -158,4 +160,5 @@ def _serve(kit_name: str, descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], int(sys.argv[2]))
+    with quiet_logs():
+        _serve(sys.argv[1], int(sys.argv[2]))

@@ -5,6 +5,7 @@ The trainers are in `hookcore.backends`, and the built-in hooks in `hookcore.hoo
 
 from hookcore import engine as engine  # first: the other modules build on it
 from hookcore._checkpoint.policy import CheckpointPolicy
+from hookcore._config import HOOKS, build_hooks
 from hookcore._data.arrays import ArrayLoader
 from hookcore._data.sources import PerRank
 from hookcore._driver import Driver
@@ -23,12 +24,14 @@ from hookcore._hook import Hook
 from hookcore._metrics import Metrics
 from hookcore._monitor import MonitorHook
 from hookcore._priority import Priority
+from hookcore._probes import ProbeData
 from hookcore._trainer import BaseTrainer
 from hookcore.engine import UpdateOptions
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "HOOKS",
     "ArrayLoader",
     "BaseTrainer",
     "CheckpointError",
@@ -47,16 +50,8 @@ __all__ = [
     "PeriodicHook",
     "Preempted",
     "Priority",
+    "ProbeData",
     "UnsupportedError",
     "UpdateOptions",
+    "build_hooks",
 ]
-
-_LAZY = {"ProbeData": "._probes", "HOOKS": "._config", "build_hooks": "._config"}
-
-
-def __getattr__(name: str) -> object:
-    import importlib
-
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name], __name__), name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hookcore._hook import STAGES, Hook, stage_method
 from hookcore._priority import priority_label, priority_value
@@ -13,6 +13,7 @@ from hookcore._priority import priority_label, priority_value
 if TYPE_CHECKING:
     from hookcore._view import TrainerView
 
+T = TypeVar("T")
 Call = Callable[..., Any]
 
 
@@ -52,13 +53,13 @@ class Dispatcher:
     def takers(self, stage: str) -> list[Hook]:
         return self._takers[stage]
 
-    def timed(self, call: Call, part: str, owner: object = None) -> Call:
+    def timed(self, call: Callable[..., T], part: str, owner: object = None) -> Callable[..., T]:
         """Return `call`, wrapped to add up its time only if timing is on."""
         if not self.is_timed:
             return call
         cost = self._costs[part, owner]
 
-        def timed_call(*args: Any) -> Any:
+        def timed_call(*args: Any) -> T:
             started = perf_counter()
             try:
                 return call(*args)

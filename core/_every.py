@@ -41,7 +41,7 @@ class Every:
     def __init__(self, n: float | str | Every, unit: str = "iter") -> None:
         given = n
         if isinstance(n, Every):
-            n, unit = n.n, n.unit
+            unit, n = n.unit, n.n
         elif isinstance(n, str):
             n, unit = _parse(n, unit)
         if not isinstance(unit, str) or unit.lower() not in _UNITS:

@@ -127,9 +127,7 @@ class Metrics:
         ("epoch") or in an evaluation ("val"). What has not been taken is saved in checkpoints.
         """
         self.read()
-        if reader not in self._readers:
-            raise ConfigError(f"Call metrics.watch({reader!r}) in before_run, before take().")
-        fresh, taken = self._readers[reader], {}
+        fresh, taken = self._readers.setdefault(reader, {}), {}
         for name in list(fresh):
             series = self._series[name]
             if mode in (None, series.mode):

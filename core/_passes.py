@@ -147,7 +147,7 @@ def _spare_batch(trainer: BaseTrainer, window: list[Any]) -> list[Any]:
     if not (some_have and some_lack):
         return []
     offered = next(filter(None, trainer.all_gather(trainer.to_numpy(window))))
-    return [] if window else trainer._engine.tensors.to_device(offered)  # type: ignore[no-any-return]
+    return [] if window else trainer._engine.tensors.to_device(offered)
 
 
 class _Peekable:

@@ -82,8 +82,8 @@ class Rates:
         for _, factor in sorted(self._factors.items()):  # a fixed order, for equal rounding
             if isinstance(factor, float):
                 product *= factor
-            elif group < len(factor):  # type: ignore[arg-type]
-                product *= factor[group]  # type: ignore[index]
+            elif group < len(factor):
+                product *= factor[group]
         return product
 
     def _apply(self) -> None:

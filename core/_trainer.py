@@ -212,7 +212,7 @@ class BaseTrainer(TrainerView):
         """
         if name in self._steps or self.task is not None:
             raise ConfigError(f"Add the optimizer {name!r} once, under a new name, before fit.")
-        prefixes = (trains,) if isinstance(trains, str) else trains and tuple(trains)
+        prefixes = (trains,) if isinstance(trains, str) else tuple(trains or ())
         step = self._engine.step(optimizer, loss_fn, prefixes or None)
         step.configure(self._update_options)
         self._steps[name], self._rates[name] = step, Rates(step)

@@ -67,7 +67,8 @@ class Updater:
 
     def _composed(self, batches: list[Any]) -> Collection[Row]:
         trainer = self._trainer
-        self._rows = rows = []
+        rows: list[Row] = []
+        self._rows = rows
         try:
             if self._step_fn is None:
                 for name in trainer._steps:

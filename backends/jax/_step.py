@@ -22,6 +22,7 @@ from hookcore.backends.jax._structure import Structure
 from hookcore.backends.jax._tensors import JaxTensors, is_traceable, traceable
 from hookcore.backends.jax._weights import JaxWeights
 from hookcore.engine import (
+    RepeatedLast,
     Row,
     Scheduler,
     Step,
@@ -145,10 +146,11 @@ class JaxStep(Step):
         where = self._where
         if self._passes_as_is is None:
             self._passes_as_is = where.is_implicit and all(map(is_traceable, batches))
+        repeats_last = isinstance(batches, RepeatedLast)
         if not self._passes_as_is:
             batches = [traceable(batch) for batch in batches]
         if where.ranks.world_size > 1:
-            batches = self._global(batches)
+            batches = self._global(batches, repeats_last)
         elif not where.is_implicit:
             batches = [self._tensors.to_device(batch) for batch in batches]
         shapes = [_shapes(batch) for batch in batches] if len(batches) > 1 else []
@@ -157,13 +159,13 @@ class JaxStep(Step):
         # One call for each batch, rather than a compilation for each combination of shapes.
         return [([batch], batch) for batch in batches]
 
-    def _global(self, batches: list[Any]) -> list[Any]:
+    def _global(self, batches: list[Any], repeats_last: bool) -> list[Any]:
         """The batches of all processes, as arrays that span them."""
         where, ranks = self._where, self._where.ranks
         leaves = jax.tree.leaves(batches)
         if not all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves):
             return batches  # the loader has made them so
-        can_join = all(
+        can_join = not repeats_last and all(
             where.can_join(size := leading_size(batch))
             and all(np.shape(leaf)[:1] == (size,) for leaf in jax.tree.leaves(batch))
             for batch in batches
@@ -174,13 +176,11 @@ class JaxStep(Step):
             return [map_batch(_unless_none(where.joined_leaf), batch) for batch in batches]
         # Unequal batches, as at an epoch's end, cannot be parts of one array. All processes
         # then take each of them in turn, which gives the same weighted mean.
-        everyone = ranks.all_gather(self._host(batches))
+        own = batches[:-1] if repeats_last and ranks.rank else batches
+        everyone = ranks.all_gather(map_batch(_unless_none(np.asarray), own))
         return [
             map_batch(_unless_none(where.shared_leaf), it) for theirs in everyone for it in theirs
         ]
-
-    def _host(self, batches: list[Any]) -> list[Any]:
-        return map_batch(_unless_none(np.asarray), batches)  # type: ignore[no-any-return]
 
     def outputs(self) -> dict[str, Any]:
         outputs = {}

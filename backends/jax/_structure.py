@@ -67,7 +67,8 @@ def _is_variable(node: Any) -> bool:
 
 class _Module(Structure):
     def __init__(self, graph: Any, state: Any) -> None:
-        self._graph, self._tree = graph, jax.tree.structure(state)
+        self._graph = graph
+        self._tree: Any = jax.tree.structure(state)
         self.identity = (graph, self._tree)
         self.names, self.parameters, self.random = [], [], []
         self._paths = set()

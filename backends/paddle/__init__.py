@@ -7,16 +7,8 @@ try:
 except ModuleNotFoundError as error:
     raise _missing_framework("paddle", error) from error
 
+from hookcore.backends.paddle._from_callback import from_callback
+from hookcore.backends.paddle._hook_callback import HookCallback
 from hookcore.backends.paddle._trainer import Trainer
 
-__all__ = ["Trainer"]
-
-_LAZY = {"HookCallback": "._hook_callback", "from_callback": "._from_callback"}
-
-
-def __getattr__(name: str) -> object:
-    import importlib
-
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name], __name__), name)
+__all__ = ["HookCallback", "Trainer", "from_callback"]

@@ -110,4 +110,5 @@ class _LoaderSource(IndexedSource):
             timeout=loader.timeout,
         )
         with RandomState(self._engine.random).forked(self.worker_seed):
-            return iter(workers)
+            batches: Iterator[Any] = iter(workers)
+        return batches

@@ -50,7 +50,7 @@ class PaddleEngine(EagerEngine):
         device = choose_device(options)
         keeps_float64 = any(it.dtype == paddle.float64 for it in model.parameters())
         self.tensors = PaddleTensors(device, keeps_float64=keeps_float64)
-        self.weights = PaddleWeights(model, self.tensors, self.ranks)
+        self.weights = PaddleWeights(model, self.tensors)
         self.random = PaddleRandom(device)
         self.writer = PaddleWriter(self.ranks)
 

@@ -10,7 +10,7 @@ import paddle
 
 from hookcore.backends.paddle import _private
 from hookcore.backends.paddle._tensors import PaddleTensors
-from hookcore.engine import Average, Communicator, EagerAverage, EagerWeights
+from hookcore.engine import Average, EagerAverage, EagerWeights
 
 
 def _is_statistic(name: str, parameter: Any) -> bool:
@@ -19,12 +19,13 @@ def _is_statistic(name: str, parameter: Any) -> bool:
 
 
 class PaddleWeights(EagerWeights):
-    def __init__(self, model: Any, tensors: PaddleTensors, ranks: Communicator) -> None:
+    def __init__(self, model: Any, tensors: PaddleTensors) -> None:
         self.wrapper = model if isinstance(model, paddle.DataParallel) else None
         self.root = model if self.wrapper is None else _private.wrapped_layer(model)
         if tensors.device != "cpu" or not all(it.place.is_cpu_place() for it in model.parameters()):
             self.root.to(tensors.device)
-        super().__init__(model, tensors, ranks)
+        super().__init__(model, tensors)
+        self._saved_buffers = sorted(self.tensors().keys() - self.parameter_names())
 
     def tensors(self) -> dict[str, Any]:
         return dict(self.root.state_dict())
@@ -51,8 +52,20 @@ class PaddleWeights(EagerWeights):
     def without_gradients(self) -> AbstractContextManager[Any]:
         return paddle.no_grad()  # type: ignore[no-any-return]
 
-    def broadcast(self, tensor: Any) -> None:
-        paddle.distributed.broadcast(tensor, 0)
+    def agree_on_buffers(self) -> None:
+        if not self._saved_buffers:
+            return
+        saved = self.tensors()
+        buffers = [saved[name] for name in self._saved_buffers]
+        with paddle.no_grad():
+            for dtype in dict.fromkeys(it.dtype for it in buffers):  # one message for each
+                alike = [it for it in buffers if it.dtype == dtype]
+                joined = paddle.concat([it.flatten() for it in alike])
+                paddle.distributed.broadcast(joined, 0)
+                for buffer, part in zip(
+                    alike, joined.split([it.size for it in alike]), strict=True
+                ):
+                    paddle.assign(part.reshape(buffer.shape), buffer)
 
     def average(self, *, include_buffers: bool) -> Average:
         return _PaddleAverage(self, self._tensors, include_buffers)

@@ -82,7 +82,7 @@ class _LoaderSource(IndexedSource):
             self._jobs = _Jobs()
             self._workers = self._start_workers()
         self._jobs.current = jobs
-        self._workers.generator.manual_seed(self.worker_seed)  # type: ignore[union-attr]
+        self._workers.generator.manual_seed(self.worker_seed)
         return iter(self._workers)
 
     def _start_workers(self) -> DataLoader[Any]:

@@ -20,3 +20,10 @@ def lerp_all_(targets: list[torch.Tensor], ends: list[torch.Tensor], weight: flo
 
 def multiply_all_(targets: list[torch.Tensor], factor: Any) -> None:
     torch._foreach_mul_(targets, factor)
+
+
+def broadcast_all(tensors: list[torch.Tensor]) -> None:
+    """From rank 0, in as few messages as DistributedDataParallel itself would use."""
+    distributed: Any = torch.distributed
+    with torch.no_grad():
+        distributed._broadcast_coalesced(distributed.group.WORLD, tensors, 250 * 2**20, 0)

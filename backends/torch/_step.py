@@ -56,7 +56,9 @@ class TorchStep(EagerStep):
     def _wrap(self, loss: _Loss) -> None:
         own = set(map(id, self.parameters()))
         trains_all = all(id(it) in own for it in loss.parameters() if it.requires_grad)
+        # Buffers are agreed after the step instead, when a checkpoint may follow.
         wrapper = DistributedDataParallel(loss, find_unused_parameters=not trains_all)
+        wrapper.broadcast_buffers = False
         # The batch goes in as a function, which DDP does not take apart and put together again.
         self._wrapper, self.forward = wrapper, lambda batch: wrapper(lambda: batch)
 

@@ -49,7 +49,7 @@ class TorchEngine(EagerEngine):
         self.ranks = join_ranks(device)
         keeps_float64 = any(it.dtype == torch.float64 for it in model.parameters())
         self.tensors = TorchTensors(device, keeps_float64=keeps_float64)
-        self.weights = TorchWeights(model, self.tensors, self.ranks)
+        self.weights = TorchWeights(model, self.tensors)
         self.random = TorchRandom(device)
         self.writer = TorchWriter(self.ranks, sharded=self.weights.is_sharded)
 

@@ -13,13 +13,13 @@ from hookcore import ConfigError
 from hookcore.backends.torch import _private
 from hookcore.backends.torch._sharding import is_sharded, local
 from hookcore.backends.torch._tensors import TorchTensors
-from hookcore.engine import Average, Communicator, EagerAverage, EagerWeights
+from hookcore.engine import Average, EagerAverage, EagerWeights
 
 
 class TorchWeights(EagerWeights):
     _tensors: TorchTensors
 
-    def __init__(self, model: torch.nn.Module, tensors: TorchTensors, ranks: Communicator) -> None:
+    def __init__(self, model: torch.nn.Module, tensors: TorchTensors) -> None:
         if any(map(torch.nn.parameter.is_lazy, model.parameters())):
             raise ConfigError(
                 "The model has lazy layers whose shapes are unknown. Call it on one batch before "
@@ -34,7 +34,9 @@ class TorchWeights(EagerWeights):
         while isinstance(root, DistributedDataParallel | DataParallel):
             root = _private.uncompiled(root.module)
         self.root: torch.nn.Module = root
-        super().__init__(model, tensors, ranks)
+        saved = root.state_dict()
+        self._saved_buffers = [name for name, _ in root.named_buffers() if name in saved]
+        super().__init__(model, tensors)
 
     def _state(self) -> dict[str, Any]:
         state = self.root.state_dict()
@@ -94,9 +96,9 @@ class TorchWeights(EagerWeights):
                 wrapper.broadcast_buffers = broadcasts
             self._reshard()
 
-    def broadcast(self, tensor: Any) -> None:
-        if not is_sharded(tensor) and tensor.device == self._tensors.device:
-            torch.distributed.broadcast(tensor, 0)
+    def agree_on_buffers(self) -> None:
+        if self._saved_buffers:  # looked up anew, since a forward pass may replace one
+            _private.broadcast_all([self.root.get_buffer(name) for name in self._saved_buffers])
 
     def average(self, *, include_buffers: bool) -> Average:
         return _TorchAverage(self, self._tensors, include_buffers)

@@ -29,6 +29,17 @@ class _Group(nnx.Module):
             setattr(self, name, model)
 
 
+def _grain_loader(dataset: Any, batch_size: int, shuffle: bool, workers: int, share: slice) -> Any:
+    try:
+        import grain
+    except ModuleNotFoundError:
+        raise UnsupportedError("JAX has no loader, and grain is not installed.") from None
+
+    samples = grain.MapDataset.source(dataset)
+    batches = (samples.shuffle(seed=0) if shuffle else samples)[share].batch(batch_size)
+    return batches.to_iter_dataset(grain.ReadOptions(workers, prefetch_buffer_size=workers))
+
+
 class JaxKit(Kit):
     name = "jax"
     loader_is_seeded = False  # grain reads on threads, and has `random_map` for augmentation
@@ -94,14 +105,11 @@ class JaxKit(Kit):
     def loader(
         self, dataset: Any, batch_size: int, *, shuffle: bool = False, workers: int = 0
     ) -> Any:
-        try:
-            import grain
-        except ModuleNotFoundError:
-            raise UnsupportedError("JAX has no loader, and grain is not installed.") from None
+        return _grain_loader(dataset, batch_size, shuffle, workers, slice(None))
 
-        batches = grain.MapDataset.source(dataset)
-        batches = (batches.shuffle(seed=0) if shuffle else batches).batch(batch_size)
-        return batches.to_iter_dataset(grain.ReadOptions(workers, prefetch_buffer_size=workers))
+    def distributed_loader(self, dataset: Any, batch_size: int, *, shuffle: bool = False) -> Any:
+        share = slice(jax.process_index(), None, jax.process_count())
+        return _grain_loader(dataset, batch_size, shuffle, 0, share)
 
     def rank_environment(self, rank: int, world_size: int, ports: Sequence[int]) -> dict[str, str]:
         return {"HOOKCORE_JAX_RANK": f"127.0.0.1:{ports[0]} {world_size} {rank}"}

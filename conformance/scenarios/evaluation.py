@@ -16,6 +16,7 @@ from hookcore.conformance._fixtures import (
     at_step,
     crash,
     dot_trainer,
+    layers,
     logged_rows,
     mlp_trainer,
     ones,
@@ -94,8 +95,10 @@ def a_failed_evaluation_restores_modes_and_weights(kit: Kit, folder: Path) -> No
 def predictions_come_in_order_without_dropout(kit: Kit, folder: Path) -> None:
     x, y = samples(10)
     trainer = mlp_trainer(kit, dropout=0.5)
-    predicted = np.concatenate(trainer.predict(ArrayLoader((x, y), 4)))
-    close(((predicted - y) ** 2).mean(), trainer.evaluate(ArrayLoader((x, y), 3))["val/loss"])
+    (first, first_bias), (last, last_bias) = layers(4, 8, 2)
+    wanted = np.tanh(x @ first + first_bias) @ last + last_bias
+    close(np.concatenate(trainer.predict(ArrayLoader((x, y), 4))), wanted, "the predictions")
+    close(trainer.evaluate(ArrayLoader((x, y), 3)), {"val/loss": ((wanted - y) ** 2).mean()})
 
 
 @scenario

@@ -77,7 +77,8 @@ def a_native_loader_with_workers(kit: Kit, folder: Path) -> None:
 def skipped_samples_are_not_read(kit: Kit, folder: Path) -> None:
     for workers in (0, 2):
         seen = On(after_train_iter=lambda trainer: trainer.to_numpy(trainer.batch)[:, 0].tolist())
-        log, options = folder / f"reads-{workers}", {"work_dir": folder / str(workers), "seed": 0}
+        log = folder / f"reads-{workers}"
+        options: dict[str, Any] = {"work_dir": folder / str(workers), "seed": 0}
         first = dot_trainer(kit, seen, lr=0.0, **options)
         first.fit(kit.loader(Samples(1000), 10, shuffle=True, workers=workers), max_iters=90)
         consumed = {int(it) for batch in seen.seen for it in batch}
@@ -166,7 +167,7 @@ def changed_data_gets_one_warning(kit: Kit, folder: Path) -> None:
         (Stream(ones(4)), Stream(rows(2, 2, 2, 2)), "does not start this epoch"),
     ]
     for index, (before, after, cause) in enumerate(cases):
-        options = {"work_dir": folder / str(index)}
+        options: dict[str, Any] = {"work_dir": folder / str(index)}
         with raises(Crash):
             dot_trainer(kit, CheckpointHook(1), crash_after(2), **options).fit(before, max_epochs=1)
         trainer = dot_trainer(kit, **options)

@@ -124,7 +124,7 @@ def an_epochs_end_happens_once(kit: Kit, folder: Path) -> None:
             if trainer.step == 4:
                 raise Crash
 
-        options = {"work_dir": folder / stage}
+        options: dict[str, Any] = {"work_dir": folder / stage}
         with raises(Crash):
             hooks = CheckpointHook(every), On(None, **{stage: crash_at_4}), ends
             dot_trainer(kit, *hooks, **options).fit(ones(4), ones(1), max_epochs=2)
@@ -156,7 +156,10 @@ def early_stop_keeps_its_count_and_stays_stopped(kit: Kit, folder: Path) -> None
 
     resumed, again = _crash_and_resume(build, fit, 4), build()
     fit(again)
-    close([[it.resume_step, it.step, w_of(it)] for it in (resumed, again)], [[4, 5, -0.2], [5, 5, -0.2]])
+    close(
+        [[it.resume_step, it.step, w_of(it)] for it in (resumed, again)],
+        [[4, 5, -0.2], [5, 5, -0.2]],
+    )
 
 
 @scenario
@@ -195,7 +198,9 @@ def the_average_and_the_weights_are_not_exchanged(kit: Kit, folder: Path) -> Non
         hooks = ModelEmaHook(0.5), EvalHook(2), CheckpointHook(2), evaluated
         return dot_trainer(kit, *hooks, *more, lr=1.0, work_dir=folder)
 
-    trainer = _crash_and_resume(build, lambda it: it.fit(rows(-1, -1, -1), ones(1), max_epochs=1), 2)
+    trainer = _crash_and_resume(
+        build, lambda it: it.fit(rows(-1, -1, -1), ones(1), max_epochs=1), 2
+    )
     close([*evaluated.seen, w_of(trainer)], [1.25, 2.125, 3])
 
 

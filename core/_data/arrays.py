@@ -91,8 +91,7 @@ def _as_array(leaf: Any) -> Any:
 def share_of(indices: Sequence[Any], rank: int, world_size: int) -> Sequence[Any]:
     """This rank's part of a combined training batch.
 
-    If there are fewer samples than ranks, every rank takes them all, which leaves the
-    weighted mean gradient exactly that of one process.
+    If there are fewer samples than ranks, every rank takes them all. See `RepeatedLast`.
     """
     each, extra = divmod(len(indices), world_size)
     start = rank * each + min(rank, extra)
@@ -125,6 +124,8 @@ class ArraySource(Source):
         else:
             indices = loader._index_batches(epoch, loader.batch_size * world_size, position)
             if world_size > 1:
+                last = loader._samples % (loader.batch_size * world_size)
+                self.repeats_last_batch = 0 < last < world_size and not loader.drop_last
                 indices = (share_of(combined, rank, world_size) for combined in indices)
         return map(loader._take, indices)
 

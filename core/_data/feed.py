@@ -10,7 +10,7 @@ from typing import Any
 from hookcore._data.sources import is_one_shot, source_for
 from hookcore._errors import ConfigError, warn
 from hookcore._random import RandomState
-from hookcore.engine._protocols import Engine
+from hookcore.engine._protocols import Engine, RepeatedLast
 
 
 class Feed:
@@ -20,6 +20,7 @@ class Feed:
         self.data, self.window = data, window
         self._ranks, self._random = engine.ranks, RandomState(engine.random)
         self._source = source_for(data, "train_data", engine, training=True)
+        self._has_peers = engine.ranks.world_size > 1
         self._warned = False
         self.begin(0)
         self.measure()
@@ -34,7 +35,7 @@ class Feed:
         self._length = min(lengths) if len(lengths) == len(everyone) else None
         self._exact = all(exact for _, exact in everyone)
         self._surplus = self._exact and own != self._length
-        self._agrees = self._ranks.world_size > 1 and not self._exact
+        self._agrees = self._has_peers and not self._exact
         if self._exact and len(set(lengths)) > 1:
             self._warn_of_uneven_ranks()
 
@@ -61,7 +62,7 @@ class Feed:
         else:
             window = list(islice(batches, self.window))
         self.position += len(window)
-        if len(window) < self.window or self._agrees:
+        if len(window) < self.window or self._has_peers:
             return self._maybe_last(window)
         return window
 
@@ -104,10 +105,12 @@ class Feed:
                 self._ended, self._ahead, self._before_ahead = True, [], None
         if self.position == 0:
             raise self._empty()
+        if window and self._source.repeats_last_batch and self.exhausted():
+            return RepeatedLast(window)
         return window
 
     def _empty(self) -> ConfigError:
-        if self._ranks.world_size > 1:
+        if self._has_peers:
             return ConfigError("train_data is empty on at least one rank. Give each a batch.")
         if self._epoch == 0:
             return ConfigError("train_data is empty: it gave no batch. Check its size and filters.")

@@ -180,9 +180,10 @@ class StreamSource(Source):
     def close(self) -> None:
         self._iterator = None
 
-    def _start(self) -> Any:
-        self._iterator = iter(self._data)
-        return self._iterator
+    def _start(self) -> Iterator[Any]:
+        batches: Iterator[Any] = iter(self._data)
+        self._iterator = batches
+        return batches
 
     def _is_duplicated(self) -> bool:
         everyone = set(self._engine.ranks.all_gather(self._first_batch))

@@ -10,7 +10,7 @@ from typing import Any
 
 from hookcore._data.batches import leading_size, map_batch
 from hookcore.engine._outputs import host_scalar, make_row, named_outputs
-from hookcore.engine._protocols import Average, Communicator, Engine, Row, Tensors, Weights
+from hookcore.engine._protocols import Average, Engine, Row, Tensors, Weights
 
 
 class EagerTensors(Tensors):
@@ -99,8 +99,8 @@ class EagerAverage(Average):
 
 
 class EagerWeights(Weights):
-    def __init__(self, model: Any, tensors: EagerTensors, ranks: Communicator) -> None:
-        self.model, self._tensors, self._ranks = model, tensors, ranks
+    def __init__(self, model: Any, tensors: EagerTensors) -> None:
+        self.model, self._tensors = model, tensors
 
     @abstractmethod
     def parameters(self) -> dict[str, Any]:
@@ -117,8 +117,8 @@ class EagerWeights(Weights):
     def without_gradients(self) -> AbstractContextManager[Any]: ...
 
     @abstractmethod
-    def broadcast(self, tensor: Any) -> None:
-        """Overwrite `tensor` with rank 0's."""
+    def agree_on_buffers(self) -> None:
+        """Give every rank rank 0's saved buffers, so that one checkpoint describes them all."""
 
     def get_model(self) -> Any:
         return self.model
@@ -157,10 +157,6 @@ class EagerWeights(Weights):
     def keeping_buffers(self) -> Iterator[None]:
         copies = self.copy_buffers()
         try:
-            if self._ranks.world_size > 1:  # evaluate the model that checkpoints hold
-                saved = self.tensors()
-                for name in sorted(saved.keys() - self.parameter_names()):
-                    self.broadcast(saved[name])
             yield
         finally:
             self.restore_buffers(copies)

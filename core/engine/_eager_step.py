@@ -15,7 +15,7 @@ from hookcore._errors import CheckpointError, ConfigError, abridge
 from hookcore.engine._eager import EagerTensors, EagerWeights
 from hookcore.engine._options import UpdateOptions
 from hookcore.engine._outputs import make_row, named_outputs
-from hookcore.engine._protocols import Communicator, Row, Step
+from hookcore.engine._protocols import Communicator, RepeatedLast, Row, Step
 
 _ONLY_LOSS = ("loss",)
 
@@ -172,6 +172,7 @@ class EagerStep(Step):
         self._weighted_backward(batches, len(batches) - 1)
         if self.ranks.world_size > 1:
             total = self._combine_ranks()
+            self.weights.agree_on_buffers()
         else:
             total = sum(values[0] for _, values in self._rows)
         # The engines average over ranks, which the world size undoes. Where nothing has
@@ -186,7 +187,10 @@ class EagerStep(Step):
 
     def _weighted_backward(self, batches: list[Any], index: int) -> None:
         loss = self._loss(batches, index)
-        weight = self._rows[-1][1][0]
+        layout, (weight, *values) = self._rows[-1]
+        if isinstance(batches, RepeatedLast) and index == len(batches) - 1:
+            weight = self.tensors.stack([weight])[0] / self.ranks.world_size
+            self._rows[-1] = layout, [weight, *values]
         if not self._unit:
             # A window's total weight is known only at its end. Meanwhile a power of two of
             # about that size keeps gradients in fp16's range, and it rounds nothing.

@@ -158,9 +158,12 @@ class IndexedSource(Source):
 
     def _my_share(self, indices: Iterator[Any]) -> Iterator[Any]:
         rank, world_size = self._engine.ranks.rank, self._engine.ranks.world_size
+        self.repeats_last_batch = False
         while group := list(islice(indices, world_size)):
             if self._training and self.batched and len(group) < world_size:
-                yield share_of([index for batch in group for index in batch], rank, world_size)
+                combined = [index for batch in group for index in batch]
+                self.repeats_last_batch = len(combined) < world_size
+                yield share_of(combined, rank, world_size)
             elif rank < len(group):
                 yield group[rank]
             elif self._training:

@@ -24,6 +24,10 @@ Row = tuple[tuple[tuple[str, ...], int], Any]
 """
 
 
+class RepeatedLast(list[Any]):
+    """A window whose last batch is the same on every rank, and must count only once."""
+
+
 class Stateful(Protocol):
     def state_dict(self) -> Any: ...
     def load_state_dict(self, state: Any, /) -> Any: ...
@@ -295,6 +299,9 @@ class Source(ABC):
 
     exact = False
     """Whether `length` can be trusted."""
+
+    repeats_last_batch = False
+    """Whether every rank was given the whole of the last batch, as it was too small to divide."""
 
     @abstractmethod
     def length(self) -> int | None: ...

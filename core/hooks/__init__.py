@@ -2,6 +2,7 @@
 
 from hookcore.hooks._backward import BackwardHook
 from hookcore.hooks._checkpoint import CheckpointHook
+from hookcore.hooks._csv import CsvLogHook
 from hookcore.hooks._dist_sampler import DistSamplerHook
 from hookcore.hooks._early_stop import EarlyStopHook
 from hookcore.hooks._ema import ModelEmaHook
@@ -10,14 +11,21 @@ from hookcore.hooks._history import HistoryHook
 from hookcore.hooks._log import LogHook
 from hookcore.hooks._logger import LoggerHook
 from hookcore.hooks._lr import LrHook
+from hookcore.hooks._mlflow import MlflowHook
 from hookcore.hooks._plateau import ReduceLrOnPlateauHook
+from hookcore.hooks._probe import ProbeDataHook
+from hookcore.hooks._profiler import ProfilerHook
 from hookcore.hooks._progress import ProgressHook
 from hookcore.hooks._rollback import RollbackHook
 from hookcore.hooks._safetensors import SafetensorsHook
+from hookcore.hooks._tensorboard import TensorboardLogHook
+from hookcore.hooks._val_loss import ValLossHook
+from hookcore.hooks._wandb import WandbHook
 
 __all__ = [
     "BackwardHook",
     "CheckpointHook",
+    "CsvLogHook",
     "DistSamplerHook",
     "EarlyStopHook",
     "EvalHook",
@@ -25,27 +33,15 @@ __all__ = [
     "LogHook",
     "LoggerHook",
     "LrHook",
+    "MlflowHook",
     "ModelEmaHook",
+    "ProbeDataHook",
+    "ProfilerHook",
     "ProgressHook",
     "ReduceLrOnPlateauHook",
     "RollbackHook",
     "SafetensorsHook",
+    "TensorboardLogHook",
+    "ValLossHook",
+    "WandbHook",
 ]
-
-_LAZY = {
-    "ProbeDataHook": "._probe",
-    "ValLossHook": "._val_loss",
-    "ProfilerHook": "._profiler",
-    "TensorboardLogHook": "._tensorboard",
-    "CsvLogHook": "._csv",
-    "MlflowHook": "._mlflow",
-    "WandbHook": "._wandb",
-}
-
-
-def __getattr__(name: str) -> object:
-    import importlib
-
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name], __name__), name)

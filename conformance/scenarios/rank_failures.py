@@ -1,0 +1,141 @@
+"""Trouble on one rank never hangs the other."""
+
+from __future__ import annotations
+
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hookcore import ArrayLoader, BaseTrainer, CheckpointError, Hook, NonFiniteError, Preempted
+from hookcore.conformance._expect import close, equal, raises, warns
+from hookcore.conformance._fixtures import (
+    On,
+    Stream,
+    at_step,
+    crash,
+    dot_trainer,
+    mlp_trainer,
+    rows,
+    samples,
+    w_of,
+)
+from hookcore.conformance._kit import Kit
+from hookcore.conformance._ranks import ends_ranks, on_ranks
+from hookcore.conformance._scenario import scenario
+from hookcore.hooks import BackwardHook, CheckpointHook, EarlyStopHook, RollbackHook
+
+
+def _own(rank: int, count: int) -> list[Any]:
+    """Gradients of 0 and 2, whose mean over the ranks is 1."""
+    return rows(*[2.0 * rank] * count)
+
+
+def _stop(kit: Kit, rank: int) -> Any:
+    trainer = dot_trainer(
+        kit, at_step(3, lambda it: it.request_stop("rank 1 says so")) if rank else On()
+    )
+    trainer.fit(_own(rank, 9), max_epochs=1)
+    # Rank 0's own loss improves from 1.0 to 0.8; rank 1's worsens to 1.4.
+    val_data = [np.array([[1.0, -0.2 + 0.6 * rank]], "f4")]
+    moves = On(after_train_epoch=lambda it: it.set_weights({"w": np.array([1.0, it.epoch])}))
+    stop = EarlyStopHook("val/loss", "min", patience=1)
+    history = dot_trainer(kit, stop, moves, w=[0, 0]).fit(val_data, val_data, max_epochs=9)
+    close(history["val/loss"], [1.0, 1.1], "the evaluations")
+    return trainer.step, trainer.stop_reason
+
+
+@scenario
+def a_stop(kit: Kit, folder: Path) -> None:
+    equal(on_ranks(kit, _stop), [(3, "rank 1 says so")] * 2)
+
+
+def _nan(kit: Kit, rank: int, folder: Path) -> Any:
+    data = _own(rank, 4)
+    data[1] = data[1] * (np.nan if rank else 1)
+    with raises(NonFiniteError, "at step 2"):
+        dot_trainer(kit).fit(data, max_epochs=1)
+    by_hand = On(before_update=lambda it: rank and it.step == 1 and it.skip_update())
+    results = []
+    for index, hook in enumerate([BackwardHook(skip_nonfinite=True), by_hand, RollbackHook()]):
+        trainer = dot_trainer(kit, hook, work_dir=folder / str(index))
+        trainer.fit(data, max_epochs=1)
+        results.append([trainer.updates, w_of(trainer)])
+    return results
+
+
+@scenario
+def a_nan(kit: Kit, folder: Path) -> None:
+    close(on_ranks(kit, _nan, folder), [[[3, -0.3]] * 3] * 2, "the updates and w")
+
+
+def _shorter(kit: Kit, rank: int) -> Any:
+    results = []
+    for kind, accumulate in ((list, 1), (Stream, 1), (Stream, 2)):
+        trainer = dot_trainer(kit, BackwardHook(accumulate))
+        with warns("different numbers of training batches"):
+            trainer.fit(kind(_own(rank, 3 if rank else 5)), max_epochs=2)
+        results.append([trainer.step, w_of(trainer)])
+    return results
+
+
+@scenario
+def shorter_data(kit: Kit, folder: Path) -> None:
+    close(on_ranks(kit, _shorter), [[[6, -0.6], [6, -0.6], [4, -0.4]]] * 2, "the steps and w")
+
+
+def _fail_to_write(kit: Kit, rank: int, folder: Path) -> Any:
+    def block(trainer: BaseTrainer) -> None:
+        # A folder where rank 1's file of the second save belongs.
+        (folder / "checkpoints" / ".partial-00000004-2" / "rank-00001.json").mkdir(parents=True)
+
+    trainer = dot_trainer(
+        kit, CheckpointHook(2), at_step(4, block) if rank else On(), work_dir=folder
+    )
+    with raises(CheckpointError, "step 4"):
+        trainer.fit(_own(rank, 8), max_epochs=1)
+    return trainer.checkpoint_steps()
+
+
+@scenario
+def a_failed_write(kit: Kit, folder: Path) -> None:
+    equal(on_ranks(kit, _fail_to_write, folder), [[2], [2]], "the committed checkpoints")
+
+
+def _run(kit: Kit, rank: int, folder: Path, trouble: str | None = None) -> Any:
+    def send(name: str) -> Any:
+        return lambda trainer: os.kill(os.getpid(), getattr(signal, name))
+
+    troubles: dict[str | None, tuple[int, Any, str]] = {
+        "SIGTERM": (1, send("SIGTERM"), "before_train_iter"),
+        "SIGTERM in evaluation": (3, send("SIGTERM"), "before_val_iter"),
+        "SIGKILL": (5, send("SIGKILL"), "after_train_iter"),
+        "exception": (7, crash, "after_train_iter"),
+    }
+    hook: Hook = at_step(*troubles[trouble]) if rank and trouble else On()
+    hooks = BackwardHook(accumulate=2), CheckpointHook(4, background=False), hook
+    trainer = mlp_trainer(kit, *hooks, dropout=0.3, work_dir=folder)
+    data = ArrayLoader(samples(24), 2, shuffle=True)
+    history = trainer.fit(data, ArrayLoader(samples(4), 2), max_epochs=3)
+    return trainer.resume_step, history, trainer.get_weights()
+
+
+def _preempted_in_evaluation(kit: Kit, rank: int, folder: Path) -> None:
+    with raises(Preempted):
+        _run(kit, rank, folder, "SIGTERM in evaluation")
+
+
+@scenario
+def signals_a_kill_and_an_exception(kit: Kit, folder: Path) -> None:
+    """One run that meets each in turn, on rank 1 alone, and still ends as the unbroken run."""
+    unbroken = on_ranks(kit, _run, folder / "unbroken")[0]
+    saved = folder / "broken" / "checkpoints"
+    ends_ranks(kit, 143, _run, saved.parent, "SIGTERM")
+    equal(max(saved.glob("step-*")).name, "step-00000002", "the newest checkpoint")
+    on_ranks(kit, _preempted_in_evaluation, saved.parent)
+    equal(max(saved.glob("step-*")).name, "step-00000003", "the newest checkpoint")
+    for trouble in ("SIGKILL", "exception"):
+        ends_ranks(kit, None, _run, saved.parent, trouble)
+    equal(on_ranks(kit, _run, saved.parent), [(4, *unbroken[1:])] * 2, "the resumed run")
