@@ -1,0 +1,199 @@
+import os
+import subprocess
+import sys
+from collections import UserDict
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from hookcore import ArrayLoader, ConfigError, schedules
+from hookcore.backends.jax import Trainer
+from hookcore.conformance import load_kit
+from hookcore.conformance._expect import close, equal
+from hookcore.conformance._fixtures import (
+    Crash,
+    On,
+    at_step,
+    crash,
+    layers,
+    mean_output,
+    ones,
+    rows,
+    samples,
+    squared_error,
+)
+from hookcore.hooks import BackwardHook, LrHook, ModelEmaHook, ReduceLrOnPlateauHook
+
+kit = load_kit("jax")
+
+
+def tree_loss(params, x):
+    return (x * params["w"]).mean()
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize(
+    "optimizer", [optax.adam(0.01), optax.inject_hyperparams(optax.adam)(0.01)]
+)
+def test_an_iteration_is_one_donating_call_with_no_walk_or_compilation(
+    optimizer, accumulate, monkeypatch
+):
+    events, held = [], []
+
+    def listen(name, *arguments, **details):
+        events.append(name)
+
+    def watch(trainer):
+        step = trainer._main_step()
+        update = step._update
+        step._update = lambda *it: (events.append("call"), update(*it))[1]
+        for name in ("split", "merge", "update", "state"):
+            monkeypatch.setattr(nnx, name, lambda *_, name=name: events.append(name))
+        held.extend(trainer._engine.weights.leaves)
+        jax.monitoring.register_event_duration_secs_listener(listen)
+
+    def stop_watching(trainer):
+        jax.monitoring.unregister_event_duration_listener(listen)
+        monkeypatch.undo()
+
+    model = kit.mlp(layers(4, 8, 2), dropout=0.5, batchnorm=True)
+    hooks = [BackwardHook(accumulate, clip_norm=1), LrHook(factor=schedules.cosine(), warmup=4)]
+    hooks += [at_step(1, watch), at_step(7, stop_watching)]
+    Trainer(model, optimizer, squared_error, hooks=hooks).fit([samples(4)] * 24, max_iters=7)
+    assert events == ["call"] * 6
+    assert held[0].is_deleted()
+
+
+def test_a_pytree_with_other_leaves_and_a_fresh_key_for_each_batch():
+    def loss_fn(params, x, key):
+        loss = params["activation"](x * params["w"]).mean() * params["count"]
+        return {"loss": loss, "noise": jax.random.uniform(key)}
+
+    def run():
+        params = {"w": np.zeros(1), "count": np.array(2), "activation": jnp.sin}
+        noise = On(after_train_iter=lambda trainer: float(trainer.outputs["noise"]))
+        trainer = Trainer(params, optax.sgd(0.1), loss_fn, hooks=[noise], seed=0)
+        trainer.fit(ones(3), max_iters=1)
+        close(trainer.model["w"], [-0.2])
+        trainer.fit(ones(3), max_epochs=1)
+        assert params["w"] == 0 and trainer.model["count"] == 2 and trainer.lr is None
+        return noise.seen
+
+    first = run()
+    assert first == run() and len(set(first)) == 3
+
+
+def test_the_users_module_holds_the_weights_when_fit_raises():
+    model = kit.dot([0.0])
+    with pytest.raises(Crash):
+        Trainer(model, optax.sgd(0.1), mean_output, hooks=[at_step(3, crash)]).fit(
+            ones(5), max_epochs=1
+        )
+    close(model.w[...], [-0.3])
+
+
+def test_changes_to_the_model_take_effect_and_kept_arrays_stay_valid():
+    def edit(trainer):
+        trainer.model.w[...] = trainer.model.w[...] + 10
+
+    kept = On(after_train_iter=lambda trainer: trainer.model.w.get_value())
+    model = kit.dot([0.0])
+    hooks = [at_step(1, edit, "before_update"), kept, ModelEmaHook(0.5)]
+    trainer = Trainer(model, optax.sgd(1.0), mean_output, hooks=hooks)
+    model.w[...] = jnp.array([100.0])
+    trainer.fit(ones(3), max_epochs=1)
+    close(kept.seen, [[99], [108], [107]])
+
+
+def test_a_pytree_can_be_edited_or_replaced():
+    hooks = [
+        at_step(1, lambda trainer: trainer.model.update(w=jnp.array([5.0]))),
+        at_step(2, lambda trainer: setattr(trainer, "model", {"w": trainer.model["w"] * 2})),
+    ]
+    trainer = Trainer({"w": jnp.zeros(1)}, optax.sgd(1.0), tree_loss, hooks=hooks)
+    trainer.fit(ones(3), max_epochs=1)
+    close(trainer.model["w"], [7])
+    with pytest.raises(ConfigError, match="variables have changed"):
+        trainer.model = {"v": jnp.zeros(1)}
+
+
+def test_a_factor_scales_the_updates_of_any_transformation():
+    plateau = ReduceLrOnPlateauHook("train/loss", "max", factor=0.5, patience=1)
+    for optimizer, lr in (
+        (optax.sgd(lambda count: 1.0), None),
+        (optax.inject_hyperparams(optax.sgd)(lambda count: 1.0), 0.5),
+        (optax.chain(optax.clip(9), optax.inject_hyperparams(optax.sgd)(1.0)), 0.5),
+    ):
+        trainer = Trainer(
+            {"w": jnp.zeros(1)}, optimizer, tree_loss, hooks=[LrHook(warmup=2), plateau]
+        )
+        trainer.fit(ones(1), max_epochs=2)
+        assert (trainer.model["w"][0], trainer.lr) == (-1.5, lr)
+
+
+def test_a_line_search():
+    def loss_fn(params, x):
+        return ((x * params["w"] - 3) ** 2).mean()
+
+    trainer = Trainer({"w": jnp.zeros(1)}, optax.lbfgs(), loss_fn)
+    trainer.fit(ones(3), max_epochs=1)
+    close(trainer.model["w"], [3], tolerance=1e-4)
+
+
+def test_batches_with_texts_other_mappings_and_ragged_windows():
+    batches = [
+        UserDict(x=x, ids=["a"] * len(x), table=np.ones(9)) for x in rows(1) + rows(5, size=3)
+    ]
+    hooks = [BackwardHook(accumulate=2)]
+    trainer = Trainer(
+        {"w": jnp.zeros(1)}, optax.sgd(1.0), lambda p, it: tree_loss(p, it["x"]), hooks=hooks
+    )
+    trainer.fit(batches, batches, max_epochs=1)
+    close(trainer.model["w"], [-4])
+
+
+def test_a_mask_sees_the_parameters_as_nnx_shows_them_and_sown_values_are_dropped():
+    class Sowing(nnx.Linear):
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "seen", x)
+            return super().__call__(x)
+
+    model = Sowing(4, 2, rngs=nnx.Rngs(0))
+    before = np.array(model.kernel[...])
+    frozen = jax.tree.map(lambda it: it.ndim == 2, nnx.as_pure(nnx.state(model, nnx.Param)))
+    optimizer = optax.chain(optax.sgd(0.1), optax.masked(optax.set_to_zero(), frozen))
+    Trainer(model, optimizer, squared_error).fit(ArrayLoader(samples(8), 4), max_epochs=1)
+    equal(np.array(model.kernel[...]), before)
+    assert model.bias[...].all()
+
+
+def test_objects_that_do_not_belong_are_refused():
+    model = kit.dot([0.0])
+    with pytest.raises(ConfigError, match=r"optimizer\.tx"):
+        Trainer(model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param), mean_output)
+    with pytest.raises(ConfigError, match=r"hookcore\.backends\.torch"):
+        Trainer(load_kit("torch").dot([0.0]), optax.sgd(0.1), mean_output)
+    with pytest.raises(ConfigError, match="hyperparam_dtype"):
+        Trainer(
+            {"w": jnp.zeros(1, jnp.bfloat16)}, optax.inject_hyperparams(optax.adam)(0.1), tree_loss
+        )
+    with pytest.raises(ConfigError, match="inject_hyperparams"):
+        Trainer(model, optax.sgd(0.1), mean_output, hooks=[LrHook(scheduler=lambda count: 0.1)])
+    scheduled = optax.inject_hyperparams(optax.sgd)(optax.linear_schedule(1, 0, 5))
+    with pytest.raises(ConfigError, match="two owners"):
+        Trainer(model, scheduled, mean_output, hooks=[LrHook(factor=schedules.cosine(5))])
+
+
+def test_several_devices_in_one_process(tmp_path):
+    script = Path(__file__).with_name("jax_devices.py")
+    environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "4"}
+    result = subprocess.run(
+        [sys.executable, script, tmp_path], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.split() == ["data-parallel", "sharded", "resumed"]
