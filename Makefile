@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: env test lint demo conformance bench
+.PHONY: env test lint demo conformance table api bench
 
 env: $(VENV)/.dev
 
@@ -14,7 +14,7 @@ $(VENV)/.dev: pyproject.toml constraints.txt
 	touch $@
 
 test: env
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 lint: env
 	$(BIN)/ruff check .
@@ -31,3 +31,21 @@ demo: env
 
 conformance: env
 	$(BIN)/python -m hookcore.conformance
+
+table: env
+	$(BIN)/python -m hookcore.conformance > $(VENV)/table.md
+	sed '/^| scenario/,$$d' docs/backends.md | cat - $(VENV)/table.md > $(VENV)/backends.md
+	mv $(VENV)/backends.md docs/backends.md
+
+api: env
+	$(BIN)/python docs/make_api.py
+
+# The peers get an environment of their own, so that tests cannot come to depend on them.
+.venv-bench/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install --quiet --upgrade pip
+	.venv-bench/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[bench]"
+	touch $@
+
+bench: .venv-bench/.ready
+	.venv-bench/bin/python benchmarks/run.py $(ONLY)

@@ -1,0 +1,23 @@
+"""Runs each benchmark in a process of its own. `python run.py small` runs only those so named."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+BACKENDS = ("torch", "paddle", "jax")
+JOBS = [
+    *(f"{job} {backend}" for job in ("small", "transformer", "saving") for backend in BACKENDS),
+    "hooks",
+    "ema",
+    "long_runs",
+    "two_processes",
+]
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "KERAS_BACKEND": "jax"}
+
+if __name__ == "__main__":
+    for job in JOBS:
+        if " ".join(sys.argv[1:]) in job:
+            name, *arguments = job.split()
+            command = [sys.executable, Path(__file__).with_name(f"{name}.py"), *arguments]
+            subprocess.run(command, env={**os.environ, **ONE_THREAD}, check=True)
