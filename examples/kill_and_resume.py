@@ -31,7 +31,7 @@ class WaitToBeKilled(Hook):
 
 
 def train(backend, work_dir=None, ready=None):
-    logging.getLogger("hookcore").setLevel(logging.WARNING)
+    logging.disable(logging.INFO)
     hooks = [CheckpointHook(every=50)] if work_dir else []
     trainer = make_trainer(backend, work_dir, hooks + ([WaitToBeKilled(ready)] if ready else []))
     trainer.fit(*load_data(), max_epochs=4)  # resumes by itself if work_dir has a checkpoint

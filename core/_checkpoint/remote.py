@@ -162,10 +162,14 @@ class Remote:
         target = next(it for it in names if it not in taken)
         content = self._fs.cat_file(self._path(name, MANIFEST))
         self._fs.rm_file(self._path(name, MANIFEST))
-        with suppress(FileNotFoundError):  # the manifest may have been all that was left
-            self._fs.mv(self._path(name), self._path(target), recursive=True)
+        # One by one: s3fs fails to move a folder, which it takes for one more object.
+        for file in self._fs.find(self._path(name)):
+            moved = self._path(target, posixpath.relpath(file, self._path(name)))
+            self._make_folder(posixpath.dirname(moved))
+            self._fs.mv(file, moved)
         self._make_folder(self._path(target))
         self._fs.pipe_file(self._path(target, MANIFEST), content)
+        self.remove(name)
         return target
 
     def _make_folder(self, path: str) -> None:

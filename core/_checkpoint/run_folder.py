@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from hookcore._checkpoint.lock import locked
 from hookcore._checkpoint.mirror import Mirror
@@ -28,10 +28,11 @@ Resume = str | os.PathLike[str] | bool
 def on_main(ranks: Communicator, action: Callable[[], T]) -> T:
     """Do `action` on rank 0, and give every rank its result or its error."""
     if ranks.rank != 0:
-        result, error = ranks.broadcast((None, None))
-        if error is not None:
-            raise error
-        return result
+        nothing: Any = None
+        result, failure = ranks.broadcast((nothing, nothing))
+        if failure is not None:
+            raise failure
+        return cast(T, result)
     try:
         outcome = action()
     except Exception as error:

@@ -21,7 +21,7 @@ from hookcore._checkpoint.policy import CheckpointPolicy
 from hookcore._checkpoint.remote import Remote
 from hookcore._checkpoint.store import Store
 from hookcore.conformance._fixtures import On, at_step, dot_trainer, ones, scores, w_of
-from hookcore.hooks import CheckpointHook, EvalHook
+from hookcore.hooks import CheckpointHook, EvalHook, LrHook
 
 
 class S3:
@@ -123,8 +123,19 @@ def test_retention_and_best_hold_across_machines(any_kit, s3, tmp_path):
     assert run("a", 5).resume_step == 5  # the mirror is ahead of this machine
     assert run("c", 3, resume="best").resume_step == 2
     assert s3.names() == [name(2), name(3), f"superseded-{name(5)}"]
+    s3.fs.get(f"{s3.url}/superseded-{name(5)}", str(tmp_path / "aside"), recursive=True)
+    assert verify(tmp_path / "aside")["step"] == 5
     with pytest.raises(CheckpointError, match=r"mirror s3://.* already holds a run, at step 3"):
         run("d", 3, resume=False)
+
+
+def test_a_step_that_is_saved_again_is_replaced_in_the_mirror(any_kit, s3, tmp_path):
+    fit(any_kit, tmp_path / "a", 2, s3.hook())
+    other = dot_trainer(any_kit, s3.hook(), LrHook(base_lr=0.5), work_dir=tmp_path / "a")
+    other.fit(ones(20), max_iters=2, resume=tmp_path / "a" / "checkpoints" / name(1))
+    assert s3.names() == [name(1), name(2)]
+    assert w_of(fit(any_kit, tmp_path / "b", 2, s3.hook())) == pytest.approx(w_of(other))
+    assert w_of(other) != pytest.approx(-0.2)
 
 
 def test_a_stuck_upload_stalls_neither_training_nor_pruning(any_kit, s3, tmp_path):
