@@ -13,7 +13,7 @@ from timing import quiet, show
 from hookcore import Hook
 from hookcore.hooks import CheckpointHook
 
-WIDTH, LAYERS, ROUNDS = 2041, 8, 11
+WIDTH, LAYERS, ROUNDS = 2041, 8, 7
 
 
 def on_torch():

@@ -107,7 +107,7 @@ def on_torch():
         "hookcore": lambda it: with_hookcore(Trainer, *make(), loss_fn)(it),
     }
     peers = {"Ignite": with_ignite, "MMEngine": with_mmengine, "Lightning": with_lightning}
-    return (torch.tensor(X), torch.tensor(Y)), 1000, ours, peers
+    return (torch.tensor(X), torch.tensor(Y)), 300, ours, peers
 
 
 def on_paddle():
@@ -148,7 +148,7 @@ def on_paddle():
         "plain loop": plain,
         "hookcore": lambda it: with_hookcore(Trainer, *make(), loss_fn)(it),
     }
-    return (paddle.to_tensor(X), paddle.to_tensor(Y)), 1000, ours, {"Model.fit": with_model_fit}
+    return (paddle.to_tensor(X), paddle.to_tensor(Y)), 300, ours, {"Model.fit": with_model_fit}
 
 
 def flat_step(model, optimizer, update):
@@ -223,7 +223,7 @@ def on_jax():
     ours = {"plain loop": plain, "hookcore": with_hookcore(Trainer, make(), adam, loss_fn)}
     return (
         (jax.numpy.array(X), jax.numpy.array(Y)),
-        2000,
+        1000,
         ours,
         {"Keras": with_keras, "nnx.jit": with_nnx_jit},
     )
@@ -236,5 +236,5 @@ if __name__ == "__main__":
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     contenders = {name: timed(loop, batch, iterations) for name, loop in ours.items()}
-    contenders |= {name: timed(loop, batch, 500) for name, loop in peers.items()}
-    show(f"The small job on {sys.argv[1]}", interleave(contenders, 21))
+    contenders |= {name: timed(loop, batch, 100) for name, loop in peers.items()}
+    show(f"The small job on {sys.argv[1]}", interleave(contenders, 61))

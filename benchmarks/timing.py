@@ -56,7 +56,7 @@ def interleave(contenders, rounds):
     results, names = {name: [] for name in contenders}, list(contenders)
     for index in range(rounds + 1):
         for name in names[index % len(names) :] + names[: index % len(names)]:
-            gc.collect()
+            gc.collect(1)
             results[name].append(contenders[name]())
     return {name: values[1:] for name, values in results.items()}
 

@@ -99,17 +99,17 @@ class _Check:
         second = self._run(self._folder / "second", also_passes=True)
         self._ignored |= first.exempt
         self._ignore_what_never_repeats(first.moments, second.moments)
-        for copy in boundaries.copies:
+        for copy, behind in zip(boundaries.copies, first.saved_after, strict=True):
             resumed = self._run(copy)
-            start = f"{self._name} does not resume from the checkpoint at {copy.name}"
-            wanted = first.moments[_moments_before(copy.name, first.moments) :]
-            for found, moment in zip(resumed.moments, wanted, strict=False):
-                faults = self._faults(found, moment, resumed.moments)
-                if faults:
-                    before = first.moments[_moments_before(copy.name, first.moments) - 1]
+            at_save = first.moments[behind - 1] if behind else None
+            if at_save and at_save.effects["the decision to stop"]:
+                continue  # whether a run that it stopped stays stopped is the hook's own choice
+            for found, wanted in zip(resumed.moments, first.moments[behind:], strict=False):
+                if faults := self._faults(found, wanted, resumed.moments):
+                    advice = self._advice(resumed.at_resume, at_save.attributes) if at_save else ""
                     raise AssertionError(
-                        f"{start}. The runs first part at step {moment.step}, in {moment.stage}: "
-                        f"{faults[0]}.{self._advice(resumed.at_resume, before.attributes)}"
+                        f"{self._name} does not resume from the checkpoint at {copy.name}. The runs "
+                        f"first part at step {wanted.step}, in {wanted.stage}: {faults[0]}.{advice}"
                     )
 
     def _ignore_what_never_repeats(self, first: list[Moment], second: list[Moment]) -> None:
@@ -164,14 +164,3 @@ def _differing(one: dict[str, Any], other: dict[str, Any]) -> Iterator[str]:
     for name in sorted(one.keys() | other.keys()):
         if first_difference(one.get(name, ...), other.get(name, ...)):
             yield name
-
-
-def _moments_before(boundary: str, moments: list[Moment]) -> int:
-    """How many of the unbroken run's moments a checkpoint has behind it."""
-    _, step, *_, unit = boundary.split()
-    stage = {"iteration": "after_train_iter", "epoch": "after_train_epoch"}.get(unit)
-    places = [(moment.stage, str(moment.step)) for moment in moments]
-    count = places.index((stage, step)) + 1 if stage else 0
-    while "_val_" in moments[count].stage:  # the boundary evaluates before it saves
-        count += 1
-    return count

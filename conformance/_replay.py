@@ -24,7 +24,7 @@ class KeepEveryBoundary(Hook):
     """
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self._after = folder, "start"
         self.copies: list[Path] = []
 
     def after_train_iter(self, trainer: BaseTrainer) -> None:
@@ -36,12 +36,11 @@ class KeepEveryBoundary(Hook):
         trainer.request_checkpoint()
 
     def after_checkpoint(self, trainer: BaseTrainer, path: Path) -> None:
-        copy = self._folder / f"step {trainer.step} after the {getattr(self, '_after', 'start')}"
-        if copy not in self.copies:
-            self.copies.append(copy)
-            if trainer.is_main:
-                shutil.copytree(path.parent.parent, copy)
-            trainer.barrier()
+        copy = self._folder / str(len(self.copies)) / f"step {trainer.step} after the {self._after}"
+        self.copies.append(copy)
+        if trainer.is_main:
+            shutil.copytree(path.parent.parent, copy)
+        trainer.barrier()
 
 
 class Diary(Hook):

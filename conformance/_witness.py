@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import random
+import sys
+import sysconfig
 from collections import deque
 from collections.abc import Mapping
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +28,7 @@ _COMPARED = [
 ]
 # What a hook does here depends by nature on whether and when the run was saved.
 _EXEMPT = ["after_resume", "after_checkpoint"]
-_NOT_THE_USERS = {"hookcore", "torch", "paddle", "jax", "flax", "optax", "logging", "threading"}
+_LIBRARIES = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 _DEEPEST = 8
 
 
@@ -34,7 +37,7 @@ def frozen(value: Any, trainer: BaseTrainer, depth: int = 0) -> Any:
     if value is None or isinstance(value, bool | int | float | str | bytes | np.generic):
         return value
     inner = partial(frozen, trainer=trainer, depth=depth + 1)
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
+    if hasattr(type(value), "shape") and hasattr(type(value), "dtype"):
         return np.array(trainer.to_numpy(value))
     if isinstance(value, random.Random | np.random.RandomState | np.random.Generator):
         return repr(value.__reduce__()[2] or getattr(value, "bit_generator").state)  # noqa: B009
@@ -45,10 +48,16 @@ def frozen(value: Any, trainer: BaseTrainer, depth: int = 0) -> Any:
             return [inner(item) for item in value]
         if isinstance(value, set | frozenset):
             return sorted(map(repr, value))
-        package = type(value).__module__.partition(".")[0]
-        if hasattr(value, "__dict__") and not callable(value) and package not in _NOT_THE_USERS:
+        if _is_the_users(type(value)) and hasattr(value, "__dict__"):
             return inner(vars(value))
     return type(value).__name__
+
+
+def _is_the_users(kind: type) -> bool:
+    """A library's objects are not looked into: their insides differ for their own reasons."""
+    if kind.__module__.partition(".")[0] in ("hookcore", *sys.stdlib_module_names):
+        return kind is SimpleNamespace
+    return not str(getattr(sys.modules.get(kind.__module__), "__file__", "")).startswith(_LIBRARIES)
 
 
 class Moment(NamedTuple):
@@ -74,6 +83,8 @@ class Witness(Hook):
         self.moments: list[Moment] = []
         self.at_resume: dict[str, Any] = {}
         self.exempt: set[str] = set()
+        self.saved_after: list[int] = []
+        """For each checkpoint, how many moments it has behind it."""
         self.opener = Hook(priority=-1e9, name="WitnessOpener")
         """Runs before every other hook, so that only what stages use is noted."""
         for stage in (*_COMPARED, *_EXEMPT, "before_update"):
@@ -99,6 +110,7 @@ class Witness(Hook):
             self.at_resume = attributes
         if stage == "after_checkpoint":
             self.exempt |= self._used
+            self.saved_after.append(len(self.moments))
         if stage in _EXEMPT or trainer.task != "fit":
             return
         metrics = trainer.metrics

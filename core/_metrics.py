@@ -7,7 +7,8 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import reduce
-from operator import add, mul
+from itertools import chain
+from operator import add, itemgetter, mul
 from typing import TYPE_CHECKING, Any
 
 from hookcore._errors import ConfigError, NonFiniteError, suggest, whole_number
@@ -179,15 +180,15 @@ class Metrics:
         self._unread.clear()  # in place: the loop holds this list
         first_step = self._read_steps + 1
         self._read_steps += len(iterations)
-        rows = [row for iteration in iterations for row in iteration]
-        numbers = self._tensors.read([values for _, values in rows])
-        layouts = [layout for layout, _ in rows]
-        self._samples += sum([samples for _, samples in layouts])
+        layouts, on_device = list(zip(*chain.from_iterable(iterations), strict=True)) or ((), ())
+        numbers = self._tensors.read(on_device)
+        self._samples += sum(map(itemgetter(1), layouts))
         columns = _transposed(layouts, numbers) if _one_row_each(iterations) else None
         divergence = None
         if columns is None:
             columns, divergence = self._merged(iterations, iter(numbers).__next__, first_step)
-        self._excused = {step for step in self._excused if step > self._read_steps}
+        if self._excused:
+            self._excused = {step for step in self._excused if step > self._read_steps}
         for name, (values, weights) in columns.items():
             self._extend(f"train/{name}", values, weights, averaged=True)
         if divergence is not None:
@@ -288,10 +289,10 @@ def _is_loss(name: str) -> bool:
     return name == "loss" or name.endswith("/loss")
 
 
-def _transposed(layouts: list[Any], numbers: list[list[float]]) -> Columns | None:
+def _transposed(layouts: Sequence[Any], numbers: list[list[float]]) -> Columns | None:
     """The quick way for the usual case: one row an iteration, all alike and all finite."""
     names = layouts[0][0]
-    if len({layout[0] for layout in layouts}) > 1 or set(map(len, numbers)) != {len(names) + 1}:
+    if len(set(map(itemgetter(0), layouts))) > 1 or set(map(len, numbers)) != {len(names) + 1}:
         return None
     weights, *columns = map(list, zip(*numbers, strict=True))
     if min(weights) <= 0 or not math.isfinite(sum(weights) + sum(map(sum, columns))):

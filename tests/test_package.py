@@ -77,9 +77,10 @@ def test_the_wheel_is_whole_and_trains_outside_the_checkout(tmp_path):
 
     shutil.copy(ROOT / "examples" / "digits.py", tmp_path / "site")
     result = python(
-        f"import sys; sys.modules.update(dict.fromkeys({FRAMEWORKS - {'paddle'}}))\n"
-        "import digits, hookcore.backends.paddle as backend\n"
-        "print(digits.main(['paddle'])['paddle'] >= 0.95, backend.__file__)",
+        "import sys, digits, hookcore.backends.paddle as backend\n"
+        "print(digits.main(['paddle'])['paddle'] >= 0.95, backend.__file__)\n"
+        f"print(sys.modules.keys() & {FRAMEWORKS})",
         cwd=tmp_path / "site",
     )
     assert f"True {tmp_path / 'site'}" in result.stdout, result.stderr
+    assert result.stdout.endswith("{'paddle'}\n")

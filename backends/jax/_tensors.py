@@ -72,7 +72,11 @@ class JaxTensors(Tensors):
     def read(self, rows: Sequence[Any]) -> list[list[float]]:
         if jax.default_backend() != "cpu":
             rows = jax.device_get(list(rows))  # starts all transfers before it waits for one
-        return [list(map(float, row)) if type(row) is list else row.tolist() for row in rows]
+        # Through NumPy, which is several times quicker than the arrays' own `tolist`.
+        return [
+            [float(np.asarray(it)) for it in row] if type(row) is list else np.asarray(row).tolist()
+            for row in rows
+        ]
 
     def synchronize(self) -> None:
         jax.block_until_ready(self.waits_for())

@@ -39,6 +39,7 @@ class PaddleStep(EagerStep):
     ) -> None:
         super().__init__(optimizer, weights, tensors, ranks, scales_loss=scales_loss)
         self.refuse_closure(loss_fn)
+        self._parameters = _private.optimizer_parameters(optimizer)
         self._wrapper = weights.wrapper
         self.forward = partial(loss_fn, weights.model) if loss_fn else self.no_loss
         if ranks.world_size > 1 and weights.wrapper is None and loss_fn is not None:
@@ -52,7 +53,7 @@ class PaddleStep(EagerStep):
         )
 
     def parameters(self) -> list[Any]:
-        return _private.optimizer_parameters(self.optimizer)
+        return self._parameters
 
     def backpropagate(self, loss: Any) -> None:
         if loss.stop_gradient:
@@ -64,7 +65,11 @@ class PaddleStep(EagerStep):
 
     def zero_gradients(self) -> None:
         # Zeroed gradients would let AdamW go on moving parameters that the loss did not use.
-        self.optimizer.clear_grad(set_to_zero=False)
+        if type(self.optimizer).clear_grad is not paddle.optimizer.Optimizer.clear_grad:
+            self.optimizer.clear_grad(set_to_zero=False)
+            return
+        for parameter in self._parameters:  # the same, without sorting out the groups each time
+            parameter.clear_gradient(False)
 
     def _gradients(self) -> list[Any]:
         gradients = [gradient for it in self.parameters() if (gradient := it.grad) is not None]

@@ -116,17 +116,6 @@ class PaddleTensors(EagerTensors):
             ]
         )
 
-    def read(self, rows: Sequence[Any]) -> list[list[float]]:
-        kind = paddle.Tensor
-        if self._is_cpu:
-            return [
-                row.tolist()
-                if type(row) is kind
-                else [float(it.item() if isinstance(it, kind) else it) for it in row]
-                for row in rows
-            ]
-        return self.read_in_bulk(rows)
-
     def join(self, scalars: list[Any]) -> Any:
         return paddle.stack([it.to(self.device).astype("float64") for it in scalars])
 

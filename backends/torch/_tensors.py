@@ -137,13 +137,6 @@ class TorchTensors(EagerTensors):
 
         return torch.stack([on_device(scalar) for scalar in scalars])
 
-    def read(self, rows: Sequence[Any]) -> list[list[float]]:
-        if self._is_cpu:
-            return [
-                row.tolist() if type(row) is torch.Tensor else list(map(float, row)) for row in rows
-            ]
-        return self.read_in_bulk(rows)
-
     def join(self, scalars: list[Any]) -> Any:
         exact = torch.float32 if self.device.type == "mps" else torch.float64
         return torch.stack([whole(it).to(self.device) for it in scalars]).to(exact)

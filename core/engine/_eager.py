@@ -18,6 +18,7 @@ class EagerTensors(Tensors):
 
     framework: Any
     """The framework's module, for the few functions that both spell alike."""
+    _is_cpu: bool
 
     @abstractmethod
     def stack(self, scalars: Sequence[Any]) -> Any:
@@ -34,6 +35,17 @@ class EagerTensors(Tensors):
     def join(self, scalars: list[Any]) -> Any:
         """A vector of these tensors on the device, without rounding them."""
 
+    def read(self, rows: Sequence[Any]) -> list[list[float]]:
+        if not self._is_cpu:
+            return self.read_in_bulk(rows)
+        kind = self.framework.Tensor
+        return [
+            row.tolist()
+            if isinstance(row, kind)
+            else [float(it.item() if isinstance(it, kind) else it) for it in row]
+            for row in rows
+        ]
+
     def read_in_bulk(self, rows: Sequence[Any]) -> list[list[float]]:
         """`read` with one transfer, however many numbers there are."""
         listed = [list(row) for row in rows]
@@ -43,6 +55,14 @@ class EagerTensors(Tensors):
 
     def clone(self, tensor: Any) -> Any:
         return tensor.detach().clone()
+
+    def has_own_memory(self, scalar: Any, parameters: Iterable[Any]) -> bool:
+        """Whether `scalar` is certainly on the host, and no part of any of `parameters`."""
+        address = scalar.data_ptr()
+        return self._is_cpu and not any(
+            0 <= address - it.data_ptr() < math.prod(it.shape) * it.element_size()
+            for it in parameters
+        )
 
     def detach(self, value: Any) -> Any:
         return map_batch(lambda leaf: leaf.detach() if self.is_tensor(leaf) else leaf, value)

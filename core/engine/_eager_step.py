@@ -46,6 +46,8 @@ class EagerStep(Step):
         self._buffers: list[Any] = []
         self._skipped = 0
         self._unit = 0.0
+        self._tensor_type = tensors.framework.Tensor
+        self._keep: Callable[[Any], Any] = self._choose_how_to_keep
         self.configure(UpdateOptions())
 
     @abstractmethod
@@ -129,6 +131,18 @@ class EagerStep(Step):
         self._checks = options.skip_nonfinite or self._scales_loss
         self._is_plain = self.ranks.world_size == 1 and not self._scales_loss
 
+    def run(self, batches: list[Any]) -> Collection[Row]:
+        if self._checks or len(batches) > 1 or not self._is_plain:
+            return super().run(batches)
+        # The same for the usual case, in the fewest calls.
+        self.zero_gradients()
+        self._rows = []
+        self.backpropagate(self._loss(batches, 0))
+        if self._clips:
+            self.clip_gradients()
+        self.optimizer.step()
+        return self._rows
+
     def backward(self, batches: list[Any]) -> None:
         self.zero_gradients()
         if self.options.skip_nonfinite:
@@ -155,14 +169,23 @@ class EagerStep(Step):
         batch = batches[index] = tensors.to_device(batches[index])
         result = self.forward(batch)
         samples = leading_size(batch)
-        if tensors.is_tensor(result) and result.ndim == 0:
-            kept = self._result = tensors.clone(result)
+        if type(result) is self._tensor_type and result.ndim == 0:
+            kept = self._result = self._keep(result)
             self._rows.append(((_ONLY_LOSS, samples), (samples, kept)))
             return result
         outputs = named_outputs(result, tensors, training=True)
         self._result = tensors.detach(outputs)
         self._rows.append(make_row(outputs, samples, tensors))
         return outputs["loss"]
+
+    def _choose_how_to_keep(self, loss: Any) -> Any:
+        """Losses wait to be read, so one whose memory will be written again must be copied.
+
+        That is a view of a weight, or on an accelerator the output of a captured graph.
+        """
+        is_own = self.tensors.has_own_memory(loss, self.parameters())
+        self._keep = self._tensor_type.detach if is_own else self.tensors.clone
+        return self._keep(loss)
 
     def _accumulate(self, batches: list[Any]) -> None:
         if len(batches) > 1:

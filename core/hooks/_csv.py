@@ -38,7 +38,7 @@ class CsvLogHook(LoggerHook):
         self.path = place(f"{self.name}'s path", path)
         self._target: Path | None = None
         self._file: TextIO | None = None
-        self._columns: list[str] = []
+        self._writer: csv.DictWriter[str] | None = None
 
     def after_init(self, trainer: BaseTrainer) -> None:
         super().after_init(trainer)
@@ -58,15 +58,14 @@ class CsvLogHook(LoggerHook):
         self._rewrite(path, header[:width], _rows(path, last))
 
     def write(self, trainer: BaseTrainer, step: int, row: Row) -> None:
-        if self._target is None:
+        if self._target is None or self._writer is None:
             return
         cells = {"step": str(step)} | {_heading(name): _number(it) for name, it in row.items()}
-        if new := cells.keys() - self._columns:
-            columns = self._columns + [it for it in cells if it in new]
+        known = self._writer.fieldnames
+        if new := cells.keys() - known:
+            columns = [*known, *(it for it in cells if it in new)]
             self._rewrite(self._target, columns, _rows(self._target, step))
-        assert self._file is not None
-        csv.writer(self._file).writerow([cells.get(it, "") for it in self._columns])
-        self._file.flush()
+        self._writer.writerow(cells)
 
     def close(self, trainer: BaseTrainer) -> None:
         self._close_file()
@@ -98,7 +97,8 @@ class CsvLogHook(LoggerHook):
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-        self._columns, self._file = columns, path.open("a", encoding="utf-8", newline="")
+        self._file = path.open("a", buffering=1, encoding="utf-8", newline="")
+        self._writer = csv.DictWriter(self._file, columns)
 
 
 def _table(path: Path) -> Generator[list[str], None, None]:

@@ -61,7 +61,9 @@ class LogHook(LoggerHook):
         if _log.isEnabledFor(logging.INFO):
             parts = [_position(trainer)] if trainer.task == "fit" else []
             parts += [_describe(trainer, name, value) for name, value in values.items()]
-            _log.info("  ".join(parts))
+            # As `_log.info` would, without its costly search of the stack for this very line.
+            line = "  ".join(parts)
+            _log.handle(_log.makeRecord(_log.name, logging.INFO, __file__, 0, line, (), None))
 
     def after_resume(self, trainer: BaseTrainer) -> None:
         super().after_resume(trainer)

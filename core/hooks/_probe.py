@@ -279,13 +279,14 @@ class ProbeDataHook(PeriodicHook):
             "all counts": _copied(self._all_counts),
             "reports": dict(self._reports),  # if saved between an epoch's last update and its end
             "reports iter": self._reports_iter,
+            "seen outputs": sorted(self._seen_outputs),
             "timed iter": self._timed_iter,
             "written step": self._written_step,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._rank, self._own_counts = state["rank"], _copied(state["own counts"])
-        self._all_counts = _copied(state["all counts"])
+        self._all_counts, self._seen_outputs = _copied(state["all counts"]), set(state["seen outputs"])
         self._reports, self._reports_iter = dict(state["reports"]), state["reports iter"]
         self._timed_iter, self._written_step = state["timed iter"], state["written step"]
 

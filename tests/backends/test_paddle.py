@@ -62,6 +62,12 @@ def test_a_parameter_that_the_loss_stops_using_stays_where_it_is():
     close([it["b.w"][0] for it in seen.seen], [-0.1] * 3)
 
 
+def test_a_loss_that_is_a_view_of_a_weight_keeps_its_value_of_that_step():
+    model = kit.dot([0.0, 0.0])
+    trainer = Trainer(model, kit.optimizer(model, "sgd", 1.0), lambda model, x: model.w[1])
+    close(trainer.fit(ones(3), max_epochs=1), {"train/loss": [-1]})
+
+
 def test_the_order_of_a_shuffled_loader_is_the_plain_loops():
     loader = DataLoader([np.float32([at]) for at in range(6)], batch_size=2, shuffle=True)
     np.random.seed(4)

@@ -95,6 +95,8 @@ def test_a_logged_parameter_keeps_its_value_of_that_step():
     model = kit.dot([0.0])
     trainer = Trainer(model, sgd(model, 1.0), lambda m, x: {"loss": m.w[0], "w": m.w[0]})
     close(trainer.fit(rows(1, 1, 1), max_epochs=1), {"train/loss": [-1], "train/w": [-1]})
+    trainer = Trainer(model, sgd(model, 1.0), lambda m, x: m.w[0])
+    close(trainer.fit(rows(1, 1, 1), max_epochs=1), {"train/loss": [-4]})
 
 
 def test_the_average_of_bf16_weights_is_float32():
