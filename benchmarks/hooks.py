@@ -2,7 +2,7 @@
 
 import ignite.engine
 import torch
-from timing import interleave, one_core, spread, timed
+from timing import one_core, spread, take_turns
 
 from hookcore import Hook
 from hookcore.backends.torch import Trainer
@@ -22,7 +22,7 @@ def with_hookcore(kind, count):
     hooks = [kind() for _ in range(count)]
     options = {"hooks": hooks, "default_hooks": False, "step_fn": lambda trainer: None}
     trainer = Trainer(torch.nn.Linear(1, 1), None, None, **options)
-    return lambda batches: trainer.fit(batches, max_epochs=1, resume=False)
+    return lambda batches: trainer.fit(batches, max_epochs=1)
 
 
 def with_ignite(count):
@@ -43,7 +43,7 @@ if __name__ == "__main__":
         "Ignite 0": with_ignite(0),
         "Ignite": with_ignite(100),
     }
-    results = interleave({name: timed(loop, None, 10_000) for name, loop in loops.items()}, 21)
+    results = take_turns(loops, None, 2000, 101)
 
     def added(name, baseline, count):
         return [
@@ -51,7 +51,7 @@ if __name__ == "__main__":
         ]
 
     theirs = added("Ignite", "Ignite 0", 100)
-    print("\nNanoseconds that one hook adds to an iteration, 21 rounds: median (quartiles)")
+    print("\nNanoseconds that one hook adds to an iteration, 101 rounds: median (quartiles)")
     print(f"  {'an empty Ignite handler, of 100':<40}{spread(theirs, 1)}")
     print(f"  {'a hook of epochs only, of 100':<40}{spread(added('epoch', 0, 100), 1)}")
     for count in (10, 30, 100):

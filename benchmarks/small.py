@@ -5,7 +5,7 @@ import sys
 import tempfile
 
 import numpy as np
-from timing import REPORT_EVERY, interleave, one_core, quiet, report, show, timed
+from timing import REPORT_EVERY, one_core, quiet, report, show, take_turns
 
 X = np.random.default_rng(0).normal(size=(32, 64)).astype(np.float32)
 Y = np.arange(32) % 10
@@ -13,7 +13,7 @@ Y = np.arange(32) % 10
 
 def with_hookcore(trainer_class, model, optimizer, loss_fn):
     trainer = trainer_class(model, optimizer, loss_fn)  # the default hooks
-    return lambda batches: trainer.fit(batches, max_epochs=1, resume=False)
+    return lambda batches: trainer.fit(batches, max_epochs=1)
 
 
 def on_torch():
@@ -104,10 +104,10 @@ def on_torch():
 
     ours = {
         "plain loop": plain,
-        "hookcore": lambda it: with_hookcore(Trainer, *make(), loss_fn)(it),
+        "hookcore": with_hookcore(Trainer, *make(), loss_fn),
     }
     peers = {"Ignite": with_ignite, "MMEngine": with_mmengine, "Lightning": with_lightning}
-    return (torch.tensor(X), torch.tensor(Y)), 300, ours, peers
+    return (torch.tensor(X), torch.tensor(Y)), ours | peers
 
 
 def on_paddle():
@@ -146,9 +146,9 @@ def on_paddle():
 
     ours = {
         "plain loop": plain,
-        "hookcore": lambda it: with_hookcore(Trainer, *make(), loss_fn)(it),
+        "hookcore": with_hookcore(Trainer, *make(), loss_fn),
     }
-    return (paddle.to_tensor(X), paddle.to_tensor(Y)), 300, ours, {"Model.fit": with_model_fit}
+    return (paddle.to_tensor(X), paddle.to_tensor(Y)), ours | {"Model.fit": with_model_fit}
 
 
 def flat_step(model, optimizer, update):
@@ -193,7 +193,7 @@ def on_jax():
     jitted, initial = flat_step(make(), adam.init(nnx.state(make())), update)
 
     def plain(batches):
-        leaves = [leaf.copy() for leaf in initial]
+        leaves = initial
         for step, batch in enumerate(batches, 1):
             leaves, loss = jitted(leaves, batch)
             if step % REPORT_EVERY == 0:
@@ -223,18 +223,14 @@ def on_jax():
     ours = {"plain loop": plain, "hookcore": with_hookcore(Trainer, make(), adam, loss_fn)}
     return (
         (jax.numpy.array(X), jax.numpy.array(Y)),
-        1000,
-        ours,
-        {"Keras": with_keras, "nnx.jit": with_nnx_jit},
+        ours | {"Keras": with_keras, "nnx.jit": with_nnx_jit},
     )
 
 
 if __name__ == "__main__":
     one_core()
-    batch, iterations, ours, peers = globals()[f"on_{sys.argv[1]}"]()
+    batch, loops = globals()[f"on_{sys.argv[1]}"]()
     quiet()
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    contenders = {name: timed(loop, batch, iterations) for name, loop in ours.items()}
-    contenders |= {name: timed(loop, batch, 100) for name, loop in peers.items()}
-    show(f"The small job on {sys.argv[1]}", interleave(contenders, 61))
+    show(f"The small job on {sys.argv[1]}", take_turns(loops, batch, 200, 101), digits=3)

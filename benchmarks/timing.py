@@ -3,7 +3,9 @@
 import gc
 import logging
 import os
+import random
 import statistics
+import threading
 import warnings
 from time import perf_counter
 
@@ -23,32 +25,57 @@ def one_core():
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
 
-class Timed:
-    """Batches that note when they are asked for, which times any loop's steady state alike."""
+class _Turns:
+    """Batches that give way to the next loop's after each turn, and time the turn."""
 
-    def __init__(self, batch, iterations, warm_up=REPORT_EVERY):
-        self.batch, self.iterations, self.warm_up = batch, iterations, warm_up
+    def __init__(self, batch, iterations, turns):
+        self.batch, self.iterations, self.turns = batch, iterations, turns
+        self.go, self.done = threading.Semaphore(0), threading.Semaphore(0)
+        self.seconds = []
 
     def __len__(self):
-        return self.warm_up + self.iterations + 1
+        return self.iterations * self.turns + 1
 
     def __iter__(self):
-        yield from [self.batch] * self.warm_up
-        started = perf_counter()
-        yield from [self.batch] * self.iterations
-        self.seconds = (perf_counter() - started) / self.iterations
+        for _ in range(self.turns):
+            started = perf_counter()
+            yield from [self.batch] * self.iterations
+            self.seconds.append((perf_counter() - started) / self.iterations)
+            self.done.release()
+            self.go.acquire()
         yield self.batch
 
+    def run(self, loop):
+        self.go.acquire()
+        try:
+            loop(self)
+        finally:
+            self.done.release()
 
-def timed(loop, batch, iterations, **options):
-    """A function that runs `loop` on fresh batches, and returns the time of one iteration."""
 
-    def measure():
-        batches = Timed(batch, iterations, **options)
-        loop(batches)
-        return batches.seconds
+def take_turns(loops, batch, iterations, rounds, turns_in_a_round=1):
+    """The time of one iteration of each loop, by round, in the steady state.
 
-    return measure
+    Each loop is a function of its batches, and runs once, on a thread that waits inside those
+    batches while another loop has its turn. So any trainer is timed in the same way, its start
+    is left out, and a machine whose speed drifts slows all alike. Two rounds warm up.
+    """
+    turns = (rounds + 2) * turns_in_a_round
+    feeds = {name: _Turns(batch, iterations, turns) for name in loops}
+    for name, feed in feeds.items():
+        threading.Thread(target=feed.run, args=[loops[name]], daemon=True).start()
+    order = random.Random(0)
+    for turn in range(turns + 1):
+        for name in order.sample(list(feeds), len(feeds)):
+            feeds[name].go.release()
+            feeds[name].done.acquire()
+            if len(feeds[name].seconds) < min(turn + 1, turns):
+                raise RuntimeError(f"{name} has ended early.")
+    starts = range(2 * turns_in_a_round, turns, turns_in_a_round)
+    return {
+        name: [statistics.fmean(feed.seconds[at : at + turns_in_a_round]) for at in starts]
+        for name, feed in feeds.items()
+    }
 
 
 def interleave(contenders, rounds):
@@ -56,7 +83,7 @@ def interleave(contenders, rounds):
     results, names = {name: [] for name in contenders}, list(contenders)
     for index in range(rounds + 1):
         for name in names[index % len(names) :] + names[: index % len(names)]:
-            gc.collect(1)
+            gc.collect()
             results[name].append(contenders[name]())
     return {name: values[1:] for name, values in results.items()}
 

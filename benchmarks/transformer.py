@@ -1,4 +1,4 @@
-"""A small transformer with warm-up, clipping, EMA and TensorBoard, against a loop that does the same.
+"""A small transformer with warm-up, clipping, EMA and TensorBoard, and a loop that does the same.
 
 Two layers of width 128 with four heads; batches of 8 sequences of 64 out of 256 tokens.
 """
@@ -9,7 +9,7 @@ import tempfile
 
 import numpy as np
 from small import flat_step
-from timing import REPORT_EVERY, interleave, one_core, quiet, report, show, timed
+from timing import REPORT_EVERY, one_core, quiet, report, show, take_turns
 
 from hookcore.hooks import BackwardHook, LrHook, ModelEmaHook, TensorboardLogHook
 
@@ -43,7 +43,7 @@ def with_hookcore(trainer_class, model, optimizer, loss_fn):
     hooks = [BackwardHook(clip_norm=1.0), LrHook(warmup=WARMUP), ModelEmaHook(DECAY)]
     hooks.append(TensorboardLogHook(REPORT_EVERY, log_dir=folder.name))
     trainer = trainer_class(model, optimizer, loss_fn, hooks=hooks)
-    return lambda batches, keep=folder: trainer.fit(batches, max_epochs=1, resume=False)
+    return lambda batches, keep=folder: trainer.fit(batches, max_epochs=1)
 
 
 def torch_parts():
@@ -135,6 +135,9 @@ def on_jax():
 
     from hookcore.backends.jax import Trainer
 
+    # Otherwise one loop's step would still be running in the other's turn.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
     class Block(nnx.Module):
         def __init__(self, rngs):
             self.attend = nnx.MultiHeadAttention(4, 128, decode=False, keep_rngs=False, rngs=rngs)
@@ -174,17 +177,16 @@ def on_jax():
             for step, batch in enumerate(batches, 1):
                 leaves[:], loss = jitted(leaves, batch)
                 write(step, loss)
-        jax.block_until_ready(leaves)
 
     batch = jax.numpy.array(TOKENS[:, :-1]), jax.numpy.array(TOKENS[:, 1:])
     return batch, plain, with_hookcore(Trainer, make(), optax.adamw(RATE), loss_fn)
 
 
-def measure(batch, plain, hookcore, rounds=15):
-    """From one report to the next, so that both ends are at a wait for the device."""
+def measure(batch, plain, hookcore, rounds=11):
+    """The two take turns at each iteration; a round is from one report to the next."""
     loops = {"plain loop": plain, "hookcore": hookcore}
     quiet()
-    return interleave({name: timed(it, batch, REPORT_EVERY) for name, it in loops.items()}, rounds)
+    return take_turns(loops, batch, 1, rounds, REPORT_EVERY)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from hookcore._data.feed import Feed
-from hookcore._data.sources import is_one_shot, unwrapped
 from hookcore._errors import ConfigError, UnsupportedError, whole_number
 from hookcore._loop import Run
 from hookcore.engine import UpdateOptions
@@ -24,19 +22,13 @@ class DrivenRun(Run):
         iters_per_epoch: int | None,
         evaluate: Callable[[], object] | None,
     ) -> None:
-        for what, data in {"train_data": train_data, "val_data": val_data}.items():
-            if is_one_shot(data) and (trainer.max_epochs or 1) > 1:
-                raise ConfigError(
-                    f"{what} is a one-shot iterator ({type(data).__name__}), which would be empty "
-                    "after the first epoch. Pass a list or a loader."
-                )
+        trainer._take_data(train_data, val_data)
         if iters_per_epoch is not None:
             whole_number("iters_per_epoch", iters_per_epoch)
             if train_data is not None:
                 raise ConfigError("iters_per_epoch follows from train_data. Pass only one of them.")
-        feed = trainer._feed = None if train_data is None else _feed_for(trainer, train_data)
-        trainer.iters_per_epoch = iters_per_epoch if feed is None else feed.iters_per_epoch
-        trainer.train_data, trainer.val_data = unwrapped(train_data), unwrapped(val_data)
+        trainer.iters_per_epoch = iters_per_epoch
+        feed = trainer._feed = None if train_data is None else trainer._feed_for(train_data)
         if evaluate is not None:
             is_empty = isinstance(val_data, list | tuple) and not val_data
             if all(trainer.all_gather(is_empty)):
@@ -71,10 +63,3 @@ class DrivenRun(Run):
     def _roll_back(self, before_step: int) -> None:
         super()._roll_back(before_step)
         self.has_rolled_back = True
-
-
-def _feed_for(trainer: BaseTrainer, data: Any) -> Feed:
-    earlier = trainer._feed
-    if earlier is not None and earlier.data is data and is_one_shot(data):
-        return earlier  # it may hold a batch that was read ahead
-    return Feed(data, trainer._update_options.accumulate, trainer._engine)

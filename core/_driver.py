@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from hookcore._data.feed import Feed
 from hookcore._data.sources import source_for
-from hookcore._driven_run import DrivenRun
 from hookcore._errors import ConfigError, UnsupportedError, one_of
 from hookcore._metrics import MOST_UNREAD
-from hookcore._passes import Means, _Peekable, apart_from_training
+from hookcore._passes import Means, _Peekable, apart_from_training, check_name
 from hookcore.engine import Row, leading_size, make_row, named_outputs
 
 if TYPE_CHECKING:
     from hookcore._checkpoint.run_folder import Resume
+    from hookcore._driven_run import DrivenRun
     from hookcore._trainer import BaseTrainer
 
 
@@ -86,6 +86,8 @@ class Driver:
         if trainer.task is not None:
             raise ConfigError(f"drive cannot start while the trainer is in {trainer.task}.")
         if task == "fit":
+            from hookcore._driven_run import DrivenRun  # the loop is not needed to import hookcore
+
             trainer._begin_training(max_epochs, max_iters)
             self._run = DrivenRun(trainer, train_data, val_data, iters_per_epoch, evaluate)
             self._feed = trainer._feed
@@ -277,8 +279,7 @@ class Driver:
         trainer = self._trainer
         self._check_between_iterations("begin_pass")
         one_of("The pass's mode", mode, ("val", "predict"))
-        if not isinstance(name, str) or name in ("", "train"):
-            raise ConfigError(f'The evaluation needs a name other than "train", not {name!r}.')
+        check_name(name)
         if self._run is not None:
             trainer.metrics.read()
         self._apart.enter_context(apart_from_training(trainer, mode, name))

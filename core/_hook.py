@@ -171,12 +171,13 @@ class Hook:
     # What this hook is
 
     def get_triggered_stages(self) -> list[str]:
-        """List the stages at which this hook runs, those reached by falling through included.
+        """List the stages that this hook overrides, and those that fall through to them.
 
         The trainer asks again after `before_run`, so an override can drop stages that a
         particular run does not need.
         """
-        return [stage for stage in STAGES if stage_method(self, stage) is not None]
+        stages = (*STAGES, *dict.fromkeys(FALLS_THROUGH_TO.values()))
+        return [stage for stage in stages if stage_method(self, stage) is not None]
 
     @property
     def checkpointable(self) -> bool:

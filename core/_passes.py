@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 _SET_ASIDE = ("mode", "eval_name", "inner_iter", "batches", "_own_outputs", "_is_last_batch")
 
 
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or name in ("", "train"):
+        raise ConfigError(f'The evaluation needs a name other than "train", not {name!r}.')
+
+
 @contextmanager
 def apart_from_training(
     trainer: BaseTrainer, mode: str, name: str = "val", seed: int | None = None

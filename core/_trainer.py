@@ -122,20 +122,11 @@ class BaseTrainer(TrainerView):
         if max_epochs is None and max_iters is None:
             raise ConfigError("fit was given no limit. Pass max_epochs=... or max_iters=....")
         self._begin_training(max_epochs, max_iters)
-        for what, data in {"train_data": train_data, "val_data": val_data}.items():
-            if is_one_shot(data) and (max_epochs or 1) > 1:
-                raise ConfigError(
-                    f"{what} is a one-shot iterator ({type(data).__name__}), which would be empty "
-                    f"after the first of {max_epochs} epochs. Pass something that can be iterated "
-                    "again, such as a list or a loader."
-                )
-        if self._feed is None or self._feed.data is not train_data or not is_one_shot(train_data):
-            self._feed = Feed(train_data, self._update_options.accumulate, self._engine)
-        self.train_data, self.val_data = unwrapped(train_data), unwrapped(val_data)
-        self.iters_per_epoch = self._feed.iters_per_epoch
-        run = Run(self, self._feed, self._val_source(val_data))
+        self._take_data(train_data, val_data)
+        feed = self._feed_for(train_data)
+        run = Run(self, feed, self._val_source(val_data))
         with run.session(resume):
-            run.train(self._feed)
+            run.train(feed)
         return self.history
 
     def drive(
@@ -172,8 +163,7 @@ class BaseTrainer(TrainerView):
 
         `seed` fixes the random draws. A hook may call this during `fit`, on all ranks.
         """
-        if not isinstance(name, str) or name in ("", "train"):
-            raise ConfigError(f'The evaluation needs a name other than "train", not {name!r}.')
+        _passes.check_name(name)
         self._evaluator()
         source = source_for(data, "The data to evaluate", self._engine, training=False)
         with self._running_unless_nested("evaluate"):
@@ -269,6 +259,24 @@ class BaseTrainer(TrainerView):
         self.max_epochs = None if max_epochs is None else whole_number("max_epochs", max_epochs)
         self.max_iters = None if max_iters is None else whole_number("max_iters", max_iters)
         self._check_ranks_agree("limits", (max_epochs, max_iters, self._update_options))
+
+    def _take_data(self, train_data: Any, val_data: Any) -> None:
+        for what, data in {"train_data": train_data, "val_data": val_data}.items():
+            if is_one_shot(data) and (self.max_epochs or 1) > 1:
+                raise ConfigError(
+                    f"{what} is a one-shot iterator ({type(data).__name__}), which would be empty "
+                    f"after the first of {self.max_epochs} epochs. Pass something that can be "
+                    "iterated again, such as a list or a loader."
+                )
+        self.train_data, self.val_data = unwrapped(train_data), unwrapped(val_data)
+
+    def _feed_for(self, data: Any) -> Feed:
+        feed = self._feed
+        # A one-shot iterator keeps its feed, which may hold a batch that was read ahead.
+        if feed is None or feed.data is not data or not is_one_shot(data):
+            feed = self._feed = Feed(data, self._update_options.accumulate, self._engine)
+        self.iters_per_epoch = feed.iters_per_epoch
+        return feed
 
     def _val_source(self, data: Any) -> Source | None:
         if data is None:

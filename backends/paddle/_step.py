@@ -101,8 +101,9 @@ class PaddleStep(EagerStep):
                 for gradient in self._gradients():
                     gradient.clip_(-limit, limit)
 
-    def sum_over_ranks(self, vector: Any) -> None:
-        paddle.distributed.all_reduce(vector)
+    def start_sum_over_ranks(self, vector: Any) -> Callable[[], Any]:
+        task = paddle.distributed.all_reduce(vector, sync_op=False)
+        return task.wait  # type: ignore[no-any-return]
 
     def get_lrs(self) -> list[float]:
         """One rate: Paddle's groups hold multipliers of it, not rates of their own."""

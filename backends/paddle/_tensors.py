@@ -59,10 +59,13 @@ class PaddleTensors(EagerTensors):
     def __init__(self, device: str, *, keeps_float64: bool = False) -> None:
         self.device = device
         self._keeps_float64 = keeps_float64
-        self._is_cpu = device == "cpu"
-        self._place = paddle.CPUPlace() if self._is_cpu else paddle.empty([1]).place
+        self.is_on_host = device == "cpu"
+        self._place = paddle.CPUPlace() if self.is_on_host else paddle.empty([1]).place
         # A build for the CPU alone has nowhere else to keep a tensor.
-        self._has_one_place = self._is_cpu and paddle.device.get_available_device() in ([], ["cpu"])
+        self._has_one_place = self.is_on_host and paddle.device.get_available_device() in (
+            [],
+            ["cpu"],
+        )
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, paddle.Tensor)
@@ -120,7 +123,7 @@ class PaddleTensors(EagerTensors):
         return paddle.stack([it.to(self.device).astype("float64") for it in scalars])
 
     def synchronize(self) -> None:
-        if not self._is_cpu:
+        if not self.is_on_host:
             paddle.device.synchronize(self.device)
 
     def peak_memory(self) -> int | None:

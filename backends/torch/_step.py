@@ -112,8 +112,9 @@ class TorchStep(EagerStep):
             for gradient in self._gradients():
                 local(gradient).clamp_(-limit, limit)
 
-    def sum_over_ranks(self, vector: Any) -> None:
-        torch.distributed.all_reduce(vector)
+    def start_sum_over_ranks(self, vector: Any) -> Callable[[], Any]:
+        work: Any = torch.distributed.all_reduce(vector, async_op=True)
+        return work.wait  # type: ignore[no-any-return]
 
     def get_lrs(self) -> list[float]:
         try:

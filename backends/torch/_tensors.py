@@ -80,7 +80,7 @@ class TorchTensors(EagerTensors):
     def __init__(self, device: torch.device, *, keeps_float64: bool = False) -> None:
         self.device = device
         self._keeps_float64 = keeps_float64
-        self._is_cpu = device.type == "cpu"
+        self.is_on_host = device.type == "cpu"
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
@@ -89,7 +89,7 @@ class TorchTensors(EagerTensors):
         return bool(tensor.is_floating_point())
 
     def to_device(self, batch: Any) -> Any:
-        if self._is_cpu and type(batch) in (tuple, list):
+        if self.is_on_host and type(batch) in (tuple, list):
             for item in batch:
                 if type(item) is not torch.Tensor or not item.is_cpu:
                     break
@@ -104,7 +104,7 @@ class TorchTensors(EagerTensors):
             leaf = from_numpy(leaf.astype(np.float32) if narrows else leaf)
         if not isinstance(leaf, torch.Tensor):
             # Containers such as PackedSequence and graph batches move themselves.
-            movable = not self._is_cpu and callable(getattr(leaf, "to", None))
+            movable = not self.is_on_host and callable(getattr(leaf, "to", None))
             return leaf.to(self.device) if movable else leaf
         if leaf.device == self.device:
             return leaf
@@ -142,7 +142,7 @@ class TorchTensors(EagerTensors):
         return torch.stack([whole(it).to(self.device) for it in scalars]).to(exact)
 
     def synchronize(self) -> None:
-        if not self._is_cpu:
+        if not self.is_on_host:
             torch.accelerator.synchronize(self.device)
 
     def peak_memory(self) -> int | None:

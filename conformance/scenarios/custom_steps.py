@@ -7,7 +7,15 @@ from typing import Any
 
 from hookcore import ArrayLoader, BaseTrainer, Hook, schedules
 from hookcore.conformance._expect import close, equal, raises
-from hookcore.conformance._fixtures import Crash, On, crash_after, dot_trainer, layers, ones, samples
+from hookcore.conformance._fixtures import (
+    Crash,
+    On,
+    crash_after,
+    dot_trainer,
+    layers,
+    ones,
+    samples,
+)
 from hookcore.conformance._kit import Kit
 from hookcore.conformance._scenario import scenario
 from hookcore.conformance.scenarios.resume import Counter
@@ -23,7 +31,9 @@ def each_optimizer_trains_its_own_part(kit: Kit, folder: Path) -> None:
 
     looks = On(before_update=lambda it: {name: g.item() for name, g in it.gradients().items()})
     hooks = [looks, LrHook(factor=schedules.constant(0.5))]
-    trainer = kit.trainer(model, kit.optimizer(model.a, "sgd", 0.2), product, hooks=hooks, trains="a")
+    trainer = kit.trainer(
+        model, kit.optimizer(model.a, "sgd", 0.2), product, hooks=hooks, trains="a"
+    )
     trainer.add_optimizer("second", kit.optimizer(model.b, "sgd", 2.0), product, trains="b")
     history = trainer.fit(ones(1), max_epochs=1)
     close(looks.seen[0], {"a.w": 2}, "the first gradients")
@@ -75,7 +85,11 @@ def a_gan_resumes_exactly(kit: Kit, folder: Path) -> None:
 @scenario
 def registered_objects_are_saved(kit: Kit, folder: Path) -> None:
     def run(teacher_weight: float, count: int) -> list[float]:
-        trainer, teacher, counter = dot_trainer(kit, work_dir=folder), kit.dot([teacher_weight]), Counter()
+        trainer, teacher, counter = (
+            dot_trainer(kit, work_dir=folder),
+            kit.dot([teacher_weight]),
+            Counter(),
+        )
         counter.count = count
         trainer.register_state("teacher", teacher)
         trainer.register_state("counter", counter)

@@ -161,7 +161,9 @@ def a_hook_can_skip_an_update(kit: Kit, folder: Path) -> None:
 @scenario
 def schedule_and_ema_wait_for_a_skipped_update(kit: Kit, folder: Path) -> None:
     rates, ema = On(after_train_iter=lambda trainer: trainer.lr), ModelEmaHook(0.5)
-    trainer = dot_trainer(kit, BackwardHook(skip_nonfinite=True), LrHook(warmup=4), rates, ema, lr=0.4)
+    trainer = dot_trainer(
+        kit, BackwardHook(skip_nonfinite=True), LrHook(warmup=4), rates, ema, lr=0.4
+    )
     trainer.fit(rows(1, np.inf, 1, 1), max_epochs=1)
     close(rates.seen, [0.1, 0.2, 0.2, 0.3], "the rates")
     close([trainer.updates, w_of(trainer)], [3, -0.6])
@@ -204,9 +206,13 @@ def _check_half_precision(kit: Kit, precision: str, dtype: str) -> None:
     backward = BackwardHook(accumulate=2, loss_scale=128)
     trainer = mlp_trainer(kit, backward, loss_fn=loss_fn, precision=precision)
     history = trainer.fit(_batches(), _batches()[:2], max_epochs=2)
-    wanted = mlp_trainer(kit, BackwardHook(accumulate=2)).fit(_batches(), _batches()[:2], max_epochs=2)
+    wanted = mlp_trainer(kit, BackwardHook(accumulate=2)).fit(
+        _batches(), _batches()[:2], max_epochs=2
+    )
     close(history, wanted, "the history", tolerance=0.01)
-    equal({it.dtype.name for it in trainer.get_weights().values()}, {"float32"}, "the weights' types")
+    equal(
+        {it.dtype.name for it in trainer.get_weights().values()}, {"float32"}, "the weights' types"
+    )
 
 
 @scenario

@@ -40,7 +40,7 @@ def leaves(batch: Any) -> Iterator[Any]:
 def leading_size(batch: Any) -> int:
     """The number of samples: the first axis of the first array, or else 1."""
     try:
-        shape = batch[0].shape if type(batch) is tuple else batch.shape
+        shape = batch[0].shape if type(batch) in (tuple, list) else batch.shape
         return int(shape[0])
     except (AttributeError, IndexError, TypeError):
         pass

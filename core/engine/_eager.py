@@ -18,7 +18,7 @@ class EagerTensors(Tensors):
 
     framework: Any
     """The framework's module, for the few functions that both spell alike."""
-    _is_cpu: bool
+    is_on_host: bool
 
     @abstractmethod
     def stack(self, scalars: Sequence[Any]) -> Any:
@@ -36,7 +36,7 @@ class EagerTensors(Tensors):
         """A vector of these tensors on the device, without rounding them."""
 
     def read(self, rows: Sequence[Any]) -> list[list[float]]:
-        if not self._is_cpu:
+        if not self.is_on_host:
             return self.read_in_bulk(rows)
         kind = self.framework.Tensor
         return [
@@ -59,7 +59,7 @@ class EagerTensors(Tensors):
     def has_own_memory(self, scalar: Any, parameters: Iterable[Any]) -> bool:
         """Whether `scalar` is certainly on the host, and no part of any of `parameters`."""
         address = scalar.data_ptr()
-        return self._is_cpu and not any(
+        return self.is_on_host and not any(
             0 <= address - it.data_ptr() < math.prod(it.shape) * it.element_size()
             for it in parameters
         )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import math
-import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
@@ -16,6 +15,7 @@ from hookcore.engine._eager import EagerTensors, EagerWeights
 from hookcore.engine._options import UpdateOptions
 from hookcore.engine._outputs import make_row, named_outputs
 from hookcore.engine._protocols import Communicator, RepeatedLast, Row, Step
+from hookcore.engine._rank_totals import RankTotals
 
 _ONLY_LOSS = ("loss",)
 
@@ -46,6 +46,7 @@ class EagerStep(Step):
         self._buffers: list[Any] = []
         self._skipped = 0
         self._unit = 0.0
+        self._rank_totals = RankTotals(tensors, ranks, self.start_sum_over_ranks)
         self._tensor_type = tensors.framework.Tensor
         self._keep: Callable[[Any], Any] = self._choose_how_to_keep
         self.configure(UpdateOptions())
@@ -75,7 +76,8 @@ class EagerStep(Step):
         """The gradients' global L2 norm, on the device."""
 
     @abstractmethod
-    def sum_over_ranks(self, vector: Any) -> None: ...
+    def start_sum_over_ranks(self, vector: Any) -> Callable[[], Any]:
+        """Start summing in place, and return a function that waits for it."""
 
     @abstractmethod
     def optimizer_state(self) -> dict[str, Any]: ...
@@ -194,7 +196,8 @@ class EagerStep(Step):
                     self._weighted_backward(batches, index)
         self._weighted_backward(batches, len(batches) - 1)
         if self.ranks.world_size > 1:
-            total = self._combine_ranks()
+            row, total = self._rank_totals.finish()
+            self._rows = [row]
             self.weights.agree_on_buffers()
         else:
             total = sum(values[0] for _, values in self._rows)
@@ -211,9 +214,11 @@ class EagerStep(Step):
     def _weighted_backward(self, batches: list[Any], index: int) -> None:
         loss = self._loss(batches, index)
         layout, (weight, *values) = self._rows[-1]
-        if isinstance(batches, RepeatedLast) and index == len(batches) - 1:
-            weight = self.tensors.stack([weight])[0] / self.ranks.world_size
-            self._rows[-1] = layout, [weight, *values]
+        if self.ranks.world_size > 1 and index == len(batches) - 1:
+            if isinstance(batches, RepeatedLast):
+                weight = self.tensors.stack([weight])[0] / self.ranks.world_size
+                self._rows[-1] = layout, [weight, *values]
+            self._rank_totals.start(self._rows)
         if not self._unit:
             # A window's total weight is known only at its end. Meanwhile a power of two of
             # about that size keeps gradients in fp16's range, and it rounds nothing.
@@ -222,30 +227,6 @@ class EagerStep(Step):
         if self.tensors.is_tensor(weight):
             weight = self.tensors.stack([weight])[0]
         self.backpropagate(loss * (weight * (self._scale / self._unit)))
-
-    def _combine_ranks(self) -> Any:
-        """Replace the rows by one for all ranks, and return the total weight.
-
-        The update needs that total anyway, so the metrics ride in the same message, on the
-        device, and no later read of them has to communicate.
-        """
-        names = sorted({name for (row_names, _), _ in self._rows for name in row_names})
-        digest = zlib.crc32("\0".join(names).encode())
-        largest, negated_smallest = self.ranks.maximum([digest, -digest])
-        if largest != -negated_smallest:
-            names = sorted({name for theirs in self.ranks.all_gather(names) for name in theirs})
-        rows = [(row[0], dict(zip(it, row[1:], strict=True))) for (it, _), row in self._rows]
-        xp, shape = self.tensors.framework, [len(rows), len(names)]
-        stack = self.tensors.stack
-        weights = stack([w if it in found else 0.0 for w, found in rows for it in names])
-        values = stack([found.get(it, 0.0) for _, found in rows for it in names])
-        products = xp.where(weights > 0, weights * values, xp.zeros_like(values))
-        totals = xp.concat([weights.reshape(shape).sum(0), products.reshape(shape).sum(0)])
-        self.sum_over_ranks(totals)
-        weights, sums = totals[: len(names)], totals[len(names) :]
-        samples = sum(count for (_, count), _ in self._rows) * self.ranks.world_size
-        self._rows = [((tuple(names), samples), xp.concat([weights, sums / weights]))]
-        return weights[names.index("loss")]
 
     def _found_nonfinite(self) -> bool:
         """The one host read of an update that may be skipped. All ranks see the same."""

@@ -121,7 +121,8 @@ class RollbackHook(Hook):
         if done and step <= done[-1]["step"]:  # it has got no further than last time
             width = min(4 * len(done[-1]["left out"]), len(self._places))
         # Only so far back as the oldest checkpoint that is left.
-        width = max(1, min(width, step - min(trainer.checkpoint_steps(), default=0)))
+        oldest = trainer.broadcast(min(trainer.checkpoint_steps(), default=0))
+        width = max(1, min(width, step - oldest))
         left_out = list(self._places)[-width:]
         done.append({"step": step, "epoch": trainer.epoch, "reason": reason, "left out": left_out})
         self._is_rolling_back = True

@@ -118,6 +118,17 @@ def gradients_within_a_window(kit, rank):
     return look.seen
 
 
+def metrics_of_one_rank(kit, rank):
+    """Rank 1 alone has the metric "rare", and only in its second batch."""
+
+    def loss_fn(model, batch):
+        return {"loss": model(batch).mean(), **({"rare": batch.mean()} if batch.mean() > 5 else {})}
+
+    model = kit.dot([1.0])
+    trainer = kit.trainer(model, kit.optimizer(model, "sgd", 0.0), loss_fn)
+    return dict(trainer.fit(rows(1, 1 + 6 * rank, 1), max_epochs=1))
+
+
 def die_once(trainer):
     if trainer.rank == 1 and trainer.resume_step is None:
         os.kill(os.getpid(), signal.SIGKILL)

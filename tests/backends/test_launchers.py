@@ -100,3 +100,11 @@ def test_accumulation_sends_gradients_once_for_each_update(launched):
 @group("paddle")
 def test_paddle_keeps_gradients_local_until_the_windows_end(launched):
     assert on_ranks(load_kit("paddle"), launched.gradients_within_a_window) == [[1, 2], [3, 2]]
+
+
+@pytest.mark.parametrize(
+    "backend", [pytest.param(it, marks=group(it)) for it in ("torch", "paddle")]
+)
+def test_a_metric_that_only_one_rank_has_reaches_both(launched, backend):
+    wanted = {"train/loss": [2], "train/rare": [7]}
+    assert on_ranks(load_kit(backend), launched.metrics_of_one_rank) == [wanted] * 2

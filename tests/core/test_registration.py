@@ -61,7 +61,7 @@ def test_helpers_and_unusual_but_valid_signatures_are_accepted(any_kit):
 
 def test_triggered_stages_include_those_reached_by_falling_through():
     hook = hook_with(after_iter=lambda self, trainer: 0, teardown=lambda self, trainer: 0)
-    wanted = ["after_train_iter", "after_val_iter", "after_predict_iter", "teardown"]
+    wanted = ["after_train_iter", "after_val_iter", "after_predict_iter", "teardown", "after_iter"]
     assert hook.get_triggered_stages() == wanted
     assert Hook().get_triggered_stages() == []
     assert EvalHook("2 epochs").get_triggered_stages() == ["after_train_epoch"]
