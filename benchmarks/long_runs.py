@@ -69,9 +69,7 @@ class Gauge(Hook):
             size = sum(file.stat().st_size for file in path.iterdir())
             each = statistics.median(np.diff(self.marks[-100:])) * 1000
             memory = resident_megabytes()
-            print(
-                f"  at {trainer.step:>9,}: {memory:.1f} MB, checkpoint {size:,} bytes, {each:.1f} us"
-            )
+            print(f"  at {trainer.step:>9,}: {memory:.1f} MB, {size:,} bytes, {each:.1f} us")
 
 
 if __name__ == "__main__":

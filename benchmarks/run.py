@@ -8,6 +8,7 @@ from pathlib import Path
 BACKENDS = ("torch", "paddle", "jax")
 JOBS = [
     *(f"{job} {backend}" for job in ("small", "transformer", "saving") for backend in BACKENDS),
+    "importing",
     "hooks",
     "ema",
     "long_runs",

@@ -142,7 +142,5 @@ if __name__ == "__main__":
         "ms",
         3,
     )
-    print(
-        f"  first save: stall {rounds.stalls[0] * 1000:.0f} ms, peak memory +{rounds.extra[0]:.0f} MB"
-    )
-    print(f"  later saves, which reuse its buffers: peak memory +{max(rounds.extra[1:]):.0f} MB")
+    print(f"  first save: stall {rounds.stalls[0] * 1000:.0f} ms, peak +{rounds.extra[0]:.0f} MB")
+    print(f"  later saves, which reuse its buffers: peak +{max(rounds.extra[1:]):.0f} MB")

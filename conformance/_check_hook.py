@@ -108,8 +108,9 @@ class _Check:
                 if faults := self._faults(found, wanted, resumed.moments):
                     advice = self._advice(resumed.at_resume, at_save.attributes) if at_save else ""
                     raise AssertionError(
-                        f"{self._name} does not resume from the checkpoint at {copy.name}. The runs "
-                        f"first part at step {wanted.step}, in {wanted.stage}: {faults[0]}.{advice}"
+                        f"{self._name} does not resume from the checkpoint at {copy.name}. The "
+                        f"runs first part at step {wanted.step}, in {wanted.stage}: "
+                        f"{faults[0]}.{advice}"
                     )
 
     def _ignore_what_never_repeats(self, first: list[Moment], second: list[Moment]) -> None:

@@ -24,7 +24,6 @@ from hookcore import HookcoreWarning, UnsupportedError
 from hookcore.conformance._kit import Kit, load_kit
 from hookcore.conformance._scenario import quiet_logs
 
-WORLD_SIZE = 2
 _SECONDS = 240
 
 
@@ -36,10 +35,10 @@ def free_ports(count: int) -> list[int]:
         return [it.getsockname()[1] for it in sockets]
 
 
-class _Ranks:
-    def __init__(self, kit: Kit) -> None:
-        ports = free_ports(WORLD_SIZE + 1)
-        environments = [kit.rank_environment(rank, WORLD_SIZE, ports) for rank in range(WORLD_SIZE)]
+class Ranks:
+    def __init__(self, kit: Kit, world_size: int = 2) -> None:
+        ports = free_ports(world_size + 1)
+        environments = [kit.rank_environment(rank, world_size, ports) for rank in range(world_size)]
         self._output = tempfile.TemporaryFile()  # noqa: SIM115  # it lives as long as they do
         self._pipes, self._processes = [], []
         for environment in environments:
@@ -64,13 +63,13 @@ class _Ranks:
     def results(self) -> list[Any]:
         results: dict[int, Any] = {}
         deadline = time.monotonic() + _SECONDS
-        while len(results) < WORLD_SIZE:
+        while len(results) < len(self._pipes):
             if time.monotonic() > deadline:
                 raise self._failure(f"Only the ranks {list(results)} finished in time.")
             for rank, pipe in enumerate(self._pipes):
                 if rank not in results and pipe.poll(0.01):
                     results[rank] = self._receive(rank)
-        return [results[rank] for rank in range(WORLD_SIZE)]
+        return [results[rank] for rank in sorted(results)]
 
     def _receive(self, rank: int) -> Any:
         try:
@@ -103,7 +102,7 @@ class _Ranks:
         self._output.close()
 
 
-_running: dict[str, _Ranks] = {}
+_running: dict[str, Ranks] = {}
 
 
 @atexit.register
@@ -112,9 +111,9 @@ def _close_all() -> None:
         _running.popitem()[1].close()
 
 
-def _ranks_of(kit: Kit) -> _Ranks:
+def _ranks_of(kit: Kit) -> Ranks:
     if kit.name not in _running:
-        _running[kit.name] = _Ranks(kit)
+        _running[kit.name] = Ranks(kit)
     return _running[kit.name]
 
 

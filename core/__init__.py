@@ -3,12 +3,9 @@
 The trainers are in `hookcore.backends`, and the built-in hooks in `hookcore.hooks`.
 """
 
-from hookcore import engine as engine  # first: the other modules build on it
-from hookcore._checkpoint.policy import CheckpointPolicy
-from hookcore._config import HOOKS, build_hooks
-from hookcore._data.arrays import ArrayLoader
-from hookcore._data.sources import PerRank
-from hookcore._driver import Driver
+import importlib as _importlib
+import typing as _typing
+
 from hookcore._errors import (
     CheckpointError,
     ConfigError,
@@ -21,12 +18,43 @@ from hookcore._errors import (
 from hookcore._every import Every, PeriodicHook
 from hookcore._history import History
 from hookcore._hook import Hook
-from hookcore._metrics import Metrics
 from hookcore._monitor import MonitorHook
 from hookcore._priority import Priority
-from hookcore._probes import ProbeData
-from hookcore._trainer import BaseTrainer
-from hookcore.engine import UpdateOptions
+
+# These are loaded when first used, so that a file of hooks or a command starts at once.
+if _typing.TYPE_CHECKING:
+    from hookcore._checkpoint.policy import CheckpointPolicy
+    from hookcore._config import HOOKS, build_hooks
+    from hookcore._data.arrays import ArrayLoader
+    from hookcore._data.sources import PerRank
+    from hookcore._driver import Driver
+    from hookcore._metrics import Metrics
+    from hookcore._probes import ProbeData
+    from hookcore._trainer import BaseTrainer
+    from hookcore.engine import UpdateOptions
+else:
+    _MODULE_OF = {
+        "ArrayLoader": "_data.arrays",
+        "BaseTrainer": "_trainer",
+        "CheckpointPolicy": "_checkpoint.policy",
+        "Driver": "_driver",
+        "HOOKS": "_config",
+        "Metrics": "_metrics",
+        "PerRank": "_data.sources",
+        "ProbeData": "_probes",
+        "UpdateOptions": "engine",
+        "build_hooks": "_config",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'hookcore' has no attribute {name!r}")
+        globals()[name] = getattr(_importlib.import_module(f"hookcore.{_MODULE_OF[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_MODULE_OF})
+
 
 __version__ = "0.1.0"
 

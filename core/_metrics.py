@@ -154,6 +154,13 @@ class Metrics:
             )
         return series
 
+    def _pass_over(self) -> None:
+        """Keep an evaluation outside `fit` from being taken by a run that goes on."""
+        self._read_logged()
+        for fresh in self._readers.values():
+            for name in [it for it in fresh if self._series[it].mode == "val"]:
+                del fresh[name]
+
     def _log(self, values: Mapping[str, Any], mode: str) -> None:
         if not isinstance(values, Mapping):
             raise ConfigError(f"log takes a dict of names and numbers, not {values!r}.")

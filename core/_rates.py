@@ -119,7 +119,8 @@ class Rates:
         self._base = state["base"] if len(state["base"]) == len(self._applied) else self._applied
         self._apply()
         before, now = state["built with"], self._built_with
-        if all(map(math.isclose, before, now)):
+        # An optimizer that has been used already starts at the saved rate.
+        if any(all(map(math.isclose, rates, now)) for rates in (before, state["base"])):
             return []
         return [
             f"the optimizer was built with the learning rate {before} and now with {now}, but the "

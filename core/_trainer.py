@@ -239,6 +239,8 @@ class BaseTrainer(TrainerView):
                 dispatcher.refresh()
                 yield
                 dispatcher.fire("after_run")
+                if task != "fit":
+                    self.metrics._pass_over()
             except BaseException as error:
                 self._engine.ranks.abandon()
                 later = dispatcher.fire_all("on_error", error) + dispatcher.fire_all("teardown")

@@ -20,8 +20,11 @@ def python(code, *arguments, **options):
 
 def test_importing_loads_only_the_standard_library():
     result = python(
-        "import sys; before = set(sys.modules); import hookcore, hookcore.hooks, hookcore.schedules\n"
-        "print({it.partition('.')[0] for it in sys.modules.keys() - before} - sys.stdlib_module_names)"
+        "import sys; before = set(sys.modules)\n"
+        "import hookcore._data.arrays, hookcore.hooks, hookcore.schedules\n"
+        "from hookcore import *\n"
+        "packages = {name.partition('.')[0] for name in sys.modules.keys() - before}\n"
+        "print(packages - sys.stdlib_module_names)"
     )
     assert result.stdout == "{'hookcore'}\n", result.stderr
 

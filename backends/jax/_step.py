@@ -238,8 +238,8 @@ class JaxStep(Step):
         if not self.get_lrs():
             cause = "has two owners: it has a schedule already" if has_own else "is hidden in it"
             raise ConfigError(
-                f"LrHook's scheduler cannot set the optimizer's learning rate, which {cause}. Build "
-                "it as optax.inject_hyperparams(optax.adamw)(learning_rate=...), with a number."
+                f"LrHook's scheduler cannot set the optimizer's learning rate, which {cause}. "
+                "Build it as optax.inject_hyperparams(optax.adamw)(learning_rate=0.1)."
             )
         return ScheduleAsScheduler(native, lambda rate: self.set_lrs([rate] * len(self.get_lrs())))
 

@@ -21,7 +21,7 @@ class _Loss(paddle.nn.Layer):  # type: ignore[misc]
 
     def __init__(self, model: Any, loss_fn: Callable[..., Any]) -> None:
         super().__init__()
-        self.model, self._loss_fn = model, partial(loss_fn)
+        self.model, self._loss_fn = model, loss_fn
 
     def forward(self, batch: Any) -> Any:
         return self._loss_fn(self.model, batch)
@@ -43,14 +43,9 @@ class PaddleStep(EagerStep):
         self._wrapper = weights.wrapper
         self.forward = partial(loss_fn, weights.model) if loss_fn else self.no_loss
         if ranks.world_size > 1 and weights.wrapper is None and loss_fn is not None:
-            self._wrap(_Loss(weights.model, loss_fn))
-
-    def _wrap(self, loss: _Loss) -> None:
-        own = set(map(id, self.parameters()))
-        trains_all = all(id(it) in own for it in loss.parameters() if not it.stop_gradient)
-        self._wrapper = self.forward = paddle.DataParallel(
-            loss, find_unused_parameters=not trains_all
-        )
+            loss = _Loss(weights.model, self.with_only_the_loss_attached(loss_fn))
+            # Any model that trains alone must train here.
+            self._wrapper = self.forward = paddle.DataParallel(loss, find_unused_parameters=True)
 
     def parameters(self) -> list[Any]:
         return self._parameters

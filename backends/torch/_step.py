@@ -24,7 +24,7 @@ class _Loss(torch.nn.Module):
 
     def __init__(self, model: torch.nn.Module, loss_fn: Callable[..., Any]) -> None:
         super().__init__()
-        self.model, self._loss_fn = model, partial(loss_fn)
+        self.model, self._loss_fn = model, loss_fn
 
     def forward(self, batch: Callable[[], Any]) -> Any:
         return self._loss_fn(self.model, batch())
@@ -51,16 +51,24 @@ class TorchStep(EagerStep):
         self.forward = partial(loss_fn, weights.model) if loss_fn else self.no_loss
         is_parallel = weights.wrapper is not None or weights.is_sharded
         if ranks.world_size > 1 and not is_parallel and loss_fn is not None:
-            self._wrap(_Loss(weights.model, loss_fn))
+            self._wrap(_Loss(weights.model, self.with_only_the_loss_attached(loss_fn)))
 
     def _wrap(self, loss: _Loss) -> None:
-        own = set(map(id, self.parameters()))
-        trains_all = all(id(it) in own for it in loss.parameters() if it.requires_grad)
-        # Buffers are agreed after the step instead, when a checkpoint may follow.
-        wrapper = DistributedDataParallel(loss, find_unused_parameters=not trains_all)
-        wrapper.broadcast_buffers = False
+        # Any model that trains alone must train here. The option also stops DDP from arranging
+        # its buckets anew after a process's first step, which would change how sums round.
+        wrapper = DistributedDataParallel(loss, find_unused_parameters=True)
+        wrapper.broadcast_buffers = False  # agreed after the step, when a checkpoint may follow
         # The batch goes in as a function, which DDP does not take apart and put together again.
         self._wrapper, self.forward = wrapper, lambda batch: wrapper(lambda: batch)
+
+    def resume_differences(self) -> list[str]:
+        wrapper = self._wrapper
+        if wrapper is None or wrapper.find_unused_parameters or self.ranks.world_size <= 2:
+            return []
+        return [
+            "DistributedDataParallel adds gradients in another order in its first step "
+            "(find_unused_parameters=True prevents that)"
+        ]
 
     def parameters(self) -> list[Any]:
         return [it for group in self.optimizer.param_groups for it in group["params"]]

@@ -72,6 +72,21 @@ def weights_hold_across_ranks(kit: Kit, folder: Path) -> None:
     close(on_ranks(kit, _train_on_tokens), [[2.6, 1 - 2.6]] * 2, "the loss and w")
 
 
+def _train_a_part(kit: Kit, rank: int) -> Any:
+    def loss_fn(model: Any, x: Any) -> Any:
+        return {"loss": model.used(x).mean(), "aside": model.unused(x)}
+
+    model = kit.group(used=kit.dot([0.0]), unused=kit.dot([5.0]))
+    trainer = kit.trainer(model, kit.optimizer(model, "sgd", 1.0), loss_fn)
+    trainer.fit(rows(*[2.0 * rank] * 3), max_epochs=1)
+    return trainer.get_weights()
+
+
+@scenario
+def a_parameter_that_the_loss_does_not_use(kit: Kit, folder: Path) -> None:
+    equal(on_ranks(kit, _train_a_part), [{"used.w": [-3], "unused.w": [5]}] * 2)
+
+
 def _read_loaders(kit: Kit, rank: int, distributed: bool) -> Any:
     loader = kit.distributed_loader if distributed else kit.loader
     seen = On(after_iter=lambda it: (it.mode, it.to_numpy(it.batch)[:, 0].tolist()))

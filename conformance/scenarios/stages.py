@@ -184,9 +184,10 @@ def limits_are_totals(kit: Kit, folder: Path) -> None:
     trainer = dot_trainer(kit, steps)
     trainer.fit(ones(3), max_iters=2)
     trainer.fit(ones(3), max_iters=2)
+    trainer.evaluate(ones(1))
     history = trainer.fit(ones(3), max_epochs=2)
     equal(steps.seen, [(epoch, inner) for epoch in range(2) for inner in range(3)])
-    equal(history.steps["train/loss"], [3, 6], "the steps of the epochs' means")
+    equal(history.steps, {"train/loss": [3, 6]}, "the steps of the history")
 
 
 @scenario

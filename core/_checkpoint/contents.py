@@ -207,6 +207,8 @@ class Saved:
                 thing.load_state_dict(registered[name])
         for name, rates in trainer._rates.items():
             differences += rates.load(shared["rates"][name], {hook.name for hook in trainer.hooks})
+        for step in trainer._steps.values():
+            differences += step.resume_differences()
         differences += _added_and_removed("hook", states, hooks)
         differences += _added_and_removed("registered state", registered, trainer._registered)
         if self._had_rank:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -95,6 +95,17 @@ class EagerStep(Step):
                 f"{type(self.optimizer).__name__} needs a closure. Pass loss_fn=None and a step_fn "
                 "that calls optimizer.step(closure)."
             )
+
+    def with_only_the_loss_attached(self, loss_fn: Any) -> Callable[[Any, Any], Any]:
+        """For a parallel engine, which waits for the gradient of whatever an output uses."""
+
+        def call(model: Any, batch: Any) -> Any:
+            result = loss_fn(model, batch)
+            if not isinstance(result, Mapping) or "loss" not in result:
+                return result
+            return {**self.tensors.detach(dict(result)), "loss": result["loss"]}
+
+        return call
 
     def no_loss(self, batch: Any) -> Any:
         raise ConfigError("trainer.update() needs a loss_fn for this optimizer.")

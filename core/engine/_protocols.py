@@ -225,6 +225,10 @@ class Step(ABC):
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
+    def resume_differences(self) -> list[str]:
+        """Why updates after a resume will not be the unbroken run's, if they will not."""
+        return []
+
 
 class Random(ABC):
     """The framework's global random state."""

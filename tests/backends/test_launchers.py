@@ -4,13 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from hookcore.conformance import load_kit
 from hookcore.conformance._expect import close, equal
-from hookcore.conformance._ranks import free_ports, on_ranks
+from hookcore.conformance._ranks import Ranks, free_ports, on_ranks
 
 SCRIPT = Path(__file__).with_name("launched.py")
 
@@ -108,3 +109,11 @@ def test_paddle_keeps_gradients_local_until_the_windows_end(launched):
 def test_a_metric_that_only_one_rank_has_reaches_both(launched, backend):
     wanted = {"train/loss": [2], "train/rare": [7]}
     assert on_ranks(load_kit(backend), launched.metrics_of_one_rank) == [wanted] * 2
+
+
+def test_three_torch_ranks_resume_bit_for_bit(launched, tmp_path):
+    """With two, the order in which the ranks' gradients are added cannot matter."""
+    with closing(Ranks(load_kit("torch"), world_size=3)) as ranks:
+        ranks.send(launched.unbroken_and_resumed, [tmp_path], False)
+        for unbroken, resumed in ranks.results():
+            equal(resumed, unbroken)
