@@ -16,8 +16,9 @@ from hookcore.hooks import CheckpointHook
 
 SAMPLES = np.zeros((110_000 * 8, 1), np.float32)
 LOADERS = {
-    "ArrayLoader": lambda: ArrayLoader(SAMPLES, 8, shuffle=True),
-    "DataLoader": lambda: torch.utils.data.DataLoader(SAMPLES, 8, shuffle=True),
+    "a DataLoader in order": lambda: torch.utils.data.DataLoader(SAMPLES, 8),
+    "a shuffled ArrayLoader": lambda: ArrayLoader(SAMPLES, 8, shuffle=True),
+    "a shuffled DataLoader": lambda: torch.utils.data.DataLoader(SAMPLES, 8, shuffle=True),
 }
 
 
@@ -53,7 +54,7 @@ def resuming(folder):
             contenders[f"at batch {batch:,}"] = lambda at=work_dir, it=make_loader: (
                 time_to_first_batch(at, it)
             )
-        show(f"Resuming a shuffled {name}, up to the first batch", interleave(contenders, 21), "ms")
+        show(f"Resuming {name}, up to the first batch", interleave(contenders, 21), "ms")
 
 
 class Gauge(Hook):
@@ -81,4 +82,4 @@ if __name__ == "__main__":
         trainer = make_trainer(
             Path(folder, "long"), Gauge(), CheckpointHook(50_000, background=False)
         )
-        trainer.fit([torch.zeros(8, 1)] * 100_000, max_iters=1_000_000)
+        trainer.fit([torch.zeros(8, 1)] * 2_000_000, max_iters=1_000_000)

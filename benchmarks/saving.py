@@ -87,7 +87,8 @@ class Alternate(Hook):
     def __init__(self, save, folder):
         self.save, self.folder = save, folder
         self.native, self.stalls, self.commits, self.extra = [], [], [], []
-        self.asked = None
+        self.copies, self.asked = [], None
+        self.source, self.target = np.ones((2, 3 * LAYERS * WIDTH**2), np.float32)
 
     def after_train_iter(self, trainer):
         trainer.synchronize()
@@ -96,6 +97,9 @@ class Alternate(Hook):
         path, started = self.folder / "native", perf_counter()
         self.native.append(self.save(trainer, path) or perf_counter() - started)
         shutil.rmtree(path) if path.is_dir() else path.unlink()
+        started = perf_counter()
+        np.copyto(self.target, self.source)
+        self.copies.append(perf_counter() - started)
         self.before = resident_megabytes()
         trainer.request_checkpoint()
         self.asked = perf_counter()
@@ -132,6 +136,7 @@ if __name__ == "__main__":
             loads.append(getattr(loaded, "at", 0) - started)
     series = {
         native_name: rounds.native,
+        "a bare copy of 400 MB": rounds.copies,
         "hookcore: stall": rounds.stalls,
         "hookcore: durable commit": rounds.commits,
         "hookcore: verified load": loads,

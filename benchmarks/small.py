@@ -3,17 +3,24 @@
 import logging
 import sys
 import tempfile
+from functools import partial
 
 import numpy as np
 from timing import REPORT_EVERY, one_core, quiet, report, show, take_turns
+
+from hookcore.hooks import LogHook
 
 X = np.random.default_rng(0).normal(size=(32, 64)).astype(np.float32)
 Y = np.arange(32) % 10
 
 
-def with_hookcore(trainer_class, model, optimizer, loss_fn):
-    trainer = trainer_class(model, optimizer, loss_fn)  # the default hooks
-    return lambda batches: trainer.fit(batches, max_epochs=1)
+def with_hookcore(make_trainer):
+    """With the default hooks; and with few reports, which shows what they cost."""
+    trainers = {
+        "hookcore": make_trainer(),
+        "hookcore, reporting every 1,000": make_trainer(hooks=[LogHook(1000)]),
+    }
+    return {name: partial(it.fit, max_epochs=1) for name, it in trainers.items()}
 
 
 def on_torch():
@@ -104,7 +111,7 @@ def on_torch():
 
     ours = {
         "plain loop": plain,
-        "hookcore": with_hookcore(Trainer, *make(), loss_fn),
+        **with_hookcore(lambda **options: Trainer(*make(), loss_fn, **options)),
     }
     peers = {"Ignite": with_ignite, "MMEngine": with_mmengine, "Lightning": with_lightning}
     return (torch.tensor(X), torch.tensor(Y)), ours | peers
@@ -146,7 +153,7 @@ def on_paddle():
 
     ours = {
         "plain loop": plain,
-        "hookcore": with_hookcore(Trainer, *make(), loss_fn),
+        **with_hookcore(lambda **options: Trainer(*make(), loss_fn, **options)),
     }
     return (paddle.to_tensor(X), paddle.to_tensor(Y)), ours | {"Model.fit": with_model_fit}
 
@@ -220,7 +227,10 @@ def on_jax():
     def with_keras(batches):
         network.fit(iter(batches), steps_per_epoch=len(batches), shuffle=False, verbose=0)
 
-    ours = {"plain loop": plain, "hookcore": with_hookcore(Trainer, make(), adam, loss_fn)}
+    ours = {
+        "plain loop": plain,
+        **with_hookcore(lambda **options: Trainer(make(), adam, loss_fn, **options)),
+    }
     return (
         (jax.numpy.array(X), jax.numpy.array(Y)),
         ours | {"Keras": with_keras, "nnx.jit": with_nnx_jit},

@@ -178,13 +178,32 @@ def on_jax():
                 leaves[:], loss = jitted(leaves, batch)
                 write(step, loss)
 
+    def update_without_ema(merge, params, state, batch):
+        params, (state, _), loss = update(merge, params, (state, params), batch)
+        return params, state, loss
+
+    apart, own = flat_step(make(), optimizer.init(params), update_without_ema)
+    averages = [leaf.copy() for leaf in jax.tree.leaves(params)]
+    blend = jax.jit(
+        lambda old, new: optax.incremental_update(new, old, 1 - DECAY), donate_argnums=0
+    )
+
+    def with_ema_apart(batches):
+        """As any hook must do it, since the average is not part of the step."""
+        with reporter() as write:
+            for step, batch in enumerate(batches, 1):
+                own[:], loss = apart(own, batch)
+                averages[:] = blend(averages, own[: len(averages)])
+                write(step, loss)
+
     batch = jax.numpy.array(TOKENS[:, :-1]), jax.numpy.array(TOKENS[:, 1:])
-    return batch, plain, with_hookcore(Trainer, make(), optax.adamw(RATE), loss_fn)
+    hookcore = with_hookcore(Trainer, make(), optax.adamw(RATE), loss_fn)
+    return batch, plain, hookcore, {"plain loop, EMA in its own call": with_ema_apart}
 
 
-def measure(batch, plain, hookcore, rounds=11):
+def measure(batch, plain, hookcore, others=(), rounds=11):
     """The two take turns at each iteration; a round is from one report to the next."""
-    loops = {"plain loop": plain, "hookcore": hookcore}
+    loops = {"plain loop": plain, "hookcore": hookcore, **dict(others)}
     quiet()
     return take_turns(loops, batch, 1, rounds, REPORT_EVERY)
 

@@ -10,15 +10,29 @@ from transformer import TOKENS, measure, torch_parts, torch_plain, with_hookcore
 from hookcore.backends.torch import Trainer
 
 
+def plain_loop():
+    model, optimizer, loss_fn = torch_parts()
+    return torch_plain(torch.nn.parallel.DistributedDataParallel(model), optimizer, loss_fn)
+
+
+def with_a_message(loop):
+    """The least that a loop must add if its ranks are to stop and save at the same step."""
+
+    def agreeing(batches):
+        for batch in batches:
+            yield batch
+            torch.distributed.all_reduce(torch.zeros(8, dtype=torch.float64))
+
+    return lambda batches: loop(agreeing(batches))
+
+
 def rank_main(rank, port):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
-    model, optimizer, loss_fn = torch_parts()
-    plain = torch_plain(torch.nn.parallel.DistributedDataParallel(model), optimizer, loss_fn)
     tokens = torch.tensor(TOKENS).roll(rank, 1)
-    results = measure(
-        (tokens[:, :-1], tokens[:, 1:]), plain, with_hookcore(Trainer, *torch_parts())
-    )
+    hookcore = with_hookcore(Trainer, *torch_parts())
+    others = {"plain loop and one 64-byte message": with_a_message(plain_loop())}
+    results = measure((tokens[:, :-1], tokens[:, 1:]), plain_loop(), hookcore, others)
     if rank == 0:
         show("The transformer on two processes", results, "ms", digits=3)
     torch.distributed.destroy_process_group()

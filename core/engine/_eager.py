@@ -39,6 +39,8 @@ class EagerTensors(Tensors):
         if not self.is_on_host:
             return self.read_in_bulk(rows)
         kind = self.framework.Tensor
+        if set(map(type, rows)) == {tuple}:  # each a size and a loss, the usual case
+            return [[float(size), loss.item()] for size, loss in rows]
         return [
             row.tolist()
             if isinstance(row, kind)

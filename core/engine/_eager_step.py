@@ -184,7 +184,7 @@ class EagerStep(Step):
         samples = leading_size(batch)
         if type(result) is self._tensor_type and result.ndim == 0:
             kept = self._result = self._keep(result)
-            self._rows.append(((_ONLY_LOSS, samples), (samples, kept)))
+            self._rows.append(((_ONLY_LOSS, samples), (samples, kept)))  # only this is a tuple
             return result
         outputs = named_outputs(result, tensors, training=True)
         self._result = tensors.detach(outputs)

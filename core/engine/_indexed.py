@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from hookcore.engine._protocols import Engine, Source
 
 _CHUNK = 16  # few enough for a sampler that reacts to training, enough to spread the cost
 _REPLICA_COUNTS = ("num_replicas", "nranks")
+_IN_ORDER = {"SequentialSampler", "SequenceSampler"}
 _SHUFFLERS = {"RandomSampler", "WeightedRandomSampler", "SubsetRandomSampler"}
 
 
@@ -123,22 +125,39 @@ class IndexedSource(Source):
         if self._divided:
             seed = ranks.broadcast(seed)
         self.worker_seed = derive_seed(self._seed, ranks.rank)
-        indices = self._index_batches(seed)
+        sampler, to_skip = self._sampler_from(position)
+        indices = self._index_batches(sampler, seed)
         if self._divided:
             indices = self._my_share(indices)
-        deque(islice(indices, position), maxlen=0)
+        deque(islice(indices, to_skip), maxlen=0)
         return self.fetch(
             (derive_seed(seed, ranks.rank, at), batch) for at, batch in enumerate(indices, position)
         )
 
-    def _index_batches(self, seed: int) -> Iterator[Any]:
+    def _sampler_from(self, position: int) -> tuple[Any, int]:
+        """A sampler, and how many of its batches lie before `position`.
+
+        The usual one is wound forward by indices, which is quicker than making their batches.
+        """
+        is_usual = type(self._sampler).__name__ == "BatchSampler" and self._is_stock()
+        if not position or self._divided or not is_usual:
+            return self._sampler, position
+        rest = copy.copy(self._sampler)
+        start = position * rest.batch_size
+        if type(rest.sampler).__name__ in _IN_ORDER:
+            rest.sampler = range(start, len(rest.sampler))
+        else:
+            rest.sampler = islice(rest.sampler, start, None)
+        return rest, 0
+
+    def _index_batches(self, sampler: Any, seed: int) -> Iterator[Any]:
         """The sampler's batches, with its draws kept apart from the training step's.
 
         The first draws from the global state, as the framework's loader would. Later ones
         must not, because a resumed run does not repeat the steps in between.
         """
         with self._random.forked(seed) if self._divided else nullcontext():
-            batches = iter(self._sampler)
+            batches = iter(sampler)
             first = list(islice(batches, 1))
         # The frameworks' own samplers draw from the global state only at the start.
         return chain(first, batches if self._is_stock() else self._isolated(batches, seed))

@@ -83,6 +83,12 @@ class Noisy(IterableDataset):
         return (np.float32([at + np.random.random() / 2]) for at in range(5))
 
 
+def test_a_loader_in_order_resumes(tmp_path):
+    dataset = [np.float32([at]) for at in range(5)]
+    seen = check_data_resumes(kit, tmp_path, lambda: DataLoader(dataset, batch_size=2))
+    assert seen == [0, 1, 2, 3, 4] * 2
+
+
 def test_a_stream_that_draws_random_numbers_resumes(tmp_path):
     seen = check_data_resumes(kit, tmp_path, lambda: DataLoader(Noisy(), batch_size=2))
     assert list(map(int, seen)) == [0, 1, 2, 3, 4] * 2

@@ -175,6 +175,7 @@ class GloballyRandom:
 
 
 LOADERS = {
+    "in order": lambda: DataLoader(Augmented(), 3),
     "own generator": lambda: DataLoader(
         Augmented(), 2, shuffle=True, generator=torch.Generator().manual_seed(0)
     ),
