@@ -46,7 +46,8 @@ class OptimizerState:
         state = optimizer.init(
             structure.subtree(self.trained, [weights.leaves[at] for at in self.trained])
         )
-        named, self._tree = jax.tree.flatten_with_path(state)
+        self._tree: Any = jax.tree.structure(state)
+        named = jax.tree.leaves_with_path(state)
         self._names = [path_name(path) for path, _ in named]
         # Copies, since one array in two places could not be donated.
         self.leaves = [placement.own(leaf) for _, leaf in named]
@@ -56,7 +57,8 @@ class OptimizerState:
         """Look for `optax.inject_hyperparams`, at any depth."""
         numbered = self._tree.unflatten(range(len(self.leaves)))
         nodes = jax.tree.leaves(numbered, is_leaf=lambda node: hasattr(node, "hyperparams"))
-        settable, self.scheduled = [], []
+        settable: list[int] = []
+        self.scheduled: list[int] = []
         for node in (node for node in nodes if hasattr(node, "hyperparams")):
             for name, at in node.hyperparams.items():
                 if name in _RATE_NAMES:
@@ -189,7 +191,9 @@ class NnxState:
         message = f"The saved state does not fit this {type(self._node).__name__}"
         check_same_tensors(state, current, CheckpointError, message)
         leaves = [_placed_like(state[name], leaf) for name, leaf in current.items()]
-        nnx.update(self._node, jax.tree.structure(nnx.state(self._node)).unflatten(leaves))
+        nnx.update(
+            self._node, jax.tree.unflatten(jax.tree.structure(nnx.state(self._node)), leaves)
+        )
 
 
 def _placed_like(value: Any, like: Any) -> Any:

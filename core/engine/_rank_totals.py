@@ -19,7 +19,8 @@ StartSum = Callable[[Any], Callable[[], Any]]
 class RankTotals:
     def __init__(self, tensors: EagerTensors, ranks: Communicator, start_sum: StartSum) -> None:
         self._tensors, self._ranks, self._start_sum = tensors, ranks, start_sum
-        self._names = ("loss",)  # all that any rank has had so far; they set the message's size
+        # All that any rank has had so far; they set the message's size.
+        self._names: tuple[str, ...] = ("loss",)
 
     def start(self, rows: list[Row]) -> None:
         """Send the window's rows, which then travel during the last backward pass."""
