@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -96,12 +97,14 @@ def _fail_to_write(kit: Kit, rank: int, folder: Path) -> Any:
     )
     with raises(CheckpointError, "step 4"):
         trainer.fit(_own(rank, 8), max_epochs=1)
-    return trainer.checkpoint_steps()
+    trainer.barrier()
+    writers = [it for it in threading.enumerate() if it.name == "hookcore-checkpoint"]
+    return sorted(os.listdir(folder / "checkpoints")), len(writers)
 
 
 @scenario
 def a_failed_write(kit: Kit, folder: Path) -> None:
-    equal(on_ranks(kit, _fail_to_write, folder), [[2], [2]], "the committed checkpoints")
+    equal(on_ranks(kit, _fail_to_write, folder), [(["step-00000002"], 0)] * 2, "what is left")
 
 
 def _run(kit: Kit, rank: int, folder: Path, trouble: str | None = None) -> Any:

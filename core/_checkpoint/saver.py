@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from hookcore._checkpoint.mirror import Mirror
     from hookcore._trainer import BaseTrainer
 
+_PATIENCE = 30  # seconds for a write that may be waiting for a rank that has failed
+
 
 class _WriteError(CheckpointError, OSError):
     """Both, so that a handler for a full disk and a handler for checkpoints each see it."""
@@ -115,9 +117,10 @@ class Saver:
         if self._ranks.world_size == 1:
             self.wait()
         elif self._write is not None:
-            self._write.join(30)
+            self._write.join(_PATIENCE)
 
     def _conclude(self, write: _Write) -> None:
+        write.join(_PATIENCE)  # if another rank has failed, this one may still be writing
         committed = self._raise_any_error(write)
         if not committed:  # a network file system can hide one rank's mark from another
             if self._ranks.rank == 0:
