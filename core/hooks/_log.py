@@ -63,7 +63,7 @@ class LogHook(LoggerHook):
             parts += [_describe(trainer, name, value) for name, value in values.items()]
             # As `_log.info` would, without its costly search of the stack for this very line.
             line = "  ".join(parts)
-            _log.handle(_log.makeRecord(_log.name, logging.INFO, __file__, 0, line, (), None))
+            _log.handle(_log.makeRecord(_log.name, logging.INFO, __file__, _LINE, line, (), None))
 
     def after_resume(self, trainer: BaseTrainer) -> None:
         super().after_resume(trainer)
@@ -83,6 +83,9 @@ class LogHook(LoggerHook):
             _log.info("Stopped at step %d. %s", trainer.step, trainer.stop_reason)
         elif trainer.step == trainer.resume_step:
             _log.info("The run is at its limit, step %d. Raise it to train on.", trainer.step)
+
+
+_LINE = LogHook.show.__code__.co_firstlineno
 
 
 class _FallbackHandler(logging.Handler):
