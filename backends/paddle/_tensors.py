@@ -84,10 +84,8 @@ class PaddleTensors(EagerTensors):
 
     def _leaf_to_device(self, leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
-            # NumPy's default float would not multiply with float32 weights.
-            if leaf.dtype == np.float64 and not self._keeps_float64:
-                leaf = leaf.astype(np.float32)
-            elif leaf.dtype == np.uint16:  # Paddle would take the bits for bfloat16
+            leaf = self.narrowed(leaf)
+            if leaf.dtype == np.uint16:  # Paddle would take the bits for bfloat16
                 leaf = leaf.astype(np.int32)
             if self.device.startswith("gpu"):
                 pinned = paddle.to_tensor(leaf, place=paddle.CUDAPinnedPlace())

@@ -99,9 +99,7 @@ class TorchTensors(EagerTensors):
 
     def _leaf_to_device(self, leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
-            # NumPy's default float would not multiply with float32 weights.
-            narrows = leaf.dtype == np.float64 and not self._keeps_float64
-            leaf = from_numpy(leaf.astype(np.float32) if narrows else leaf)
+            leaf = from_numpy(self.narrowed(leaf))
         if not isinstance(leaf, torch.Tensor):
             # Containers such as PackedSequence and graph batches move themselves.
             movable = not self.is_on_host and callable(getattr(leaf, "to", None))

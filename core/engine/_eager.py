@@ -19,6 +19,7 @@ class EagerTensors(Tensors):
     framework: Any
     """The framework's module, for the few functions that both spell alike."""
     is_on_host: bool
+    _keeps_float64: bool
 
     @abstractmethod
     def stack(self, scalars: Sequence[Any]) -> Any:
@@ -54,6 +55,11 @@ class EagerTensors(Tensors):
         on_device = [it for row in listed for it in row if self.is_tensor(it)]
         values = iter(self.join(on_device).tolist() if on_device else ())
         return [[float(next(values) if self.is_tensor(it) else it) for it in row] for row in listed]
+
+    def narrowed(self, array: Any) -> Any:
+        """NumPy's default float would not multiply with float32 weights."""
+        narrows = array.dtype == "float64" and not self._keeps_float64
+        return array.astype("float32") if narrows else array
 
     def clone(self, tensor: Any) -> Any:
         return tensor.detach().clone()
