@@ -1,5 +1,7 @@
 """Every use of PyTorch's private API. tests/backends/test_torch.py pins each."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +22,16 @@ def lerp_all_(targets: list[torch.Tensor], ends: list[torch.Tensor], weight: flo
 
 def multiply_all_(targets: list[torch.Tensor], factor: Any) -> None:
     torch._foreach_mul_(targets, factor)
+
+
+def gloo_threads() -> list[Path]:
+    """The folders in Linux's /proc of the threads that run gloo's collectives."""
+    found = []
+    for thread in sorted(Path("/proc/self/task").glob("*")):
+        with suppress(OSError):  # it has ended
+            if (thread / "comm").read_bytes() == b"pt_gloo_runloop\n":
+                found.append(thread)
+    return found
 
 
 def broadcast_all(tensors: list[torch.Tensor]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import weakref
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from hookcore.backends.torch._exit import destroy_groups_at_exit, wait_for_gloo_at_exit
 from hookcore.engine import Communicator
 
 T = TypeVar("T")
@@ -33,13 +33,8 @@ def join_ranks(device: torch.device) -> Communicator:
             rank=rank,
             world_size=world_size,
         )
-        atexit.register(_leave)
+        destroy_groups_at_exit()
     return TorchRanks() if dist.is_initialized() and dist.get_world_size() > 1 else Communicator()
-
-
-def _leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 def host_group(purpose: str) -> Any:
@@ -54,6 +49,7 @@ class TorchRanks(Communicator):
     def __init__(self) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self._group = host_group("agreement")
+        wait_for_gloo_at_exit()
 
     def maximum(self, values: Sequence[float]) -> Sequence[float]:
         message = torch.tensor(values, dtype=torch.float64, device="cpu")

@@ -4,9 +4,10 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
-from hookcore import ArrayLoader
+from hookcore import ArrayLoader, Preempted
 from hookcore.conformance import load_kit
 from hookcore.conformance._expect import warns
 from hookcore.conformance._fixtures import (
@@ -142,6 +143,32 @@ def unbroken_and_resumed(kit, rank, folder):
     with warns("find_unused_parameters"):
         run("resumed", 4, ddp)
     return results
+
+
+def exit_while_gloo_frees_a_message(kit, rank, script_joins):
+    """What a busy machine does by chance: gloo's thread is left waiting for the GIL."""
+    import torch
+
+    from hookcore.backends.torch._private import gloo_threads
+
+    if script_joins:
+        torch.distributed.init_process_group("gloo")
+    model = kit.dot([0.0])
+    trainer = kit.trainer(model, kit.optimizer(model, "sgd", 0.1), mean_output)
+    trainer.fit(rows(rank), max_epochs=1)
+    core = {min(os.sched_getaffinity(0))}
+    os.sched_setaffinity(0, core)
+    assert gloo_threads()
+    for thread in gloo_threads():
+        os.sched_setaffinity(int(thread.name), core)
+        os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+    trainer.barrier()
+    sys.setswitchinterval(60)
+    torch.distributed.all_reduce(torch.zeros(1), async_op=True)
+    deadline = time.monotonic() + 0.5
+    while time.monotonic() < deadline:  # unlike a sleep, this keeps the GIL
+        pass
+    raise Preempted
 
 
 def die_once(trainer):

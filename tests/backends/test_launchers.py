@@ -111,6 +111,14 @@ def test_a_metric_that_only_one_rank_has_reaches_both(launched, backend):
     assert on_ranks(load_kit(backend), launched.metrics_of_one_rank) == [wanted] * 2
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a test starve a thread.")
+@pytest.mark.parametrize("script_joins", [False, True])
+def test_torch_ranks_keep_their_exit_code_when_gloo_is_slow(launched, script_joins):
+    with closing(Ranks(load_kit("torch"))) as ranks:
+        ranks.send(launched.exit_while_gloo_frees_a_message, [script_joins], True)
+        ranks.await_exits(143)
+
+
 def test_three_torch_ranks_resume_bit_for_bit(launched, tmp_path):
     """With two, the order in which the ranks' gradients are added cannot matter."""
     with closing(Ranks(load_kit("torch"), world_size=3)) as ranks:
