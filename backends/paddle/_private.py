@@ -1,5 +1,7 @@
 """Every use of Paddle's private API. tests/backends/test_paddle.py pins each."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -77,3 +79,27 @@ def collate_function(loader: Any) -> Any:
 def squared_norm(tensor: Any) -> Any:
     """One fused kernel, which Paddle's own clipping uses."""
     return paddle._C_ops.squared_l2_norm(tensor)
+
+
+def is_sparse_embedding(layer: Any) -> bool:
+    return isinstance(layer, paddle.nn.Embedding) and bool(layer._sparse)
+
+
+def holding(layer: Any, tensors: list[Any]) -> Any:
+    """`layer` with `tensors` as its parameters. An optimizer also takes plain tensors."""
+    for at, tensor in enumerate(tensors):
+        if not hasattr(tensor, "trainable"):
+            tensor.trainable = True
+        layer._parameters[str(at)] = tensor
+    return layer
+
+
+def after_accumulation(parameter: Any, call: Callable[[], None]) -> None:
+    """The place in the backward pass at which DataParallel learns of a gradient."""
+    parameter._register_backward_hook(call)
+
+
+def keep_reducer_alive(wrapper: Any, parameters: list[Any]) -> None:
+    """A reducer never takes its hooks off the parameters, and they point at its memory."""
+    for parameter in parameters:
+        weakref.finalize(parameter, id, wrapper._reducer).atexit = False

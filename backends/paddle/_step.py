@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -11,20 +10,10 @@ import paddle
 
 from hookcore import ConfigError
 from hookcore.backends.paddle import _optimizer, _private
+from hookcore.backends.paddle._replicas import PaddleReplicas, is_replicated
 from hookcore.backends.paddle._tensors import PaddleTensors
 from hookcore.backends.paddle._weights import PaddleWeights
 from hookcore.engine import Communicator, EagerStep, Scheduler, plateau_scheduler, wrong_framework
-
-
-class _Loss(paddle.nn.Layer):  # type: ignore[misc]
-    """What DataParallel wraps, so that the loss function gets the user's own model."""
-
-    def __init__(self, model: Any, loss_fn: Callable[..., Any]) -> None:
-        super().__init__()
-        self.model, self._loss_fn = model, loss_fn
-
-    def forward(self, batch: Any) -> Any:
-        return self._loss_fn(self.model, batch)
 
 
 class PaddleStep(EagerStep):
@@ -42,10 +31,11 @@ class PaddleStep(EagerStep):
         self._parameters = _private.optimizer_parameters(optimizer)
         self._wrapper = weights.wrapper
         self.forward = partial(loss_fn, weights.model) if loss_fn else self.no_loss
-        if ranks.world_size > 1 and weights.wrapper is None and loss_fn is not None:
-            loss = _Loss(weights.model, self.with_only_the_loss_attached(loss_fn))
-            # Any model that trains alone must train here.
-            self._wrapper = self.forward = paddle.DataParallel(loss, find_unused_parameters=True)
+        if weights.wrapper is not None:
+            self.rely_on_users_wrapper([it for it in weights.root.parameters() if it.trainable])
+        elif ranks.world_size > 1 and loss_fn is not None:
+            replicated = list(filter(is_replicated, self._parameters))
+            self.replicate(PaddleReplicas(lambda: replicated, weights, tensors))
 
     def parameters(self) -> list[Any]:
         return self._parameters
@@ -95,10 +85,6 @@ class PaddleStep(EagerStep):
             with paddle.no_grad():
                 for gradient in self._gradients():
                     gradient.clip_(-limit, limit)
-
-    def start_sum_over_ranks(self, vector: Any) -> Callable[[], Any]:
-        task = paddle.distributed.all_reduce(vector, sync_op=False)
-        return task.wait  # type: ignore[no-any-return]
 
     def get_lrs(self) -> list[float]:
         """One rate: Paddle's groups hold multipliers of it, not rates of their own."""

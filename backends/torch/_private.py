@@ -24,6 +24,12 @@ def multiply_all_(targets: list[torch.Tensor], factor: Any) -> None:
     torch._foreach_mul_(targets, factor)
 
 
+def holding(module: torch.nn.Module, tensors: list[Any]) -> torch.nn.Module:
+    """`module` with `tensors` as its parameters. An optimizer also takes plain tensors."""
+    module._parameters.update((str(at), tensor) for at, tensor in enumerate(tensors))
+    return module
+
+
 def gloo_threads() -> list[Path]:
     """The folders in Linux's /proc of the threads that run gloo's collectives."""
     found = []

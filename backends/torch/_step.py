@@ -2,32 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hookcore import ConfigError
 from hookcore.backends.torch import _optimizer, _private
-from hookcore.backends.torch._sharding import local, whole
+from hookcore.backends.torch._replicas import TorchReplicas
+from hookcore.backends.torch._sharding import is_sharded, local, whole
 from hookcore.backends.torch._tensors import TorchTensors
 from hookcore.backends.torch._weights import TorchWeights
 from hookcore.engine import Communicator, EagerStep, Scheduler, plateau_scheduler, wrong_framework
-
-
-class _Loss(torch.nn.Module):
-    """What DistributedDataParallel wraps, so that the loss function gets the user's own model."""
-
-    def __init__(self, model: torch.nn.Module, loss_fn: Callable[..., Any]) -> None:
-        super().__init__()
-        self.model, self._loss_fn = model, loss_fn
-
-    def forward(self, batch: Callable[[], Any]) -> Any:
-        return self._loss_fn(self.model, batch())
 
 
 class TorchStep(EagerStep):
@@ -49,17 +38,12 @@ class TorchStep(EagerStep):
             optimizer.load_state_dict(optimizer.state_dict())
         self._wrapper = weights.wrapper
         self.forward = partial(loss_fn, weights.model) if loss_fn else self.no_loss
-        is_parallel = weights.wrapper is not None or weights.is_sharded
-        if ranks.world_size > 1 and not is_parallel and loss_fn is not None:
-            self._wrap(_Loss(weights.model, self.with_only_the_loss_attached(loss_fn)))
-
-    def _wrap(self, loss: _Loss) -> None:
-        # Any model that trains alone must train here. The option also stops DDP from arranging
-        # its buckets anew after a process's first step, which would change how sums round.
-        wrapper = DistributedDataParallel(loss, find_unused_parameters=True)
-        wrapper.broadcast_buffers = False  # agreed after the step, when a checkpoint may follow
-        # The batch goes in as a function, which DDP does not take apart and put together again.
-        self._wrapper, self.forward = wrapper, lambda batch: wrapper(lambda: batch)
+        if weights.wrapper is not None:
+            self.rely_on_users_wrapper([it for it in weights.root.parameters() if it.requires_grad])
+        elif weights.is_sharded:
+            self.rely_on_users_wrapper(list(filter(is_sharded, self.parameters())))
+        elif ranks.world_size > 1 and loss_fn is not None:
+            self.replicate(TorchReplicas(self.parameters, weights, tensors))
 
     def resume_differences(self) -> list[str]:
         wrapper = self._wrapper
@@ -119,10 +103,6 @@ class TorchStep(EagerStep):
         if (limit := self.options.clip_value) is not None:
             for gradient in self._gradients():
                 local(gradient).clamp_(-limit, limit)
-
-    def start_sum_over_ranks(self, vector: Any) -> Callable[[], Any]:
-        work: Any = torch.distributed.all_reduce(vector, async_op=True)
-        return work.wait  # type: ignore[no-any-return]
 
     def get_lrs(self) -> list[float]:
         try:

@@ -37,6 +37,7 @@ from hookcore.engine._refusals import (
     plateau_scheduler,
     wrong_framework,
 )
+from hookcore.engine._replicas import Replicas
 from hookcore.engine._workers import WorkerDataset
 
 __all__ = [
@@ -57,6 +58,7 @@ __all__ = [
     "Random",
     "RandomState",
     "RepeatedLast",
+    "Replicas",
     "Row",
     "Scheduler",
     "Source",

@@ -5,17 +5,19 @@ from __future__ import annotations
 import inspect
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from hookcore._data.batches import leading_size
-from hookcore._errors import CheckpointError, ConfigError, abridge
+from hookcore._errors import CheckpointError, ConfigError, abridge, warn
 from hookcore.engine._eager import EagerTensors, EagerWeights
 from hookcore.engine._options import UpdateOptions
 from hookcore.engine._outputs import make_row, named_outputs
 from hookcore.engine._protocols import Communicator, RepeatedLast, Row, Step
 from hookcore.engine._rank_totals import RankTotals
+from hookcore.engine._replicas import Replicas
 
 _ONLY_LOSS = ("loss",)
 
@@ -46,7 +48,9 @@ class EagerStep(Step):
         self._buffers: list[Any] = []
         self._skipped = 0
         self._unit = 0.0
-        self._rank_totals = RankTotals(tensors, ranks, self.start_sum_over_ranks)
+        self._rank_totals = RankTotals(tensors, ranks)
+        self._replicas: Replicas | None = None
+        self._accounted_for: set[int] = set()
         self._tensor_type = tensors.framework.Tensor
         self._keep: Callable[[Any], Any] = self._choose_how_to_keep
         self.configure(UpdateOptions())
@@ -60,7 +64,7 @@ class EagerStep(Step):
 
     @abstractmethod
     def without_sync(self) -> AbstractContextManager[Any]:
-        """Forward and backward passes inside keep their gradients on this rank."""
+        """Inside, a model that the user has wrapped or sharded keeps its gradients on this rank."""
 
     @abstractmethod
     def zero_gradients(self) -> None: ...
@@ -74,10 +78,6 @@ class EagerStep(Step):
     @abstractmethod
     def norm(self) -> Any:
         """The gradients' global L2 norm, on the device."""
-
-    @abstractmethod
-    def start_sum_over_ranks(self, vector: Any) -> Callable[[], Any]:
-        """Start summing in place, and return a function that waits for it."""
 
     @abstractmethod
     def optimizer_state(self) -> dict[str, Any]: ...
@@ -96,16 +96,13 @@ class EagerStep(Step):
                 "that calls optimizer.step(closure)."
             )
 
-    def with_only_the_loss_attached(self, loss_fn: Any) -> Callable[[Any, Any], Any]:
-        """For a parallel engine, which waits for the gradient of whatever an output uses."""
+    def replicate(self, replicas: Replicas) -> None:
+        """Average the gradients over ranks."""
+        self._replicas, self.forward = replicas, partial(replicas.call, self.forward)
 
-        def call(model: Any, batch: Any) -> Any:
-            result = loss_fn(model, batch)
-            if not isinstance(result, Mapping) or "loss" not in result:
-                return result
-            return {**self.tensors.detach(dict(result)), "loss": result["loss"]}
-
-        return call
+    def rely_on_users_wrapper(self, parameters: list[Any]) -> None:
+        """Instead of `replicate`: the user's own wrapper averages these parameters' gradients."""
+        self._accounted_for = set(map(id, parameters))
 
     def no_loss(self, batch: Any) -> Any:
         raise ConfigError("trainer.update() needs a loss_fn for this optimizer.")
@@ -201,15 +198,16 @@ class EagerStep(Step):
         return self._keep(loss)
 
     def _accumulate(self, batches: list[Any]) -> None:
+        replicas = self._replicas
+        if replicas is not None:
+            replicas.begin()
         if len(batches) > 1:
-            with self.without_sync():
+            with self.without_sync() if replicas is None else replicas.no_sync():
                 for index in range(len(batches) - 1):
                     self._weighted_backward(batches, index)
         self._weighted_backward(batches, len(batches) - 1)
         if self.ranks.world_size > 1:
-            row, total = self._rank_totals.finish()
-            self._rows = [row]
-            self.weights.agree_on_buffers()
+            total = self._combine_ranks()
         else:
             total = sum(values[0] for _, values in self._rows)
         # The engines average over ranks, which the world size undoes. Where nothing has
@@ -222,14 +220,33 @@ class EagerStep(Step):
         elif total and numerator != total:
             self.scale_gradients(numerator / total)
 
+    def _combine_ranks(self) -> Any:
+        """Give every rank the same gradients, metrics and buffers. Return the total weight."""
+        replicas, totals = self._replicas, self._rank_totals
+        parameters = self.parameters() if replicas is None else replicas.parameters()
+        own = frozenset(at for at, it in enumerate(parameters) if it.grad is not None)
+        row, total = totals.sum(self._rows, own, replicas)
+        self._rows = [row]
+        if replicas is not None:
+            replicas.settle(totals.with_gradient)
+        elif missed := {id(parameters[at]) for at in totals.with_gradient} - self._accounted_for:
+            self._accounted_for |= missed
+            warn(
+                f"Your parallel wrapper does not average the gradient of "
+                f"{abridge(map(self.parameter_names().__getitem__, missed))}, which was frozen or "
+                "outside the model when you wrapped it, so the ranks' weights will drift apart. "
+                "Wrap it too, or give the trainer the plain model."
+            )
+        self.weights.agree_on_buffers()
+        return total
+
     def _weighted_backward(self, batches: list[Any], index: int) -> None:
         loss = self._loss(batches, index)
         layout, (weight, *values) = self._rows[-1]
-        if self.ranks.world_size > 1 and index == len(batches) - 1:
-            if isinstance(batches, RepeatedLast):
-                weight = self.tensors.stack([weight])[0] / self.ranks.world_size
-                self._rows[-1] = layout, [weight, *values]
-            self._rank_totals.start(self._rows)
+        is_last = index == len(batches) - 1
+        if is_last and self.ranks.world_size > 1 and isinstance(batches, RepeatedLast):
+            weight = self.tensors.stack([weight])[0] / self.ranks.world_size
+            self._rows[-1] = layout, [weight, *values]
         if not self._unit:
             # A window's total weight is known only at its end. Meanwhile a power of two of
             # about that size keeps gradients in fp16's range, and it rounds nothing.
@@ -279,6 +296,9 @@ class EagerStep(Step):
             "skipped": self._skipped,
             "unit": self._unit,
             "loss_scale": (self._scale, self._steady_updates) if self._scales_loss else None,
+            # Where a number lies in the ranks' messages decides how its sum rounds.
+            "summed metrics": self._rank_totals.names,
+            "late parameters": sorted(self._replicas.late) if self._replicas else [],
         }
 
     def _outside(self) -> dict[str, Any]:
@@ -297,5 +317,8 @@ class EagerStep(Step):
         for name, parameter in self._outside().items():
             self.tensors.copy_into(parameter, state["parameters outside the model"][name])
         self._skipped, self._unit = state["skipped"], state["unit"]
+        self._rank_totals.names = tuple(state.get("summed metrics", _ONLY_LOSS))
+        if self._replicas is not None:
+            self._replicas.late = frozenset(state.get("late parameters", ()))
         if self._scales_loss and state["loss_scale"]:
             self._scale, self._steady_updates = state["loss_scale"]

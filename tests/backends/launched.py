@@ -130,21 +130,6 @@ def metrics_of_one_rank(kit, rank):
     return dict(trainer.fit(rows(1, 1 + 6 * rank, 1), max_epochs=1))
 
 
-def unbroken_and_resumed(kit, rank, folder):
-    def run(name, steps, wrap=lambda model: model):
-        model = wrap(kit.mlp(layers(4, 600, 600, 2)))  # more than DDP's first bucket holds
-        optimizer = kit.optimizer(model, "momentum", 0.01)
-        trainer = kit.trainer(model, optimizer, squared_error, work_dir=folder / name)
-        trainer.fit(ArrayLoader(samples(48), 4), max_iters=steps)
-        return trainer.get_weights()
-
-    run("resumed", 2)
-    results = run("unbroken", 4), run("resumed", 4)
-    with warns("find_unused_parameters"):
-        run("resumed", 4, ddp)
-    return results
-
-
 def exit_while_gloo_frees_a_message(kit, rank, script_joins):
     """What a busy machine does by chance: gloo's thread is left waiting for the GIL."""
     import torch

@@ -117,11 +117,3 @@ def test_torch_ranks_keep_their_exit_code_when_gloo_is_slow(launched, script_joi
     with closing(Ranks(load_kit("torch"))) as ranks:
         ranks.send(launched.exit_while_gloo_frees_a_message, [script_joins], True)
         ranks.await_exits(143)
-
-
-def test_three_torch_ranks_resume_bit_for_bit(launched, tmp_path):
-    """With two, the order in which the ranks' gradients are added cannot matter."""
-    with closing(Ranks(load_kit("torch"), world_size=3)) as ranks:
-        ranks.send(launched.unbroken_and_resumed, [tmp_path], False)
-        for unbroken, resumed in ranks.results():
-            equal(resumed, unbroken)

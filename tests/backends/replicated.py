@@ -1,0 +1,185 @@
+"""What test_replicas.py runs: models that a plain data-parallel wrapper would get wrong."""
+
+import gc
+from unittest import mock
+
+import numpy as np
+
+from hookcore import ArrayLoader, ConfigError
+from hookcore.conformance._expect import raises, warns
+from hookcore.conformance._fixtures import On, at_step, layers, samples, squared_error
+from hookcore.hooks import BackwardHook
+
+
+def set_frozen(kit, parameter, frozen):
+    if kit.name == "torch":
+        parameter.requires_grad_(not frozen)
+    else:
+        parameter.stop_gradient = frozen
+
+
+def two_parts(kit, rank):
+    """Rank 1 starts from other weights, which rank 0's must replace."""
+    return kit.group(a=kit.dot([1.0 + rank]), b=kit.dot([2.0 + rank]))
+
+
+def both(model, x):
+    return ((model.a(x) + model.b(x)) ** 2).mean()
+
+
+def fit(kit, model, loss_fn=both, *hooks, optimizer=None):
+    """Momentum shows a gradient of the wrong size, and a zero where there should be none."""
+    optimizer = optimizer or kit.optimizer(model, "momentum", 0.01)
+    trainer = kit.trainer(model, optimizer, loss_fn, hooks=hooks)
+    data = ArrayLoader(np.arange(16, dtype="f4")[:, None] / 8, 4 // trainer.world_size)
+    return {**trainer.fit(data, max_epochs=2), **trainer.get_weights()}
+
+
+def unfrozen_by_a_hook(kit, rank):
+    model = two_parts(kit, rank)
+    set_frozen(kit, model.b.w, True)
+    return fit(kit, model, both, at_step(2, lambda _: set_frozen(kit, model.b.w, False)))
+
+
+def frozen_by_a_hook(kit, rank):
+    model = two_parts(kit, rank)
+    return fit(kit, model, both, at_step(2, lambda _: set_frozen(kit, model.b.w, True)))
+
+
+def left_out_of_the_optimizer(kit, rank):
+    model = two_parts(kit, rank)
+    return fit(kit, model, optimizer=kit.optimizer(model.a, "momentum", 0.01))
+
+
+def added_to_the_optimizer(kit, rank):
+    model = two_parts(kit, rank)
+    optimizer = kit.optimizer(model.a, "momentum", 0.01)
+    add = at_step(2, lambda _: optimizer.add_param_group({"params": [model.b.w]}))
+    return fit(kit, model, both, add, optimizer=optimizer)
+
+
+def a_tensor_outside_the_model(kit, rank):
+    model, scale = kit.dot([1.0]), kit.tensor(np.array([2.0 + rank], "f4"))
+    set_frozen(kit, scale, False)
+    optimizer = kit.optimizer(mock.Mock(parameters=lambda: [model.w, scale]), "adamw", 0.01)
+    found = fit(kit, model, lambda it, x: ((it(x) * scale - 1) ** 2).mean(), optimizer=optimizer)
+    return {**found, "scale": scale.item()}
+
+
+def a_branch_that_one_batch_takes(kit, rank):
+    def loss_fn(model, x):
+        first = model.b(x[:1] + 1).sum() / len(x) if x.min() == 0 else 0
+        return model.a(x).mean() + first
+
+    return {it: fit(kit, two_parts(kit, rank), loss_fn, BackwardHook(it)) for it in (1, 2)}
+
+
+def recomputed_activations(kit, rank):
+    if kit.name == "torch":
+        from torch.utils.checkpoint import checkpoint as recompute
+
+        options = {"use_reentrant": True}
+    else:
+        from paddle.distributed.fleet.utils import recompute
+
+        options = {"preserve_rng_state": False}
+
+    def loss_fn(model, x):
+        return recompute(model.b, model.a(x)[:, None], **options).mean()
+
+    return fit(kit, two_parts(kit, rank), loss_fn)
+
+
+def one_trainer_after_another(kit, rank):
+    model = two_parts(kit, rank)
+    for _ in range(4):
+        found = fit(kit, model)
+        gc.collect()
+    return found
+
+
+def more_metrics_than_travel_with_the_gradients(kit, rank):
+    def loss_fn(model, x):
+        return {"loss": both(model, x), **{f"m{it}": x.mean() / (it + 1) for it in range(130)}}
+
+    return fit(kit, two_parts(kit, rank), loss_fn)
+
+
+def a_sparse_embedding_that_some_batches_skip(kit, rank):
+    import torch
+
+    def loss_fn(model, x):
+        found = model.table((x[x < 0.6] * 8).long()).sum() / len(x) if x.min() < 0.6 else 0
+        return model.a(x).mean() + found
+
+    table = torch.nn.Embedding.from_pretrained(torch.ones(16, 1), freeze=False, sparse=True)
+    return fit(kit, kit.group(a=kit.dot([1.0]), table=table), loss_fn)
+
+
+def a_sparse_paddle_embedding(kit, rank):
+    import paddle
+
+    with raises(ConfigError, "sparse=False"):
+        fit(kit, paddle.nn.Embedding(16, 1, sparse=True))
+
+
+def converted_too_late(kit, rank):
+    model = two_parts(kit, rank)
+    with raises(ConfigError, "Convert the model first"):
+        fit(kit, model, both, On(before_run=lambda _: model.double()))
+
+
+def unfrozen_under_the_users_wrapper(kit, rank, wrap):
+    kit.trainer(kit.dot([0.0]), None, None)  # joins the process group
+    model = kit.mlp(layers(1, 2, 1))
+    frozen = next(iter(model.parameters()))
+    set_frozen(kit, frozen, True)
+    thaw = at_step(2, lambda _: set_frozen(kit, frozen, False))
+    with warns("does not average the gradient of 0.weight"):
+        fit(kit, wrap(model), lambda it, x: it(x).mean(), thaw)
+
+
+def messages_besides_the_gradients(kit, rank):
+    """How many have been sent by the end of each iteration, starting from the second's."""
+    distributed = __import__(kit.name).distributed
+    with (
+        mock.patch.object(distributed, "all_reduce", wraps=distributed.all_reduce) as sums,
+        mock.patch.object(distributed, "all_gather", wraps=distributed.all_gather) as gathers,
+        mock.patch.object(
+            distributed, "all_gather_object", wraps=distributed.all_gather_object
+        ) as objects,
+    ):
+        count = On(after_train_iter=lambda _: sum(it.call_count for it in (sums, gathers, objects)))
+        fit(kit, two_parts(kit, rank), lambda it, x: {"loss": it.a(x).mean(), "x": x.mean()}, count)
+    return [it - count.seen[1] for it in count.seen[1:4]]
+
+
+def unbroken_and_resumed(kit, rank, folder):
+    """With a second metric, and a layer that trains only in the second and third iterations."""
+
+    def loss_fn(model, batch):
+        return {"loss": squared_error(model, batch), "x": batch[0].mean()}
+
+    def run(name, steps):
+        model = kit.mlp(layers(4, 600, 600, 2))  # more than the wrapper's first bucket holds
+        first = next(iter(model.parameters()))
+        set_frozen(kit, first, True)
+        thaw = On(before_train_iter=lambda it: set_frozen(kit, first, it.step not in (1, 2)))
+        optimizer = kit.optimizer(model, "momentum", 0.01)
+        trainer = kit.trainer(model, optimizer, loss_fn, hooks=[thaw], work_dir=folder / name)
+        history = trainer.fit(ArrayLoader(samples(48), 4), max_iters=steps)
+        return history, trainer.get_weights()
+
+    for steps in (1, 2, 4, 5):
+        run("resumed", steps)
+    return run("unbroken", 8), run("resumed", 8)
+
+
+def resumed_under_the_users_ddp(kit, rank, folder):
+    from torch.nn.parallel import DistributedDataParallel
+
+    model = DistributedDataParallel(kit.mlp(layers(4, 600, 600, 2)))
+    optimizer = kit.optimizer(model, "momentum", 0.01)
+    trainer = kit.trainer(model, optimizer, squared_error, work_dir=folder / "resumed")
+    with warns("find_unused_parameters"):
+        trainer.fit(ArrayLoader(samples(48), 4), max_iters=8)

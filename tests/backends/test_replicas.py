@@ -1,0 +1,80 @@
+"""What trains in one process trains alike in two, under PyTorch's and Paddle's wrappers."""
+
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from hookcore.conformance import load_kit
+from hookcore.conformance._expect import close, equal
+from hookcore.conformance._ranks import Ranks, on_ranks
+
+
+@pytest.fixture
+def replicated(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    import replicated
+
+    return replicated
+
+
+def on(backend, *more):
+    return pytest.param(backend, *more, marks=pytest.mark.xdist_group(f"ranks-{backend}"))
+
+
+BOTH = [
+    "unfrozen_by_a_hook",
+    "frozen_by_a_hook",
+    "left_out_of_the_optimizer",
+    "a_tensor_outside_the_model",
+    "a_branch_that_one_batch_takes",
+    "recomputed_activations",
+    "one_trainer_after_another",
+    "more_metrics_than_travel_with_the_gradients",
+]
+TORCH = ["added_to_the_optimizer", "a_sparse_embedding_that_some_batches_skip"]
+
+
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [on("torch", it) for it in BOTH + TORCH] + [on("paddle", it) for it in BOTH],
+)
+def test_two_ranks_match_one(replicated, backend, case):
+    kit, train = load_kit(backend), getattr(replicated, case)
+    first, second = on_ranks(kit, train)
+    equal(second, first, "rank 1's results")
+    close(first, train(kit, 0), tolerance=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [on("torch", "converted_too_late"), on("paddle", "a_sparse_paddle_embedding")],
+)
+def test_what_cannot_be_averaged_is_refused(replicated, backend, case):
+    on_ranks(load_kit(backend), getattr(replicated, case))
+
+
+@pytest.mark.parametrize(("backend", "wrap"), [on("torch", "ddp"), on("paddle", "data_parallel")])
+def test_a_gradient_that_the_users_wrapper_misses_gives_one_warning(replicated, backend, wrap):
+    import launched
+
+    on_ranks(
+        load_kit(backend), replicated.unfrozen_under_the_users_wrapper, getattr(launched, wrap)
+    )
+
+
+@pytest.mark.parametrize("backend", [on("torch"), on("paddle")])
+def test_an_iteration_adds_one_message_to_the_gradients(replicated, backend):
+    assert on_ranks(load_kit(backend), replicated.messages_besides_the_gradients) == [[0, 1, 2]] * 2
+
+
+@pytest.mark.parametrize("backend", ["torch", "paddle"])
+def test_three_ranks_resume_bit_for_bit(replicated, backend, tmp_path):
+    """With two, the order in which the ranks' numbers are added cannot matter."""
+    with closing(Ranks(load_kit(backend), world_size=3)) as ranks:
+        ranks.send(replicated.unbroken_and_resumed, [tmp_path], False)
+        for unbroken, resumed in ranks.results():
+            equal(resumed, unbroken)
+        if backend == "torch":
+            ranks.send(replicated.resumed_under_the_users_ddp, [tmp_path], False)
+            ranks.results()
