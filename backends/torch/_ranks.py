@@ -37,6 +37,11 @@ def join_ranks(device: torch.device) -> Communicator:
     return TorchRanks() if dist.is_initialized() and dist.get_world_size() > 1 else Communicator()
 
 
+def _gather_into(everyone: torch.Tensor, own: torch.Tensor, group: Any) -> None:
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # older name
+    gather(everyone, own, group)
+
+
 def host_group(purpose: str) -> Any:
     """A gloo group, whose messages do not queue behind the device's work."""
     groups = _host_groups.setdefault(dist.group.WORLD, {})
@@ -52,9 +57,11 @@ class TorchRanks(Communicator):
         wait_for_gloo_at_exit()
 
     def maximum(self, values: Sequence[float]) -> Sequence[float]:
-        message = torch.tensor(values, dtype=torch.float64, device="cpu")
-        dist.all_reduce(message, dist.ReduceOp.MAX, self._group)
-        return message.tolist()
+        # A gather goes round gloo's ring once, and a reduction twice.
+        own = torch.tensor(values, dtype=torch.float64, device="cpu")
+        everyone = own.new_empty(self.world_size * len(values))
+        _gather_into(everyone, own, self._group)
+        return everyone.view(self.world_size, -1).amax(0).tolist()
 
     def all_gather(self, value: T) -> list[T]:
         gathered: list[Any] = [None] * self.world_size

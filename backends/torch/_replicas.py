@@ -13,7 +13,7 @@ from hookcore.engine import Replicas
 
 
 class _Holder(nn.Module):
-    def __init__(self, parameters: list[Any], sparse_layers: list[nn.Module]) -> None:
+    def __init__(self, parameters: list[Any], sparse_layers: list[Any]) -> None:
         super().__init__()
         # DDP tells a sparse gradient by the first module in which it finds the parameter.
         self.sparse = nn.ModuleList(sparse_layers)

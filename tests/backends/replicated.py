@@ -142,14 +142,10 @@ def unfrozen_under_the_users_wrapper(kit, rank, wrap):
 def messages_besides_the_gradients(kit, rank):
     """How many have been sent by the end of each iteration, starting from the second's."""
     distributed = __import__(kit.name).distributed
-    with (
-        mock.patch.object(distributed, "all_reduce", wraps=distributed.all_reduce) as sums,
-        mock.patch.object(distributed, "all_gather", wraps=distributed.all_gather) as gathers,
-        mock.patch.object(
-            distributed, "all_gather_object", wraps=distributed.all_gather_object
-        ) as objects,
-    ):
-        count = On(after_train_iter=lambda _: sum(it.call_count for it in (sums, gathers, objects)))
+    names = [it for it in dir(distributed) if it.startswith(("all_", "broadcast", "barrier"))]
+    spies = {it: mock.Mock(wraps=getattr(distributed, it)) for it in names}
+    with mock.patch.multiple(distributed, **spies):
+        count = On(after_train_iter=lambda _: sum(it.call_count for it in spies.values()))
         fit(kit, two_parts(kit, rank), lambda it, x: {"loss": it.a(x).mean(), "x": x.mean()}, count)
     return [it - count.seen[1] for it in count.seen[1:4]]
 
