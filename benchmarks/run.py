@@ -8,6 +8,8 @@ from pathlib import Path
 BACKENDS = ("torch", "paddle", "jax")
 JOBS = [
     *(f"{job} {backend}" for job in ("small", "transformer", "saving") for backend in BACKENDS),
+    "small jax async",
+    "small jax async two-cores",
     "importing",
     "hooks",
     "ema",
@@ -15,10 +17,13 @@ JOBS = [
     "two_processes",
 ]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "KERAS_BACKEND": "jax"}
+# The loops take turns on threads. glibc would give those heaps of unequal speed, where a real loop
+# has the main one.
+ONE_HEAP = {"MALLOC_ARENA_MAX": "1"}
 
 if __name__ == "__main__":
     for job in JOBS:
         if " ".join(sys.argv[1:]) in job:
             name, *arguments = job.split()
             command = [sys.executable, Path(__file__).with_name(f"{name}.py"), *arguments]
-            subprocess.run(command, env={**os.environ, **ONE_THREAD}, check=True)
+            subprocess.run(command, env={**os.environ, **ONE_THREAD, **ONE_HEAP}, check=True)

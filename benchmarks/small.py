@@ -181,6 +181,8 @@ def on_jax():
 
     from hookcore.backends.jax import Trainer
 
+    # JAX's default runs each step on a second thread, which here must share the one core.
+    jax.config.update("jax_cpu_enable_async_dispatch", "async" in sys.argv)
     adam = optax.adam(1e-4)
 
     def make():
@@ -238,9 +240,10 @@ def on_jax():
 
 
 if __name__ == "__main__":
-    one_core()
+    if "two-cores" not in sys.argv:
+        one_core()
     batch, loops = globals()[f"on_{sys.argv[1]}"]()
     quiet()
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    show(f"The small job on {sys.argv[1]}", take_turns(loops, batch, 200, 101), digits=3)
+    show(f"The small job on {' '.join(sys.argv[1:])}", take_turns(loops, batch, 200, 101), digits=3)

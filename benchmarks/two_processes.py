@@ -7,7 +7,25 @@ import torch
 from timing import show
 from transformer import TOKENS, measure, torch_parts, torch_plain, with_hookcore
 
+from hookcore import PerRank
 from hookcore.backends.torch import Trainer
+
+
+class Indexed:
+    """The batches as a dataset. Of a stream, the ranks must also agree whether it has ended."""
+
+    def __init__(self, batches):
+        self.length, self.batches = len(batches), iter(batches)
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return next(self.batches)
+
+
+def on_a_loader(loop):
+    return lambda batches: loop(PerRank(torch.utils.data.DataLoader(Indexed(batches), None)))
 
 
 def plain_loop():
@@ -30,9 +48,12 @@ def rank_main(rank, port):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     tokens = torch.tensor(TOKENS).roll(rank, 1)
-    hookcore = with_hookcore(Trainer, *torch_parts())
-    others = {"plain loop and one 64-byte message": with_a_message(plain_loop())}
-    results = measure((tokens[:, :-1], tokens[:, 1:]), plain_loop(), hookcore, others)
+    loops = map(on_a_loader, (plain_loop(), with_hookcore(Trainer, *torch_parts())))
+    others = {
+        "plain loop and one 64-byte message": on_a_loader(with_a_message(plain_loop())),
+        "hookcore on a stream": with_hookcore(Trainer, *torch_parts()),
+    }
+    results = measure((tokens[:, :-1], tokens[:, 1:]), *loops, others)
     if rank == 0:
         show("The transformer on two processes", results, "ms", digits=3)
     torch.distributed.destroy_process_group()
