@@ -98,6 +98,22 @@ def one_trainer_after_another(kit, rank):
     return found
 
 
+def two_losses_that_freeze_each_others_part(kit, rank):
+    def training_only(trained, frozen):
+        def loss_fn(model, x):
+            set_frozen(kit, trained.w, False)
+            set_frozen(kit, frozen.w, True)
+            return both(model, x)
+
+        return loss_fn
+
+    model = two_parts(kit, rank)
+    second = kit.optimizer(model.b, "momentum", 0.01), training_only(model.b, model.a)
+    add = On(after_init=lambda trainer: trainer.add_optimizer("b", *second))
+    first = kit.optimizer(model.a, "momentum", 0.01)
+    return fit(kit, model, training_only(model.a, model.b), add, optimizer=first)
+
+
 def more_metrics_than_travel_with_the_gradients(kit, rank):
     def loss_fn(model, x):
         return {"loss": both(model, x), **{f"m{it}": x.mean() / (it + 1) for it in range(130)}}

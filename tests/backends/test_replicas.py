@@ -30,6 +30,7 @@ BOTH = [
     "a_branch_that_one_batch_takes",
     "recomputed_activations",
     "one_trainer_after_another",
+    "two_losses_that_freeze_each_others_part",
     "more_metrics_than_travel_with_the_gradients",
 ]
 TORCH = ["added_to_the_optimizer", "a_sparse_embedding_that_some_batches_skip"]
