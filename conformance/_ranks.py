@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import itertools
 import os
 import pickle
 import socket
@@ -27,12 +28,22 @@ from hookcore.conformance._scenario import quiet_logs
 _SECONDS = 240
 
 
+# A rank takes its port only seconds later. So these lie below the ports that the system hands out
+# meanwhile, and processes that run scenarios side by side start at different places among them.
+_PORTS = range(12000, 32000)
+_next_port = itertools.count(os.getpid() * 250)
+
+
 def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for it in sockets:
-            it.bind(("127.0.0.1", 0))
-        return [it.getsockname()[1] for it in sockets]
+    found: list[int] = []
+    for at in itertools.islice(_next_port, len(_PORTS)):
+        port = _PORTS[at % len(_PORTS)]
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            found.append(port)
+        if len(found) == count:
+            return found
+    raise OSError(f"Cannot listen on {count} ports of 127.0.0.1, which the ranks need.")
 
 
 class Ranks:
