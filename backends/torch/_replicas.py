@@ -40,7 +40,8 @@ class TorchReplicas(Replicas):
 
     def on_gradient(self, parameter: Any, call: Callable[[], None]) -> Any:
         node = torch.autograd.graph.get_gradient_edge(parameter).node
-        return node, node.register_hook(lambda *_: call())
+        # Not among DDP's own hooks: running Python may collect an old wrapper, which edits those.
+        return node, node.register_prehook(lambda _: call())
 
     def is_trainable(self, parameter: Any) -> bool:
         return bool(parameter.requires_grad)

@@ -33,9 +33,8 @@ class Replicas(ABC):
         self._wrap_between_updates()
         others = {id(it): it for it in (*weights.parameters().values(), *weights.buffers())}
         others.update((id(it), it) for it in parameters())
-        for parameter in self._held:  # the wrapper has seen to these
-            del others[id(parameter)]
-        self.broadcast(list(others.values()))
+        # The wrapper has sent rank 0's values of those that it holds.
+        self.broadcast([it for key, it in others.items() if key not in self._held_ids])
 
     @abstractmethod
     def wrap(self, parameters: list[Any]) -> Any:
@@ -93,12 +92,11 @@ class Replicas(ABC):
 
     def settle(self, with_gradient: Collection[int]) -> None:
         """Leave gradients only at the places in the optimizer where some rank had one."""
-        if with_gradient == self._places:
-            return
-        if new := set(with_gradient) - self._places:
+        parameters = self.parameters()
+        if new := {at for at in with_gradient if id(parameters[at]) not in self._held_ids}:
             self.late |= new
             self._wrap()
-        for at, parameter in enumerate(self.parameters()):
+        for at, parameter in enumerate(parameters):
             if at not in with_gradient:  # or weight decay and momentum would go on moving it
                 self.drop_gradient(parameter)
 
@@ -116,10 +114,11 @@ class Replicas(ABC):
         """Build the wrapper, and average whatever gradients there are."""
         parameters = self.parameters()
         self._wrapped_late: frozenset[int] = self.late
-        self._places: set[int] = {at for at in self._first | self.late if at < len(parameters)}
+        places = sorted(at for at in self._first | self.late if at < len(parameters))
         # The model's order, whose reverse is about that in which gradients become ready.
         order = {id(it): at for at, it in enumerate(self._weights.parameters().values())}
-        held = {id(parameters[at]): parameters[at] for at in sorted(self._places)}
+        held = {id(parameters[at]): parameters[at] for at in places}
+        self._held_ids: set[int] = set(held)
         self._held: list[Any] = sorted(held.values(), key=lambda it: order.get(id(it), -1))
         self._carrier = self.new_parameter(_CARRIED)
         self._reached: set[int] = set()

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from hookcore import ArrayLoader, Preempted
@@ -146,7 +147,8 @@ def exit_while_gloo_frees_a_message(kit, rank, script_joins):
     assert gloo_threads()
     for thread in gloo_threads():
         os.sched_setaffinity(int(thread.name), core)
-        os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+        with suppress(OSError):  # some containers forbid it; the race is then left to chance
+            os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
     trainer.barrier()
     sys.setswitchinterval(60)
     torch.distributed.all_reduce(torch.zeros(1), async_op=True)

@@ -58,6 +58,35 @@ def added_to_the_optimizer(kit, rank):
     return fit(kit, model, both, add, optimizer=optimizer)
 
 
+def swapped_in_the_optimizer(kit, rank):
+    model = two_parts(kit, rank)
+    optimizer = kit.optimizer(model.a, "momentum", 0.01)
+    swap = at_step(2, lambda _: optimizer.param_groups[0].update(params=[model.b.w]))
+    return fit(kit, model, both, swap, optimizer=optimizer)
+
+
+def an_earlier_trainer_collected_during_backward(kit, rank):
+    """Its wrapper then takes its hooks off the parameters, whose hooks are being called."""
+    from hookcore.backends.torch._replicas import TorchReplicas
+
+    def on_gradient(self, parameter, call):
+        return listen(
+            self,
+            parameter,
+            lambda: (collect.seen and collect.seen.pop() and gc.collect(), call())[1],
+        )
+
+    model, listen = two_parts(kit, rank), TorchReplicas.on_gradient
+    collect = On(before_train_epoch=lambda trainer: True)
+    gc.disable()
+    try:
+        fit(kit, model)
+        with mock.patch.object(TorchReplicas, "on_gradient", on_gradient):
+            return fit(kit, model, both, collect)
+    finally:
+        gc.enable()
+
+
 def a_tensor_outside_the_model(kit, rank):
     model, scale = kit.dot([1.0]), kit.tensor(np.array([2.0 + rank], "f4"))
     set_frozen(kit, scale, False)

@@ -33,7 +33,12 @@ BOTH = [
     "two_losses_that_freeze_each_others_part",
     "more_metrics_than_travel_with_the_gradients",
 ]
-TORCH = ["added_to_the_optimizer", "a_sparse_embedding_that_some_batches_skip"]
+TORCH = [
+    "added_to_the_optimizer",
+    "swapped_in_the_optimizer",
+    "an_earlier_trainer_collected_during_backward",
+    "a_sparse_embedding_that_some_batches_skip",
+]
 
 
 @pytest.mark.parametrize(
