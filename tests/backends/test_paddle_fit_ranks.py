@@ -3,13 +3,14 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+from hookcore.conformance._ranks import free_ports
 
 
 def train(folder):
@@ -67,9 +68,7 @@ def train(folder):
 
 
 def test_two_processes(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        master = f"127.0.0.1:{probe.getsockname()[1]}"
+    master = f"127.0.0.1:{free_ports(1)[0]}"
     command = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node", "2"]
     command += ["--master", master, "--log_dir", "logs", __file__, str(tmp_path)]
     launcher = subprocess.Popen(
