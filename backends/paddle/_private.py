@@ -1,4 +1,4 @@
-"""Every use of Paddle's private API. tests/backends/test_paddle.py pins each."""
+"""Every use of Paddle's private API. A test in tests/backends pins each."""
 
 import weakref
 from collections.abc import Callable

@@ -19,9 +19,8 @@ class _Holder(paddle.nn.Layer):  # type: ignore[misc]
 
 class PaddleReplicas(Replicas):
     def wrap(self, parameters: list[Any]) -> Any:
-        held = set(map(id, parameters))
         for layer in self._weights.modules():
-            if _private.is_sparse_embedding(layer) and id(layer.weight) in held:
+            if _private.is_sparse_embedding(layer) and id(layer.weight) in self._held_ids:
                 raise ConfigError(
                     "Paddle's sparse gradients cannot be weighted over ranks. Build the embedding "
                     "with sparse=False."

@@ -17,6 +17,8 @@ from hookcore.engine import Communicator, EagerStep, Scheduler, plateau_schedule
 
 
 class PaddleStep(EagerStep):
+    weights: PaddleWeights
+
     def __init__(
         self,
         optimizer: Any,
@@ -29,7 +31,6 @@ class PaddleStep(EagerStep):
         super().__init__(optimizer, weights, tensors, ranks, scales_loss=scales_loss)
         self.refuse_closure(loss_fn)
         self._parameters = _private.optimizer_parameters(optimizer)
-        self._wrapper = weights.wrapper
         self.forward = partial(loss_fn, weights.model) if loss_fn else self.no_loss
         if weights.wrapper is not None:
             self.rely_on_users_wrapper([it for it in weights.root.parameters() if it.trainable])
@@ -46,7 +47,7 @@ class PaddleStep(EagerStep):
         loss.backward()
 
     def without_sync(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self._wrapper is None else self._wrapper.no_sync()
+        return nullcontext() if self.weights.wrapper is None else self.weights.wrapper.no_sync()
 
     def zero_gradients(self) -> None:
         # Zeroed gradients would let AdamW go on moving parameters that the loss did not use.

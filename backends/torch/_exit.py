@@ -13,8 +13,6 @@ import functools
 import time
 from contextlib import suppress
 
-import torch.distributed as dist
-
 from hookcore.backends.torch._private import gloo_threads
 
 _PAUSE_SECONDS = 0.02
@@ -22,18 +20,8 @@ _LONGEST_WAIT_SECONDS = 30
 
 
 @functools.cache
-def destroy_groups_at_exit() -> None:
-    atexit.register(_destroy_groups)
-
-
-@functools.cache
 def wait_for_gloo_at_exit() -> None:
     atexit.register(_wait_for_gloo)
-
-
-def _destroy_groups() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 def _wait_for_gloo() -> None:

@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private API. tests/backends/test_torch.py pins each."""
+"""Every use of PyTorch's private API. A test in tests/backends pins each."""
 
 from contextlib import suppress
 from pathlib import Path

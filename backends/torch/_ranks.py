@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import weakref
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from hookcore.backends.torch._exit import destroy_groups_at_exit, wait_for_gloo_at_exit
+from hookcore.backends.torch._exit import wait_for_gloo_at_exit
 from hookcore.engine import Communicator
 
 T = TypeVar("T")
@@ -33,13 +34,13 @@ def join_ranks(device: torch.device) -> Communicator:
             rank=rank,
             world_size=world_size,
         )
-        destroy_groups_at_exit()
+        atexit.register(_leave)
     return TorchRanks() if dist.is_initialized() and dist.get_world_size() > 1 else Communicator()
 
 
-def _gather_into(everyone: torch.Tensor, own: torch.Tensor, group: Any) -> None:
-    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # older name
-    gather(everyone, own, group)
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def host_group(purpose: str) -> Any:
@@ -54,13 +55,15 @@ class TorchRanks(Communicator):
     def __init__(self) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self._group = host_group("agreement")
+        # Older releases have only the second name, of which newer ones warn.
+        self._gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         wait_for_gloo_at_exit()
 
     def maximum(self, values: Sequence[float]) -> Sequence[float]:
         # A gather goes round gloo's ring once, and a reduction twice.
         own = torch.tensor(values, dtype=torch.float64, device="cpu")
         everyone = own.new_empty(self.world_size * len(values))
-        _gather_into(everyone, own, self._group)
+        self._gather(everyone, own, self._group)
         return everyone.view(self.world_size, -1).amax(0).tolist()
 
     def all_gather(self, value: T) -> list[T]:

@@ -25,12 +25,11 @@ class _Holder(nn.Module):
 
 class TorchReplicas(Replicas):
     def wrap(self, parameters: list[Any]) -> Any:
-        held = set(map(id, parameters))
         sparse_layers = [
             it
             for it in self._weights.modules()
             if isinstance(it, nn.Embedding | nn.EmbeddingBag) and it.sparse
-            if id(it.weight) in held
+            if id(it.weight) in self._held_ids
         ]
         self._sparse = {id(it.weight) for it in sparse_layers}
         return nn.parallel.DistributedDataParallel(_Holder(parameters, sparse_layers))

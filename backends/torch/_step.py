@@ -36,7 +36,6 @@ class TorchStep(EagerStep):
         self.refuse_closure(loss_fn)
         if optimizer.state and not weights.is_sharded:  # the model may just have moved
             optimizer.load_state_dict(optimizer.state_dict())
-        self._wrapper = weights.wrapper
         self.forward = partial(loss_fn, weights.model) if loss_fn else self.no_loss
         if weights.wrapper is not None:
             self.rely_on_users_wrapper([it for it in weights.root.parameters() if it.requires_grad])
@@ -46,7 +45,7 @@ class TorchStep(EagerStep):
             self.replicate(TorchReplicas(self.parameters, weights, tensors))
 
     def resume_differences(self) -> list[str]:
-        wrapper = self._wrapper
+        wrapper = self.weights.wrapper
         if wrapper is None or wrapper.find_unused_parameters or self.ranks.world_size <= 2:
             return []
         return [
@@ -64,8 +63,8 @@ class TorchStep(EagerStep):
 
     @contextmanager
     def without_sync(self) -> Iterator[None]:
-        if self._wrapper is not None:
-            with self._wrapper.no_sync():
+        if self.weights.wrapper is not None:
+            with self.weights.wrapper.no_sync():
                 yield
             return
         sharded = self.weights.sharded_modules() if self.weights.is_sharded else []

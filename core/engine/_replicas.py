@@ -79,10 +79,9 @@ class Replicas(ABC):
     def finish(self, numbers: Any | None = None) -> Any:
         """Complete the last backward pass's averaging, and return the mean of `numbers`."""
         xp, carrier = self._tensors.framework, self._carrier
-        if len(self._reached) < len(self._held):
-            for at in reversed(range(len(self._held))):
-                if at not in self._reached:
-                    self._give_zeros(at)
+        for at in reversed(range(len(self._held))):
+            if at not in self._reached:
+                self._give_zeros(at)
         message, count = xp.zeros_like(carrier), 0 if numbers is None else numbers.shape[0]
         if count:
             message[:count] = numbers

@@ -4,6 +4,7 @@ import gc
 from unittest import mock
 
 import numpy as np
+from launched import joined
 
 from hookcore import ArrayLoader, ConfigError
 from hookcore.conformance._expect import raises, warns
@@ -70,11 +71,13 @@ def an_earlier_trainer_collected_during_backward(kit, rank):
     from hookcore.backends.torch._replicas import TorchReplicas
 
     def on_gradient(self, parameter, call):
-        return listen(
-            self,
-            parameter,
-            lambda: (collect.seen and collect.seen.pop() and gc.collect(), call())[1],
-        )
+        def collect_and_call():
+            if collect.seen:  # once in each epoch, and not while the wrapper is being built
+                collect.seen.clear()
+                gc.collect()
+            call()
+
+        return listen(self, parameter, collect_and_call)
 
     model, listen = two_parts(kit, rank), TorchReplicas.on_gradient
     collect = On(before_train_epoch=lambda trainer: True)
@@ -175,7 +178,7 @@ def converted_too_late(kit, rank):
 
 
 def unfrozen_under_the_users_wrapper(kit, rank, wrap):
-    kit.trainer(kit.dot([0.0]), None, None)  # joins the process group
+    joined(kit)
     model = kit.mlp(layers(1, 2, 1))
     frozen = next(iter(model.parameters()))
     set_frozen(kit, frozen, True)
