@@ -79,6 +79,8 @@ def _only(batches: list[Any]) -> Any:
 
 
 class _LoaderSource(IndexedSource):
+    kind = "LoaderSource"
+
     def draw_seed(self) -> int:
         # Paddle draws one only for workers; leaving it out keeps a plain loop's order.
         if self.loader.num_workers:

@@ -68,6 +68,7 @@ def _unchanged(batch: Any) -> Any:
 
 
 class _LoaderSource(IndexedSource):
+    kind = "LoaderSource"
     _workers: DataLoader[Any] | None = None
 
     def draw_seed(self) -> int:

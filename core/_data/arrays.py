@@ -99,6 +99,7 @@ def share_of(indices: Sequence[Any], rank: int, world_size: int) -> Sequence[Any
 
 
 class ArraySource(Source):
+    kind = "ArraySource"
     exact = True
 
     def __init__(self, loader: ArrayLoader, engine: Engine, training: bool, shard: bool) -> None:

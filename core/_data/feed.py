@@ -142,7 +142,7 @@ class Feed:
 
     def _signature(self) -> dict[str, Any]:
         return {
-            "kind": type(self._source).__name__.lstrip("_"),
+            "kind": self._source.kind,
             "number of batches": self._length,
             "accumulate": self.window,
             **self._source.signature(),

@@ -68,6 +68,7 @@ def _check_is_batches(data: Any, what: str) -> None:
 
 
 class _ListSource(Source):
+    kind = "ListSource"
     exact = True
 
     def __init__(self, batches: Sequence[Any], engine: Engine, training: bool, shard: bool) -> None:
@@ -101,6 +102,8 @@ class _ListSource(Source):
 
 class StreamSource(Source):
     """Any iterable. It goes back to a position through its own state, or else by replay."""
+
+    kind = "StreamSource"
 
     def __init__(self, data: Any, engine: Engine, training: bool, shard: bool) -> None:
         self._data, self._engine, self._training, self._shard = data, engine, training, shard

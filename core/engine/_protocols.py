@@ -301,11 +301,17 @@ class Writer(ABC):
 class Source(ABC):
     """The batches of one loader, and the way back to a position among them."""
 
+    kind: str
+    """Stored in checkpoints, to know whose state it is. Without one, the class's name stands in."""
+
     exact = False
     """Whether `length` can be trusted."""
 
     repeats_last_batch = False
     """Whether every rank was given the whole of the last batch, as it was too small to divide."""
+
+    def __init_subclass__(cls) -> None:
+        cls.kind = vars(cls).get("kind", cls.__name__.lstrip("_"))
 
     @abstractmethod
     def length(self) -> int | None: ...
