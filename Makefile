@@ -19,10 +19,6 @@ test: env
 lint: env
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	mkdir -p .typing/1 .typing/2/hookcore
-	ln -sfn ../../core .typing/1/hookcore
-	ln -sfn ../../../backends .typing/2/hookcore/backends
-	ln -sfn ../../../conformance .typing/2/hookcore/conformance
 	$(BIN)/mypy
 
 demo: env

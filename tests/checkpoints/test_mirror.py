@@ -17,9 +17,9 @@ from werkzeug.serving import make_server
 from hookcore import CheckpointError, ConfigError, HookcoreWarning
 from hookcore._checkpoint.manifest import verify
 from hookcore._checkpoint.mirror import Mirror
-from hookcore._checkpoint.policy import CheckpointPolicy
 from hookcore._checkpoint.remote import Remote
 from hookcore._checkpoint.store import Store
+from hookcore._contracts.options import CheckpointPolicy
 from hookcore.conformance._fixtures import On, at_step, dot_trainer, ones, scores, w_of
 from hookcore.hooks import CheckpointHook, EvalHook, LrHook
 

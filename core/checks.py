@@ -1,5 +1,0 @@
-"""Helpers for checking a hook's options, with the same messages as the built-in hooks."""
-
-from hookcore._errors import abridge, one_of, real_number, suggest, warn, whole_number
-
-__all__ = ["abridge", "one_of", "real_number", "suggest", "warn", "whole_number"]

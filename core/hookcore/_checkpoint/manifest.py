@@ -1,0 +1,152 @@
+"""manifest.json: what a checkpoint is, and the proof that it is whole."""
+
+import json
+import math
+import os
+import re
+import zlib
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from hookcore._contracts.errors import CheckpointError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+_FIELDS = {"backend": str, "step": int, "epoch": int, "world_size": int, "files": dict}
+
+Manifest = dict[str, Any]
+
+
+class Damaged(CheckpointError):
+    """A checkpoint is not what was written, so that an older one may take its place."""
+
+
+def seal(folder: Path, facts: Manifest) -> None:
+    """Sync every file in `folder`, and write the manifest that lists them."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    files = {path.relative_to(folder).as_posix(): _measure(path) for path in paths}
+    sync_tree(folder)
+    manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
+    (folder / MANIFEST).write_bytes(_serialised(manifest))
+    sync(folder / MANIFEST)
+    sync(folder)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        sync(path)
+
+
+def sync(path: Path) -> None:
+    """Make a file's contents, or a folder's entries, survive a power cut."""
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def read_manifest(folder: Path, where: str | None = None) -> Manifest:
+    try:
+        return parse_manifest((folder / MANIFEST).read_bytes(), where or str(folder))
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise Damaged(f"{folder} is not a whole checkpoint: it has no {MANIFEST}.") from None
+
+
+def parse_manifest(content: bytes, where: str, step: int | None = None) -> Manifest:
+    """Check a manifest by itself. `where` names its checkpoint in errors, and `step` is the one
+    that its folder's name claims."""
+    try:
+        manifest = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise Damaged(f"{where} is damaged: {MANIFEST} is not valid JSON ({error}).") from None
+    version = manifest.get("format_version") if isinstance(manifest, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        as_ours = re.sub(rb'(?<="format_version": )\d', b"%d" % FORMAT_VERSION, content, count=1)
+        if as_ours == _serialised(_facts({**manifest, "format_version": FORMAT_VERSION})):
+            # A flipped bit, which must not stand in the way of falling back.
+            raise Damaged(
+                f"{where} is damaged: {MANIFEST} claims the newer format version {version}, but "
+                f"has the checksum of version {FORMAT_VERSION}."
+            )
+        raise CheckpointError(
+            f"{where} has format version {version}, which is newer than this hookcore's "
+            f"({FORMAT_VERSION}). Upgrade hookcore to load it."
+        )
+    if version != FORMAT_VERSION or not all(
+        isinstance(manifest.get(field), kind) for field, kind in _FIELDS.items()
+    ):
+        raise Damaged(f"{where} is damaged: {MANIFEST} lacks its version or another field.")
+    for name in manifest["files"]:
+        path = PurePosixPath(name)
+        if path.is_absolute() or ".." in path.parts or re.search(r"[\\:\0]", name):
+            raise Damaged(f"{where} is unsafe: {MANIFEST} points outside its folder, at {name!r}.")
+    facts = _facts(manifest)
+    if content != _serialised(facts):
+        raise Damaged(f"{where} is damaged: {MANIFEST} does not match its own checksum.")
+    if not _is_well_formed(facts):
+        raise Damaged(f"{where} is damaged: {MANIFEST} has a malformed score or list of files.")
+    if step not in (None, facts["step"]):
+        raise Damaged(f"{where} is damaged: {MANIFEST} is that of step {facts['step']}.")
+    return facts
+
+
+def _facts(manifest: Manifest) -> Manifest:
+    return {key: value for key, value in manifest.items() if key != "crc32"}
+
+
+def _is_well_formed(manifest: Manifest) -> bool:
+    match manifest.get("score"):
+        case None:
+            pass
+        case {"metric": str(), "mode": "min" | "max", "value": float(value)} if math.isfinite(
+            value
+        ):
+            pass
+        case _:
+            return False
+    files = manifest["files"]
+    folders = {str(parent) for name in files for parent in PurePosixPath(name).parents}
+    return "state.json" in files and all(
+        name == str(PurePosixPath(name))
+        and name not in folders
+        and isinstance(entry, dict)
+        and entry.keys() == {"size", "crc32"}
+        for name, entry in files.items()
+    )
+
+
+def verify(folder: Path, where: str | None = None) -> Manifest:
+    """Check every file of a checkpoint, and return its manifest. `where` names it in errors."""
+    where = where or str(folder)
+    manifest = read_manifest(folder, where)
+    for name, expected in manifest["files"].items():
+        path = folder / name
+        if not path.resolve().is_relative_to(folder.resolve()):
+            raise Damaged(f"{where} is unsafe: {name} is a link that points outside its folder.")
+        if not path.is_file():
+            raise Damaged(f"{where} is damaged: {name} is missing.")
+        found = _measure(path)
+        if found["size"] != expected["size"]:
+            raise Damaged(
+                f"{where} is damaged: {name} has {found['size']} bytes, not {expected['size']}."
+            )
+        if found != expected:
+            raise Damaged(f"{where} is damaged: {name} does not match its checksum.")
+    return manifest
+
+
+def _serialised(manifest: Manifest) -> bytes:
+    checksum = zlib.crc32(json.dumps(manifest, indent=1).encode())
+    return json.dumps({**manifest, "crc32": f"{checksum:08x}"}, indent=1).encode() + b"\n"
+
+
+def _measure(path: Path) -> dict[str, Any]:
+    size = checksum = 0
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(1 << 20):
+            size += len(block)
+            checksum = zlib.crc32(block, checksum)
+    return {"size": size, "crc32": f"{checksum:08x}"}

@@ -1,0 +1,215 @@
+"""Keeping a remote copy of the committed checkpoints, on a thread of its own."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from hookcore._checkpoint.manifest import Damaged, Manifest, verify
+from hookcore._checkpoint.remote import SPARE, Remote, step_in
+from hookcore._checkpoint.store import Store, best_first, folder_name, surplus
+from hookcore._contracts.errors import CheckpointError, warn
+from hookcore._contracts.options import CheckpointPolicy
+
+_log = logging.getLogger("hookcore")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
+_LAST_TRIES = 3
+
+
+class _Abandoned(Exception):
+    """The run has stopped waiting, and another may have its folder by now."""
+
+
+class Mirror:
+    """Works from what the store holds rather than from a queue, so it cannot fall behind by
+    more than the kept checkpoints, and it makes up for what an earlier process left undone."""
+
+    def __init__(self, remote: Remote, store: Store, policy: CheckpointPolicy) -> None:
+        self._remote, self._store, self._policy = remote, store, policy
+        self._changed = threading.Condition()
+        self._asked, self._served, self._failures = 1, 0, 0
+        self._is_closed = self._is_hurried = False
+        self._progress_at = 0.0
+        self._fault: str | None = None
+        self._reports: list[str] = []
+        self._course: dict[int, Any] = {}
+        """The score of each step that this run has committed and has not gone back on."""
+        self._held: dict[str, Manifest | CheckpointError | None] | None = None
+        self._unsound: list[Manifest] = []
+
+    # On the training thread
+
+    def start(self, wake: Callable[[], None]) -> None:
+        """`wake` asks the training thread to call `report`."""
+        self._wake = wake
+        threading.Thread(target=self._serve, name="hookcore-mirror", daemon=True).start()
+
+    def committed(self, facts: Manifest) -> None:
+        with self._changed:
+            earlier = {step: it for step, it in self._course.items() if step < facts["step"]}
+            self._course = {**earlier, facts["step"]: facts["score"]}
+            self._asked += 1
+            self._changed.notify_all()
+
+    def report(self) -> None:
+        while self._reports:
+            warn(self._reports.pop(0))
+
+    def finish(self) -> None:
+        """Wait for the uploads, for as long as they make headway."""
+        patience, started = self._policy.remote_timeout, monotonic()
+        with self._changed:
+            self._asked += 1
+            self._is_hurried, last_failure = True, self._failures + _LAST_TRIES
+            self._changed.notify_all()
+            while self._served != self._asked:
+                # An upload that keeps starting and failing is not making headway.
+                if self._failures < last_failure:
+                    started = max(started, self._progress_at)
+                if monotonic() > started + patience:
+                    break
+                self._changed.wait(0.1)
+            is_behind, fault = self._served != self._asked, self._fault
+        self.close()
+        self.report()
+        if is_behind:
+            warn(
+                f"The mirror {self._remote.name} is not up to date: it made no headway for "
+                f"{patience:g} s ({fault or 'no answer'}). The checkpoints in {self._store.root} "
+                "are whole, and the next fit on that folder uploads them."
+            )
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+
+    # On the mirror's thread
+
+    def _serve(self) -> None:
+        pause = _FIRST_PAUSE
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._is_closed or self._served != self._asked)
+                asked = self._asked
+            try:
+                self._note_progress()
+                self._catch_up()
+            except Exception as error:  # each file system has errors of its own
+                if self._is_closed:
+                    return
+                self._note_failure(error, pause)
+                pause = min(pause * 2, _LONGEST_PAUSE)
+                continue
+            if self._fault is not None:
+                _log.info("The mirror %s is up to date again.", self._remote.name)
+            with self._changed:
+                self._served, self._fault, pause = asked, None, _FIRST_PAUSE
+                self._changed.notify_all()
+
+    def _note_progress(self) -> None:
+        if self._is_closed:
+            raise _Abandoned
+        self._progress_at = monotonic()
+
+    def _note_failure(self, error: Exception, pause: float) -> None:
+        self._held = None  # whatever failed may have been half done
+        is_news, self._fault = self._fault is None, self._remote.describe(error)
+        if is_news:
+            self._tell(
+                f"Cannot upload to the mirror {self._remote.name} ({self._fault}). Training and "
+                "local checkpoints go on, and the upload is retried."
+            )
+        with self._changed:
+            self._failures += 1
+            was_hurried = self._is_hurried
+            self._changed.wait_for(
+                lambda: self._is_closed or self._is_hurried != was_hurried,
+                min(pause, 2.0) if was_hurried else pause,
+            )
+
+    def _tell(self, message: str) -> None:
+        self._reports.append(message)
+        self._wake()
+
+    def _catch_up(self) -> None:
+        local = self._store.manifests()
+        if not local:
+            return
+        if self._held is None:
+            self._held = self._remote.survey()
+        held, newest = self._held, max(local)
+        urgent = [newest, *best_first(local)[: self._policy.keep_best]]
+        for step in dict.fromkeys([*urgent, *sorted(local, reverse=True)]):
+            if local[step] not in self._unsound:
+                self._put(local[step], held)
+            if held.get(folder_name(newest)) == local[newest]:
+                self._tidy(newest, held)
+
+    def _put(self, manifest: Manifest, held: dict[str, Any]) -> None:
+        name = folder_name(manifest["step"])
+        if held.get(name) != manifest:
+            # Links keep the files while pruning goes on, or a slow upload would never finish.
+            pinned = self._store.scratch()
+            try:
+                try:
+                    shutil.copytree(self._store.root / name, pinned, copy_function=_link_or_copy)
+                    if verify(pinned, str(self._store.root / name)) != manifest:
+                        return  # replaced meanwhile, which has asked for another round
+                except (OSError, Damaged) as error:
+                    self._note_unreadable(manifest, error)
+                    return
+                is_replacement = isinstance(held.get(name), dict)
+                for target in (name + SPARE, name) if is_replacement else (name,):
+                    self._remote.upload(pinned, manifest, target, self._note_progress)
+                    held[target] = manifest
+            finally:
+                shutil.rmtree(pinned, ignore_errors=True)
+        self._remove([name + SPARE], held)
+
+    def _note_unreadable(self, manifest: Manifest, error: Exception) -> None:
+        if self._store.manifests().get(manifest["step"]) != manifest:
+            return  # pruned meanwhile
+        if not isinstance(error, Damaged):
+            raise error
+        self._unsound.append(manifest)
+        self._tell(f"{error} It has not been mirrored.")
+
+    def _tidy(self, newest: int, held: dict[str, Any]) -> None:
+        """With step `newest` safe in the mirror, drop what the mirror should not hold."""
+        course, local, left = self._course, self._store.steps(), self._store.superseded()
+        for name, entry in list(held.items()):
+            if isinstance(entry, dict) and (step := entry["step"]) not in local:
+                is_redone = any(at <= step for at in course)
+                if entry in left or (is_redone and course.get(step, "left") != entry.get("score")):
+                    self._note_progress()
+                    self._remote.set_aside(name, "superseded")
+                    del held[name]
+        # Later steps are not this run's to rank, until a commit supersedes them.
+        whole = {
+            it["step"]: it for it in held.values() if isinstance(it, dict) and it["step"] <= newest
+        }
+        old = surplus(whole, self._policy.keep, self._policy.keep_best)
+        self._remove(
+            [name for name, it in held.items() if it is None or step_in(name) in old], held
+        )
+
+    def _remove(self, names: list[str], held: dict[str, Any]) -> None:
+        for name in names:
+            if name in held:
+                self._note_progress()
+                self._remote.remove(name)
+                del held[name]
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    with suppress(OSError):
+        return os.link(source, target)
+    shutil.copyfile(source, target)

@@ -1,0 +1,112 @@
+"""Choosing the checkpoint to resume from among those of the local folder and of its mirror."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hookcore._checkpoint.manifest import Damaged, Manifest, verify
+from hookcore._checkpoint.remote import Remote, step_in
+from hookcore._checkpoint.store import Store
+from hookcore._contracts.errors import CheckpointError, warn
+
+_log = logging.getLogger("hookcore")
+
+
+class Recovery:
+    """Looks at the mirror once. If it cannot be reached, only a run with local checkpoints starts:
+    any other would begin again at step 0 and then take the mirrored run's place."""
+
+    def __init__(self, remote: Remote, store: Store) -> None:
+        self._remote, self._store = remote, store
+        self._faults: list[tuple[Damaged, Callable[[], str]]] = []
+        self._held: dict[str, Any] = {}
+        try:
+            found = remote.survey()
+            if not found:
+                remote.probe()
+        except Exception as error:  # each file system has errors of its own
+            trouble = f"Cannot reach the mirror {remote.name} ({remote.describe(error)})"
+            if not store.steps():
+                # Without the cause, whose text may hold credentials.
+                raise CheckpointError(
+                    f"{trouble}, so it is unknown whether it holds a run to resume. Try again, or "
+                    "leave out remote= to start without it."
+                ) from None
+            warn(f"{trouble}. Only the checkpoints in {store.root} are considered.")
+            return
+        # The process that left these may have died before it could tell the mirror.
+        left = store.superseded()
+        self._held = {name: it for name, it in found.items() if it is not None and it not in left}
+
+    def mirrored_steps(self) -> list[int]:
+        return sorted({step for name in self._held if (step := step_in(name)) is not None})
+
+    def manifests(self) -> dict[int, Manifest]:
+        whole = (it for _, it in sorted(self._held.items()) if isinstance(it, dict))
+        return {it["step"]: it for it in whole} | self._store.manifests()
+
+    def first_good(self, steps: list[int]) -> Path:
+        """The first of `steps` that verifies here, or else there, as a local checkpoint."""
+        for step in steps:
+            if self._is_good_here(step) or self._fetched(step):
+                return self._store.path(step)
+        faults = " ".join(str(fault) for fault, _ in self._faults)
+        raise CheckpointError(
+            f"No checkpoint in {self._store.root} or {self._remote.name} can be loaded. {faults}"
+        )
+
+    def _is_good_here(self, step: int) -> bool:
+        store = self._store
+        if not store.path(step).exists():
+            return False
+        try:
+            verify(store.path(step))
+        except Damaged as fault:
+            self._faults.append((fault, lambda: store.set_aside(step, "damaged").name))
+            return False
+        self._settle(f"step {step}")
+        return True
+
+    def _fetched(self, step: int) -> bool:
+        remote = self._remote
+        for name in sorted((it for it in self._held if step_in(it) == step), reverse=True):
+            scratch = self._store.scratch()
+            try:
+                self._download(name, scratch)
+            except Damaged as fault:
+                self._faults.append((fault, partial(self._set_aside_there, name)))
+            else:
+                self._settle(f"the mirror's step {step}")
+                self._store.adopt(scratch, step)
+                _log.info("Fetched step %d from %s", step, remote.name)
+                return True
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+        return False
+
+    def _download(self, name: str, folder: Path) -> None:
+        try:
+            self._remote.download(name, folder)
+        except CheckpointError:
+            raise
+        except Exception as error:  # not damage: falling back would lose good work
+            raise CheckpointError(
+                f"Could not fetch {self._remote.name}/{name} ({self._remote.describe(error)})."
+            ) from None
+
+    def _set_aside_there(self, name: str) -> str:
+        with suppress(Exception):  # the run can do without
+            return self._remote.set_aside(name, "damaged")
+        return ""
+
+    def _settle(self, instead: str) -> None:
+        for fault, set_aside in self._faults:
+            where = set_aside()
+            moved = f" It has been set aside as {where}." if where else ""
+            warn(f"{fault}{moved} Using {instead} instead.")

@@ -1,0 +1,158 @@
+"""A run's `work_dir`: taking it, and choosing the checkpoint to start from."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from hookcore._checkpoint.lock import locked
+from hookcore._checkpoint.mirror import Mirror
+from hookcore._checkpoint.recovery import Recovery
+from hookcore._checkpoint.remote import Remote
+from hookcore._checkpoint.store import Store, locate
+from hookcore._contracts.errors import CheckpointError, ConfigError, Preempted
+
+if TYPE_CHECKING:
+    from hookcore._contracts.options import CheckpointPolicy
+    from hookcore._contracts.protocols import Communicator
+    from hookcore._run.signals import Signals
+
+T = TypeVar("T")
+
+Resume = str | os.PathLike[str] | bool
+
+
+def on_main(ranks: Communicator, action: Callable[[], T]) -> T:
+    """Do `action` on rank 0, and give every rank its result or its error."""
+    if ranks.rank != 0:
+        nothing: Any = None
+        result, failure = ranks.broadcast((nothing, nothing))
+        if failure is not None:
+            raise failure
+        return cast(T, result)
+    try:
+        outcome = action()
+    except Exception as error:
+        ours = isinstance(error, CheckpointError | ConfigError)
+        ranks.broadcast((None, error if ours else CheckpointError(f"On rank 0: {error!r}")))
+        raise
+    return ranks.broadcast((outcome, None))[0]
+
+
+class RunFolder:
+    def __init__(
+        self, work_dir: Path | None, ranks: Communicator, policy: CheckpointPolicy
+    ) -> None:
+        self._work_dir, self._ranks = work_dir, ranks
+        self.store = None if work_dir is None else Store(work_dir / "checkpoints")
+        self._remote: Remote | None = None
+        self.mirror: Mirror | None = None
+        """Only on rank 0, whichever rank commits."""
+        if self.store and policy.remote:
+            self._remote = Remote(policy.remote, policy.storage_options)
+            self.mirror = Mirror(self._remote, self.store, policy) if ranks.rank == 0 else None
+
+    def open(self, resume: Resume, cleanup: ExitStack) -> Path | None:
+        """Take the folder until `cleanup` closes, and return the checkpoint that `resume` means."""
+        if not isinstance(resume, str | os.PathLike | bool):
+            raise ConfigError(f'resume must be "auto", "best", False or a path, not {resume!r}.')
+
+        def take_and_choose() -> Path | None:
+            self._take(cleanup)
+            return self._choose(resume)
+
+        checkpoint = on_main(self._ranks, take_and_choose)
+        if self.store:
+            cleanup.callback(setattr, self.store, "is_held", False)
+        return checkpoint
+
+    @contextmanager
+    def mirroring(self, signals: Signals) -> Iterator[None]:
+        """Upload while the block runs, and afterwards wait for the last upload."""
+        if self._remote is None:
+            yield
+            return
+        if self.mirror:
+            self.mirror.start(signals.wake)
+        is_agreed = True
+        try:
+            yield
+        except BaseException as error:
+            is_agreed = isinstance(error, Preempted)
+            raise
+        finally:
+            try:
+                if self.mirror and not signals.is_impatient:
+                    self.mirror.finish()
+            finally:
+                if self.mirror:
+                    self.mirror.close()
+            if is_agreed:  # a launcher ends all ranks once one has exited
+                self._ranks.maximum([0.0])
+
+    def newest_before(self, step: int) -> Path:
+        """The newest good checkpoint of an earlier step than `step`."""
+
+        def choose() -> Path:
+            earlier = [it for it in self.store.steps() if it < step] if self.store else []
+            if self.store is None or not earlier:
+                raise CheckpointError(
+                    f"There is no checkpoint from before step {step} to go back to."
+                )
+            return self.store.first_good(earlier[::-1], set_aside=True)
+
+        return on_main(self._ranks, choose)
+
+    def _take(self, cleanup: ExitStack) -> None:
+        if self._work_dir is None or self.store is None:
+            return
+        try:
+            self._work_dir.mkdir(parents=True, exist_ok=True)
+            cleanup.enter_context(locked(self._work_dir))
+        except OSError as error:
+            raise ConfigError(f"Cannot write to the work_dir {self._work_dir}: {error}") from error
+        self.store.tidy()
+        if self._remote:
+            self._remote.check()
+            if self._remote.is_inside(self.store.root):
+                raise ConfigError(f"remote={self._remote.name!r} is this run's own folder.")
+
+    def _choose(self, resume: Resume) -> Path | None:
+        if resume not in (False, True, "auto", "best"):
+            return locate(Path(resume).expanduser().absolute())  # type: ignore[arg-type]
+        steps = self.store.steps() if self.store else []
+        if resume is False:
+            _refuse_a_run(steps, self._work_dir, "work_dir")
+        if self._remote and self.store:
+            return _choose_with_mirror(resume, self._remote, self.store)
+        if resume is False:
+            return None
+        if resume != "best":
+            return (
+                self.store.first_good(steps[::-1], set_aside=True) if self.store and steps else None
+            )
+        if self.store is None:
+            raise ConfigError('resume="best" needs the work_dir of the run to resume.')
+        return self.store.best()
+
+
+def _choose_with_mirror(resume: Resume, remote: Remote, store: Store) -> Path | None:
+    recovery = Recovery(remote, store)
+    if resume is False:
+        _refuse_a_run(recovery.mirrored_steps(), f"The mirror {remote.name}", "remote")
+        return None
+    if resume == "best":
+        return recovery.first_good(store.ranked(recovery.manifests()))
+    steps = sorted({*store.steps(), *recovery.mirrored_steps()}, reverse=True)
+    return recovery.first_good(steps) if steps else None
+
+
+def _refuse_a_run(steps: list[int], where: object, option: str) -> None:
+    if steps:
+        raise CheckpointError(
+            f"{where} already holds a run, at step {steps[-1]}, and resume=False would "
+            f"overwrite it. Choose another {option}, or remove this one."
+        )

@@ -1,0 +1,193 @@
+"""The folder of a run's checkpoints. A kill between any two of its steps loses nothing."""
+
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from hookcore._checkpoint.manifest import (
+    Damaged,
+    Manifest,
+    read_manifest,
+    seal,
+    sync,
+    sync_tree,
+    verify,
+)
+from hookcore._contracts.errors import CheckpointError, warn
+
+_COMMITTED = re.compile(r"step-(\d{8,})")
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def step_of(name: str) -> int | None:
+    match = _COMMITTED.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def best_first(manifests: Mapping[int, Manifest]) -> list[int]:
+    """The steps that have a score, by the newest score's metric. The earlier wins a tie."""
+    scores = {step: it["score"] for step, it in sorted(manifests.items()) if it.get("score")}
+    if not scores:
+        return []
+    newest = scores[max(scores)]
+    sign = 1 if newest["mode"] == "min" else -1
+    comparable = [step for step, score in scores.items() if score["metric"] == newest["metric"]]
+    return sorted(comparable, key=lambda step: sign * scores[step]["value"])
+
+
+def surplus(manifests: Mapping[int, Manifest], keep: int | None, keep_best: int) -> list[int]:
+    """The steps that are neither among the `keep` newest nor the `keep_best` best."""
+    if keep is None:
+        return []
+    best = best_first(manifests)[:keep_best]
+    return [step for step in sorted(manifests)[:-keep] if step not in best]
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.is_held = True
+        """False once the run has let go: a write that it left behind must then not commit."""
+
+    def path(self, step: int) -> Path:
+        return self.root / folder_name(step)
+
+    def steps(self) -> list[int]:
+        """The committed steps, oldest first."""
+        names = os.listdir(self.root) if self.root.is_dir() else []
+        return sorted(step for step in map(step_of, names) if step is not None)
+
+    def manifests(self) -> dict[int, Manifest]:
+        """The manifests that can be read, by step."""
+        found = {}
+        for step in self.steps():
+            try:
+                found[step] = read_manifest(self.path(step))
+            except CheckpointError:
+                continue  # not ours to rank or delete; a resume reports it
+        return found
+
+    def staging(self, step: int, serial: int) -> Path:
+        return self.root / f".partial-{step:08d}-{serial}"
+
+    def superseded(self) -> list[Manifest]:
+        found = []
+        for folder in self.root.glob("superseded-*"):
+            with suppress(CheckpointError):
+                found.append(read_manifest(folder))
+        return found
+
+    def scratch(self) -> Path:
+        """A new name for a folder, which `tidy` removes if a kill leaves it behind."""
+        return self.root / f".partial-copy-{os.urandom(4).hex()}"
+
+    def adopt(self, folder: Path, step: int) -> None:
+        """Take in a verified copy of a checkpoint, for a step that has none."""
+        sync_tree(folder)
+        os.rename(folder, self.path(step))
+        sync(self.root)
+
+    def tidy(self) -> None:
+        """Finish or undo what a killed process left half done."""
+        for replaced in self.root.glob(".replaced-step-*"):
+            original = self.root / replaced.name.removeprefix(".replaced-")
+            if original.exists():
+                self._discard(replaced)
+            else:
+                os.rename(replaced, original)
+        for leftover in (*self.root.glob(".partial-*"), *self.root.glob(".trash-*")):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def commit(self, staging: Path, facts: Manifest) -> Path:
+        """Make `staging` the checkpoint of its step, in place of any that the step has."""
+        seal(staging, facts)
+        final = self.path(facts["step"])
+        replaced = self.root / f".replaced-{final.name}"
+        if final.exists():
+            os.rename(final, replaced)
+        try:
+            os.rename(staging, final)
+        except OSError:
+            if replaced.exists():
+                os.rename(replaced, final)
+            raise
+        sync(self.root)
+        if replaced.exists():
+            self._discard(replaced)
+        # Later steps belong to a course that the run has left, by a rollback or a chosen resume.
+        for step in self.steps():
+            if step > facts["step"]:
+                self.set_aside(step, "superseded")
+        return final
+
+    def prune(self, keep: int | None, keep_best: int) -> None:
+        if keep is not None:
+            for step in surplus(self.manifests(), keep, keep_best):
+                self._discard(self.path(step))
+
+    def set_aside(self, step: int, reason: str) -> Path:
+        first = self.root / f"{reason}-{folder_name(step)}"
+        names = itertools.chain([first], (Path(f"{first}.{n}") for n in itertools.count(2)))
+        target = next(name for name in names if not name.exists())
+        os.rename(self.path(step), target)
+        return target
+
+    def first_good(self, steps: list[int], *, set_aside: bool) -> Path:
+        """The first of `steps` that verifies, with a warning for each one passed over."""
+        damaged: dict[int, Damaged] = {}
+        for step in steps:
+            try:
+                verify(self.path(step))
+            except Damaged as error:
+                damaged[step] = error
+                continue
+            for bad_step, fault in damaged.items():
+                where = self.set_aside(bad_step, "damaged") if set_aside else None
+                moved = f" It has been set aside as {where.name}." if where else ""
+                warn(f"{fault}{moved} Using step {step} instead.")
+            return self.path(step)
+        # They stay in place, or the next start would take the folder for a new run.
+        faults = " ".join(map(str, damaged.values()))
+        raise CheckpointError(f"No checkpoint in {self.root} can be loaded. {faults}")
+
+    def best(self) -> Path:
+        return self.first_good(self.ranked(self.manifests()), set_aside=False)
+
+    def ranked(self, manifests: Mapping[int, Manifest]) -> list[int]:
+        """`best_first`, for when there must be a best."""
+        ranked = best_first(manifests)
+        if not ranked:
+            raise CheckpointError(
+                f'There is no "best" checkpoint in {self.root}: none has a score. '
+                "CheckpointHook(monitor=..., mode=...) gives them one."
+            )
+        return ranked
+
+    def _discard(self, folder: Path) -> None:
+        # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
+        trash = self.root / f".trash-{os.urandom(4).hex()}"
+        os.rename(folder, trash)
+        shutil.rmtree(trash, ignore_errors=True)
+
+
+def store_at(path: Path) -> Store:
+    """The store of a run's folder, or `path` itself if it is the folder of checkpoints."""
+    return Store(path / "checkpoints" if (path / "checkpoints").is_dir() else path)
+
+
+def locate(path: Path) -> Path:
+    """The verified checkpoint at `path`, or the newest good one if `path` is a run."""
+    if not path.exists():
+        raise CheckpointError(f"There is no checkpoint at {path}: the path does not exist.")
+    store = store_at(path)
+    if store.steps():
+        return store.first_good(store.steps()[::-1], set_aside=False)
+    verify(path)
+    return path

@@ -1,0 +1,137 @@
+"""`hookcore inspect`, `verify` and `export`. None of them changes a run, or takes its lock."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import pkgutil
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+from hookcore._checkpoint.manifest import MANIFEST, Manifest, read_manifest, verify
+from hookcore._checkpoint.store import best_first, locate, step_of, store_at
+from hookcore._checkpoint.weights import weights_in, write_weights
+from hookcore._contracts.errors import CheckpointError, ConfigError
+from hookcore.engine import Communicator, Writer
+
+_RUN = "a run's work_dir, or one checkpoint"
+_SET_ASIDE = re.compile(r"(damaged|superseded)-step-.*")
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("inspect", help="list a run's checkpoints")
+    parser.add_argument("path", type=Path, metavar="RUN", help=_RUN)
+    parser.set_defaults(run=_inspect)
+
+    parser = commands.add_parser("verify", help="check every file of a run's checkpoints")
+    parser.add_argument("path", type=Path, metavar="RUN", help=_RUN)
+    parser.set_defaults(run=_verify)
+
+    parser = commands.add_parser("export", help="write a checkpoint's weights as safetensors")
+    parser.add_argument(
+        "path", type=Path, metavar="CHECKPOINT", help="a checkpoint, or a run for its newest"
+    )
+    parser.add_argument("out", type=Path, metavar="OUT.safetensors")
+    parser.add_argument("--ema", action="store_true", help="take ModelEmaHook's average")
+    parser.set_defaults(run=_export)
+
+
+def _checkpoints_at(path: Path) -> list[Path]:
+    if not path.exists():
+        raise CheckpointError(f"{path} does not exist.")
+    store = store_at(path)
+    if steps := store.steps():
+        return [store.path(step) for step in steps]
+    if (path / MANIFEST).exists() or step_of(path.resolve().name) is not None:
+        return [path]
+    raise CheckpointError(f"There is no checkpoint in {path}.")
+
+
+def _inspect(options: argparse.Namespace) -> None:
+    folders = _checkpoints_at(options.path)
+    manifests, notes = {}, []
+    for folder in folders:
+        try:
+            manifests[folder] = read_manifest(folder)
+        except CheckpointError as fault:
+            notes.append(str(fault))
+    best = best_first({it["step"]: it for it in manifests.values()})[:1] if folders[1:] else []
+    rows = [["checkpoint", "step", "epoch", "backend", "ranks", "size", "score"]]
+    rows += [_row(folder, it, it["step"] in best) for folder, it in manifests.items()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    if folders != [options.path]:
+        aside = [it.name for it in folders[0].parent.iterdir() if _SET_ASIDE.fullmatch(it.name)]
+        notes += [f"Set aside: {name}" for name in sorted(aside)]
+    elif manifests:
+        files = manifests[options.path]["files"]
+        notes += [f"{_size(entry['size']):>10}  {name}" for name, entry in files.items()]
+    if notes:
+        print("", *notes, sep="\n")
+
+
+def _row(folder: Path, manifest: Manifest, is_best: bool) -> list[str]:
+    score = manifest.get("score")
+    return [
+        folder.resolve().name,
+        *(str(manifest[it]) for it in ("step", "epoch", "backend", "world_size")),
+        _size(sum(entry["size"] for entry in manifest["files"].values())),
+        f"{score['metric']} {score['value']:.6g}{' (best)' * is_best}" if score else "",
+    ]
+
+
+def _size(size: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.1f} GB"
+
+
+def _verify(options: argparse.Namespace) -> int:
+    good = bad = 0
+    for folder in _checkpoints_at(options.path):
+        try:
+            files = verify(folder)["files"]
+        except (CheckpointError, OSError) as fault:
+            if folder.exists():  # a run in progress may have pruned it
+                bad += 1
+                print(f"FAILED  {fault}")
+        else:
+            good += 1
+            print(f"ok      {folder} ({len(files)} files)")
+    print(f"{good} good, {bad} bad")
+    return int(bad > 0 or good == 0)
+
+
+def _export(options: argparse.Namespace) -> None:
+    with warnings.catch_warnings(record=True) as passed_over:
+        warnings.simplefilter("always")
+        folder = locate(options.path.absolute())
+    for warning in passed_over:
+        print(warning.message)
+    manifest, out = read_manifest(folder), options.out
+    if out.resolve() in {(folder / name).resolve() for name in (MANIFEST, *manifest["files"])}:
+        raise ConfigError(f"{out} is a file of the checkpoint. Write somewhere else.")
+    writer = _writer_of(manifest["backend"])
+    weights = weights_in(folder, writer, ema=options.ema)
+    write_weights(weights, out, writer)
+    print(f"Wrote {len(weights)} {'EMA ' * options.ema}tensors of step {manifest['step']} to {out}")
+
+
+def _writer_of(backend: str) -> Writer:
+    """The name comes from a file, so it only selects among the backends that are installed."""
+    package = importlib.import_module("hookcore.backends")
+    known = [it.name for it in pkgutil.iter_modules(package.__path__) if it.ispkg]
+    if backend not in known:
+        raise CheckpointError(
+            f"The checkpoint is of the backend {backend!r}, and this command knows "
+            f"{', '.join(known)}. With that backend, use trainer.load_weights and save_weights."
+        )
+    module = importlib.import_module(f"{package.__name__}.{backend}._writer")
+    kind: Any = next(it for it in Writer.__subclasses__() if it.__module__ == module.__name__)
+    writer: Writer = kind(Communicator())
+    return writer

@@ -1,0 +1,33 @@
+"""The settings that the core hands to a backend and to the checkpoint code."""
+
+from typing import Any, NamedTuple
+
+
+class EngineOptions(NamedTuple):
+    """The arguments of `Trainer` that concern the backend."""
+
+    device: Any = "auto"
+    precision: str = "fp32"
+    compile: bool = False
+
+
+class UpdateOptions(NamedTuple):
+    """How an update is made. `BackwardHook` explains each."""
+
+    accumulate: int = 1
+    clip_norm: float | None = None
+    clip_value: float | None = None
+    skip_nonfinite: bool = False
+    loss_scale: float = 65536.0
+    loss_scale_growth: int | None = 2000
+
+
+class CheckpointPolicy(NamedTuple):
+    """`CheckpointHook` explains each."""
+
+    keep: int | None = 3
+    keep_best: int = 1
+    background: bool = True
+    remote: str | None = None
+    storage_options: dict[str, Any] | None = None
+    remote_timeout: float = 120.0

@@ -1,0 +1,1 @@
+"""Training data: batches, loaders, and the position in them."""

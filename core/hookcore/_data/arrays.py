@@ -1,0 +1,147 @@
+"""Batches from arrays in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from hookcore._contracts.errors import ConfigError, whole_number
+from hookcore._contracts.protocols import Source
+from hookcore._data.batches import fingerprint, leaves, map_batch
+
+if TYPE_CHECKING:
+    from hookcore._contracts.protocols import Engine
+
+
+class ArrayLoader:
+    """Batches of `arrays`, the same on every backend.
+
+    The order depends only on `seed` and the epoch. With several processes, each rank gets
+    `batch_size` samples of every combined batch.
+
+    Args:
+        arrays: An array, or arrays of one length nested in tuples, lists and dicts.
+        batch_size: Samples in a batch; the last may have fewer.
+        shuffle: Use another order in each epoch.
+        seed: Chooses the orders.
+        drop_last: Leave out a short last batch.
+    """
+
+    def __init__(
+        self,
+        arrays: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        self.arrays = map_batch(_as_array, arrays)
+        self.batch_size = whole_number("ArrayLoader's batch_size", batch_size)
+        self.shuffle = shuffle
+        self.seed = whole_number("ArrayLoader's seed", seed, minimum=0)
+        self.drop_last = drop_last
+        lengths = [int(array.shape[0]) for array in leaves(self.arrays)]
+        if len(set(lengths)) != 1:
+            raise ConfigError(f"ArrayLoader needs arrays of one length, and got lengths {lengths}.")
+        self._samples = lengths[0]
+        self._epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass. Without it, each pass takes the next epoch's."""
+        self._epoch = epoch
+
+    def __len__(self) -> int:
+        return self._count(self.batch_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._epoch += 1
+        return map(self._take, self._index_batches(self._epoch - 1, self.batch_size, 0))
+
+    def _count(self, size: int) -> int:
+        return self._samples // size if self.drop_last else -(-self._samples // size)
+
+    def _index_batches(self, epoch: int, size: int, first: int, stride: int = 1) -> Iterator[Any]:
+        import numpy as np
+
+        if self.shuffle:  # RandomState, because NumPy promises never to change its stream
+            entropy = [self.seed % 2**32, self.seed >> 32 & 2**32 - 1, epoch]
+            order = np.random.RandomState(entropy).permutation(self._samples)
+        else:
+            order = np.arange(self._samples)
+        return (
+            order[at * size : (at + 1) * size] for at in range(first, self._count(size), stride)
+        )
+
+    def _take(self, indices: Any) -> Any:
+        return map_batch(lambda array: array[indices], self.arrays)
+
+
+def _as_array(leaf: Any) -> Any:
+    if hasattr(leaf, "iloc"):  # pandas would index by label
+        return leaf.to_numpy()
+    if not len(getattr(leaf, "shape", ())):
+        raise ConfigError(
+            f"ArrayLoader takes arrays with a first axis, but found a {type(leaf).__name__}. "
+            "Convert lists of values with numpy.asarray."
+        )
+    return leaf
+
+
+def share_of(indices: Sequence[Any], rank: int, world_size: int) -> Sequence[Any]:
+    """This rank's part of a combined training batch.
+
+    If there are fewer samples than ranks, every rank takes them all. See `RepeatedLast`.
+    """
+    each, extra = divmod(len(indices), world_size)
+    start = rank * each + min(rank, extra)
+    return indices[start : start + each + (rank < extra)] if each else indices
+
+
+class ArraySource(Source):
+    kind = "ArraySource"
+    exact = True
+
+    def __init__(self, loader: ArrayLoader, engine: Engine, training: bool, shard: bool) -> None:
+        self._loader, self._tensors, self._training = loader, engine.tensors, training
+        self._rank, self._world_size = 0, 1
+        # Ranks that loaded different arrays have divided the data themselves.
+        if shard and len(set(engine.ranks.all_gather((loader._samples, self._contents())))) == 1:
+            self._rank, self._world_size = engine.ranks.rank, engine.ranks.world_size
+            loader.seed = engine.ranks.broadcast(loader.seed)
+
+    def length(self) -> int:
+        if self._training:
+            return self._loader._count(self._loader.batch_size * self._world_size)
+        return len(range(self._rank, len(self._loader), self._world_size))
+
+    def open(self, epoch: int) -> Iterator[Any]:
+        return self.reopen(epoch, 0, None)
+
+    def reopen(self, epoch: int, position: int, state: Any) -> Iterator[Any]:
+        loader, rank, world_size = self._loader, self._rank, self._world_size
+        if not self._training:  # whole batches in turn, so that they are one process's batches
+            indices = loader._index_batches(epoch, loader.batch_size, rank, world_size)
+        else:
+            indices = loader._index_batches(epoch, loader.batch_size * world_size, position)
+            if world_size > 1:
+                last = loader._samples % (loader.batch_size * world_size)
+                self.repeats_last_batch = 0 < last < world_size and not loader.drop_last
+                indices = (share_of(combined, rank, world_size) for combined in indices)
+        return map(loader._take, indices)
+
+    def signature(self) -> dict[str, Any]:
+        loader = self._loader
+        return {
+            "number of samples": loader._samples,
+            "batch size": loader.batch_size,
+            "shuffle seed": loader.seed if loader.shuffle else None,
+            "checksum of some samples": self._contents(),
+        }
+
+    def _contents(self) -> int | None:
+        import numpy as np
+
+        samples = self._loader._samples
+        some = np.linspace(0, samples - 1, min(samples, 16), dtype=np.int64)
+        return fingerprint(self._loader._take(some), self._tensors)

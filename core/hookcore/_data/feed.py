@@ -1,0 +1,193 @@
+"""Windows of training batches, and the position among them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from hookcore._contracts.errors import ConfigError, warn
+from hookcore._contracts.protocols import Engine, RepeatedLast
+from hookcore._data.random_state import RandomState
+from hookcore._data.sources import is_one_shot, source_for
+
+
+class Feed:
+    """Gives the loop `window` batches at a time. Nothing is read ahead unless someone asks."""
+
+    def __init__(self, data: Any, window: int, engine: Engine) -> None:
+        self.data, self.window = data, window
+        self._ranks, self._random = engine.ranks, RandomState(engine.random)
+        self._source = source_for(data, "train_data", engine, training=True)
+        self._has_peers = engine.ranks.world_size > 1
+        self._warned = False
+        self.begin(0)
+        self.measure()
+        if self._length == 0 and self._exact:
+            raise self._empty()
+
+    def measure(self) -> None:
+        """Ask for the length, which may change from epoch to epoch."""
+        own = self._source.length()
+        everyone = self._ranks.all_gather((own, self._source.exact))
+        lengths = [length for length, _ in everyone if length is not None]
+        self._length = min(lengths) if len(lengths) == len(everyone) else None
+        self._exact = all(exact for _, exact in everyone)
+        self._surplus = self._exact and own != self._length
+        self._agrees = self._has_peers and not self._exact
+        if self._exact and len(set(lengths)) > 1:
+            self._warn_of_uneven_ranks()
+
+    @property
+    def iters_per_epoch(self) -> int | None:
+        return -(-self._length // self.window) if self._length else None
+
+    def begin(self, epoch: int) -> None:
+        self._epoch, self.position = epoch, 0
+        self._batches: Iterator[Any] | None = None
+        self._ended = False
+        self._ahead: list[Any] = []
+        self._before_ahead: dict[str, Any] | None = None
+        self._random_at_start: dict[str, Any] | None = None
+
+    def fetch(self) -> list[Any]:
+        """The next window: shorter at the epoch's end, and then empty."""
+        if self._ended:
+            return []
+        batches = self._open() if self._batches is None else self._batches
+        if self._ahead:
+            window = [*self._ahead, *islice(batches, self.window - 1)]
+            self._ahead, self._before_ahead = [], None
+        else:
+            window = list(islice(batches, self.window))
+        self.position += len(window)
+        if len(window) < self.window or self._has_peers:
+            return self._maybe_last(window)
+        return window
+
+    def exhausted(self) -> bool:
+        """Whether the epoch has no further batch. This never communicates."""
+        if self._exact:
+            return self._ended or self.position == self._length
+        if not (self._ended or self._ahead or self._batches is None):
+            self._look_ahead(self._batches)
+        return self._ended
+
+    def _open(self) -> Iterator[Any]:
+        self._random_at_start = self._random.get()
+        self._batches = self._limited(self._source.open(self._epoch))
+        return self._batches
+
+    def _limited(self, batches: Iterator[Any]) -> Iterator[Any]:
+        if self._surplus and self._length is not None:
+            return islice(batches, max(0, self._length - self.position))
+        return batches
+
+    def _look_ahead(self, batches: Iterator[Any]) -> None:
+        # A checkpoint may fall before this batch is used; it must then be read again.
+        before = {"random": self._random.get(), "source": copy.deepcopy(self._source.state())}
+        self._ahead = list(islice(batches, 1))
+        self._before_ahead = before if self._ahead else None
+        self._ended = not self._ahead
+
+    def _maybe_last(self, window: list[Any]) -> list[Any]:
+        self._ended = len(window) < self.window
+        if self._agrees:
+            available = len(window) + (not self.exhausted())
+            most, negated_least = self._ranks.maximum([available, -available])
+            least = int(-negated_least)
+            if most != least:
+                self._warn_of_uneven_ranks()
+            if least <= self.window:
+                self.position -= len(window[least:])
+                window = window[:least]
+                self._ended, self._ahead, self._before_ahead = True, [], None
+        if self.position == 0:
+            raise self._empty()
+        if window and self._source.repeats_last_batch and self.exhausted():
+            return RepeatedLast(window)
+        return window
+
+    def _empty(self) -> ConfigError:
+        if self._has_peers:
+            return ConfigError("train_data is empty on at least one rank. Give each a batch.")
+        if self._epoch == 0:
+            return ConfigError("train_data is empty: it gave no batch. Check its size and filters.")
+        cause = "It is a one-shot iterator" if is_one_shot(self.data) else "It is empty now"
+        return ConfigError(
+            f"train_data gave no batch in epoch {self._epoch + 1}. {cause}; pass something that "
+            "can be iterated again, such as a list or a loader."
+        )
+
+    def _warn_of_uneven_ranks(self) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(
+                "The ranks have different numbers of training batches. Each epoch ends with the "
+                "shortest, and the other ranks' remaining batches are left out."
+            )
+
+    def state(self) -> dict[str, Any]:
+        ahead = self._before_ahead
+        return {
+            "epoch": self._epoch,
+            "position": self.position,
+            "ended": self._ended,
+            "random at start": None if self._ended else self._random_at_start,
+            "random before looking ahead": ahead and ahead["random"],
+            "source": ahead["source"] if ahead else self._source.state(),
+            "signature": self._signature(),
+        }
+
+    def _signature(self) -> dict[str, Any]:
+        return {
+            "kind": self._source.kind,
+            "number of batches": self._length,
+            "accumulate": self.window,
+            **self._source.signature(),
+        }
+
+    def differences(self, state: dict[str, Any]) -> list[str]:
+        """How this data differs from that of the run which saved `state`."""
+        before, now = state["signature"], self._signature()
+        return [
+            f"the data's {fact} was {before[fact]} and is {now[fact]}"
+            for fact in now
+            if before.get(fact, now[fact]) != now[fact]
+        ]
+
+    def load(self, state: dict[str, Any], *, same_ranks: bool) -> None:
+        """Go back to `state`. The global random state is left as it is."""
+        if self.is_at(state):
+            return
+        before = state["signature"]
+        usable = same_ranks and before["kind"] == self._signature()["kind"]
+        source_state = state["source"] if usable else None
+        self.begin(state["epoch"])
+        self.position, self._ended = state["position"], state["ended"]
+        if self._length and before["number of batches"]:  # the same fraction of the epoch
+            self.position = self.position * self._length // before["number of batches"]
+        self._random_at_start = state["random at start"]
+        if self._random_at_start is None:
+            if source_state is not None:
+                self._source.load(source_state)
+            return
+        with self._random.forked():
+            self._random.set(self._random_at_start)
+            batches = self._source.reopen(self._epoch, self.position, source_state)
+            self._batches = self._limited(batches)
+            if state["random before looking ahead"]:
+                self._random.set(state["random before looking ahead"])
+                self._look_ahead(self._batches)
+
+    def is_at(self, state: dict[str, Any]) -> bool:
+        """Whether a one-shot iterator, which cannot go back, is already at `state`."""
+        here = (self._epoch, self.position) == (state["epoch"], state["position"])
+        return here and self._batches is not None and is_one_shot(self.data)
+
+    def close(self) -> None:
+        """Let go of the loader's workers. A one-shot iterator is kept for the next `fit`."""
+        if not is_one_shot(self.data):
+            self._batches, self._ahead = None, []
+            self._source.close()

@@ -1,0 +1,61 @@
+"""The global random state of Python, NumPy and the framework, handled as one."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hookcore._contracts.protocols import Random
+
+
+def derive_seed(*parts: int) -> int:
+    """A 32-bit seed from several numbers. Unlike a sum, near inputs give unrelated seeds."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little")
+
+
+def seed_host(seed: int) -> None:
+    """Seed Python and NumPy."""
+    import numpy as np
+
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+class RandomState:
+    def __init__(self, framework: Random) -> None:
+        self._framework = framework
+
+    def seed(self, seed: int) -> None:
+        seed_host(seed)
+        self._framework.seed(seed)
+
+    def get(self) -> dict[str, Any]:
+        import numpy as np
+
+        return {
+            "python": random.getstate(),
+            "numpy": np.random.get_state(legacy=False),
+            "framework": self._framework.get(),
+        }
+
+    def set(self, state: dict[str, Any]) -> None:
+        import numpy as np
+
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        self._framework.set(state["framework"])
+
+    @contextmanager
+    def forked(self, seed: int | None = None) -> Iterator[None]:
+        """Undo the draws made inside, which start from `seed` if one is given."""
+        before = self.get()
+        try:
+            if seed is not None:
+                self.seed(seed)
+            yield
+        finally:
+            self.set(before)

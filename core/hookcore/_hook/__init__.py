@@ -1,0 +1,1 @@
+"""What a hook is, what it sees as `trainer`, and how it is called."""

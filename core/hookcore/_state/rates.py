@@ -1,0 +1,147 @@
+"""One optimizer's learning rates: a base for each group, times the hooks' factors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from hookcore._contracts.errors import ConfigError
+
+if TYPE_CHECKING:
+    from hookcore._contracts.protocols import Scheduler, Step
+
+Factor = float | Sequence[float]
+
+
+class Rates:
+    """The optimizer holds the products while `fit` runs, and the bases at other times."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._factors: dict[str, Factor] = {}
+        self._base = self._applied = self._built_with = step.get_lrs()
+        self._multipliers = [1.0] * len(self._base)
+        self._active = False
+
+    def base(self) -> list[float]:
+        self._notice_changes()
+        return list(self._base)
+
+    def set_base(self, rates: Factor) -> None:
+        count = len(self.base())
+        if not count:
+            raise ConfigError(
+                "The optimizer's learning rate cannot be set from outside. With optax, build it as "
+                "optax.inject_hyperparams(optax.adamw)(learning_rate=...), with a number."
+            )
+        base = list(rates) if isinstance(rates, Sequence) else [rates] * count
+        if len(base) != count:
+            raise ConfigError(f"Got {len(base)} learning rates for {count} parameter groups.")
+        self._base = [float(rate) for rate in base]
+        self._apply()
+
+    def set_factor(self, owner: str, factor: Factor | None) -> None:
+        if self._factors.get(owner) != factor:
+            self._notice_changes()
+            if factor is None:
+                del self._factors[owner]
+            else:
+                self._factors[owner] = factor
+            self._apply()
+
+    def lr(self) -> float | None:
+        rate = self._step.lr()
+        if self._active or rate is None or not self._base:
+            return rate
+        return rate * self._multiplier(0)
+
+    def forget_factors(self) -> None:
+        self._notice_changes()
+        self._factors.clear()
+        self._apply()
+
+    @contextmanager
+    def active(self, active: bool = True) -> Iterator[None]:
+        """Have the optimizer hold the products inside, or with False the bases."""
+        before = self._active
+        self._switch(active)
+        try:
+            yield
+        finally:
+            self._switch(before)
+
+    def _switch(self, active: bool) -> None:
+        self._notice_changes()
+        self._active = active
+        self._apply()
+
+    def _multiplier(self, group: int) -> float:
+        product = 1.0
+        for _, factor in sorted(self._factors.items()):  # a fixed order, for equal rounding
+            if isinstance(factor, float):
+                product *= factor
+            elif group < len(factor):
+                product *= factor[group]
+        return product
+
+    def _apply(self) -> None:
+        if not self._base:
+            self._step.scale_updates(self._multiplier(0) if self._factors else None)
+            return
+        groups = range(len(self._base))
+        self._multipliers = [self._multiplier(at) if self._active else 1.0 for at in groups]
+        rates = [base * by for base, by in zip(self._base, self._multipliers, strict=True)]
+        if rates != self._applied:
+            self._step.set_lrs(rates)
+            self._applied = self._step.get_lrs()
+
+    def _notice_changes(self) -> None:
+        """Keep a rate that someone has written straight into the optimizer."""
+        rates = self._step.get_lrs()
+        if rates != self._applied:
+            known = list(zip(self._applied, self._base, self._multipliers, strict=True))
+            self._base = [
+                base if rate == applied else rate / (multiplier or 1.0)
+                for rate, (applied, base, multiplier) in zip(rates, known, strict=False)
+            ] + rates[len(known) :]
+            self._multipliers = (self._multipliers + [1.0] * len(rates))[: len(rates)]
+            self._applied = rates
+
+    def state(self) -> dict[str, Any]:
+        return {"base": self.base(), "factors": dict(self._factors), "built with": self._built_with}
+
+    def load(self, state: dict[str, Any], owners: Collection[str]) -> list[str]:
+        """Restore `state`, and return what a user might not expect of it."""
+        self._factors = {name: it for name, it in state["factors"].items() if name in owners}
+        self._applied = self._step.get_lrs()
+        self._base = state["base"] if len(state["base"]) == len(self._applied) else self._applied
+        self._apply()
+        before, now = state["built with"], self._built_with
+        # An optimizer that has been used already starts at the saved rate.
+        if any(all(map(math.isclose, rates, now)) for rates in (before, state["base"])):
+            return []
+        return [
+            f"the optimizer was built with the learning rate {before} and now with {now}, but the "
+            "saved rate is restored (LrHook(base_lr=...) changes it)"
+        ]
+
+
+class NativeScheduler:
+    """A framework's scheduler that works on the base rates, unaware of any factor."""
+
+    def __init__(self, scheduler: Scheduler, rates: Rates) -> None:
+        self._scheduler, self._rates = scheduler, rates
+
+    def step(self) -> None:
+        with self._rates.active(False):
+            self._scheduler.step()
+
+    def state_dict(self) -> Any:
+        with self._rates.active(False):
+            return self._scheduler.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        with self._rates.active(False):
+            self._scheduler.load_state_dict(state)

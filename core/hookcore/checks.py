@@ -1,0 +1,5 @@
+"""Helpers for checking a hook's options, with the same messages as the built-in hooks."""
+
+from hookcore._contracts.errors import abridge, one_of, real_number, suggest, warn, whole_number
+
+__all__ = ["abridge", "one_of", "real_number", "suggest", "warn", "whole_number"]

@@ -1,0 +1,85 @@
+"""What a backend implements, and the parts that backends share.
+
+Only the authors of backends need this package. See docs/architecture.md.
+"""
+
+from hookcore._contracts.options import EngineOptions, UpdateOptions
+from hookcore._contracts.protocols import (
+    Average,
+    Communicator,
+    Engine,
+    PendingWrite,
+    Profiler,
+    Random,
+    RepeatedLast,
+    Row,
+    Scheduler,
+    Source,
+    Stateful,
+    Step,
+    Tensors,
+    Weights,
+    Writer,
+)
+from hookcore._contracts.refusals import (
+    check_same_tensors,
+    missing_framework,
+    plateau_scheduler,
+    wrong_framework,
+)
+from hookcore._data.batches import leading_size, map_batch
+from hookcore._data.parts import parts_of
+from hookcore._data.random_state import RandomState, derive_seed
+from hookcore._data.sources import StreamSource
+from hookcore.engine._bytes import ByteCommunicator
+from hookcore.engine._eager import EagerAverage, EagerEngine, EagerTensors, EagerWeights
+from hookcore.engine._eager_step import EagerStep
+from hookcore.engine._files import NothingToWrite, write_safetensors
+from hookcore.engine._indexed import IndexedSource
+from hookcore.engine._outputs import host_scalar, make_row, named_outputs
+from hookcore.engine._replicas import Replicas
+from hookcore.engine._workers import WorkerDataset
+
+__all__ = [
+    "Average",
+    "ByteCommunicator",
+    "Communicator",
+    "EagerAverage",
+    "EagerEngine",
+    "EagerStep",
+    "EagerTensors",
+    "EagerWeights",
+    "Engine",
+    "EngineOptions",
+    "IndexedSource",
+    "NothingToWrite",
+    "PendingWrite",
+    "Profiler",
+    "Random",
+    "RandomState",
+    "RepeatedLast",
+    "Replicas",
+    "Row",
+    "Scheduler",
+    "Source",
+    "Stateful",
+    "Step",
+    "StreamSource",
+    "Tensors",
+    "UpdateOptions",
+    "Weights",
+    "WorkerDataset",
+    "Writer",
+    "check_same_tensors",
+    "derive_seed",
+    "host_scalar",
+    "leading_size",
+    "make_row",
+    "map_batch",
+    "missing_framework",
+    "named_outputs",
+    "parts_of",
+    "plateau_scheduler",
+    "write_safetensors",
+    "wrong_framework",
+]

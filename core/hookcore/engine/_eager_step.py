@@ -1,0 +1,324 @@
+"""The update as PyTorch and Paddle make it: gradients gather on the parameters, op by op."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from hookcore._contracts.errors import CheckpointError, ConfigError, abridge, warn
+from hookcore._contracts.options import UpdateOptions
+from hookcore._contracts.protocols import Communicator, RepeatedLast, Row, Step
+from hookcore._data.batches import leading_size
+from hookcore.engine._eager import EagerTensors, EagerWeights
+from hookcore.engine._outputs import make_row, named_outputs
+from hookcore.engine._rank_totals import RankTotals
+from hookcore.engine._replicas import Replicas
+
+_ONLY_LOSS = ("loss",)
+
+
+class EagerStep(Step):
+    """Weighted accumulation, loss scaling and skipping, around a framework's own optimizer.
+
+    The loss scale is kept here rather than in the frameworks' scalers, so that it joins the
+    accumulation weight in one multiplication and follows one rule on every backend.
+    """
+
+    forward: Callable[[Any], Any]
+    """Calls the loss function on a batch, at the chosen precision."""
+
+    def __init__(
+        self,
+        optimizer: Any,
+        weights: EagerWeights,
+        tensors: EagerTensors,
+        ranks: Communicator,
+        *,
+        scales_loss: bool,
+    ) -> None:
+        self.optimizer, self.weights, self.tensors, self.ranks = optimizer, weights, tensors, ranks
+        self._scales_loss = scales_loss
+        self._result: Any = {}
+        self._rows: list[Row] = []
+        self._buffers: list[Any] = []
+        self._skipped = 0
+        self._unit = 0.0
+        self._rank_totals = RankTotals(tensors, ranks)
+        self._replicas: Replicas | None = None
+        self._accounted_for: set[int] = set()
+        self._tensor_type = tensors.framework.Tensor
+        self._keep: Callable[[Any], Any] = self._choose_how_to_keep
+        self.configure(UpdateOptions())
+
+    @abstractmethod
+    def parameters(self) -> list[Any]:
+        """The parameters that the optimizer holds."""
+
+    @abstractmethod
+    def backpropagate(self, loss: Any) -> None: ...
+
+    @abstractmethod
+    def without_sync(self) -> AbstractContextManager[Any]:
+        """Inside, a model that the user has wrapped or sharded keeps its gradients on this rank."""
+
+    @abstractmethod
+    def zero_gradients(self) -> None: ...
+
+    @abstractmethod
+    def scale_gradients(self, factor: Any) -> None: ...
+
+    @abstractmethod
+    def clip_gradients(self) -> None: ...
+
+    @abstractmethod
+    def norm(self) -> Any:
+        """The gradients' global L2 norm, on the device."""
+
+    @abstractmethod
+    def optimizer_state(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_optimizer_state(self, state: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def check_optimizer_state(self, state: dict[str, Any]) -> None: ...
+
+    def refuse_closure(self, loss_fn: Any) -> None:
+        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
+        if loss_fn is not None and closure is not None and closure.default is closure.empty:
+            raise ConfigError(
+                f"{type(self.optimizer).__name__} needs a closure. Pass loss_fn=None and a step_fn "
+                "that calls optimizer.step(closure)."
+            )
+
+    def replicate(self, replicas: Replicas) -> None:
+        """Average the gradients over ranks."""
+        self._replicas, self.forward = replicas, partial(replicas.call, self.forward)
+
+    def rely_on_users_wrapper(self, parameters: list[Any]) -> None:
+        """Instead of `replicate`: the user's own wrapper averages these parameters' gradients."""
+        self._accounted_for = set(map(id, parameters))
+
+    def no_loss(self, batch: Any) -> Any:
+        raise ConfigError("trainer.update() needs a loss_fn for this optimizer.")
+
+    def no_gradient(self) -> ConfigError:
+        return ConfigError(
+            "The loss has no gradient: it does not depend on any trainable parameter. Look for a "
+            "detach, a conversion to NumPy, or a model that is frozen."
+        )
+
+    def parameter_names(self) -> dict[int, str]:
+        """The optimizer's parameters' names by `id`. Those outside the model are numbered."""
+        known = {id(value): name for name, value in self.weights.parameters().items()}
+        return {id(it): known.get(id(it), f"#{at}") for at, it in enumerate(self.parameters())}
+
+    def check_parameters(self, trains: tuple[str, ...] | None) -> None:
+        names = [name for name in self.parameter_names().values() if not name.startswith("#")]
+        if not names:
+            raise ConfigError(
+                "The optimizer holds none of the model's parameters, so nothing would train. Build "
+                "it from this model's parameters(), after any copying or sharding."
+            )
+        others = [name for name in names if trains and not name.startswith(trains)]
+        if others:
+            raise ConfigError(f"trains={trains!r}, but the optimizer holds {abridge(others)} too.")
+
+    def gradients(self) -> dict[str, Any]:
+        names = self.parameter_names()
+        return {names[id(it)]: it.grad for it in self.parameters() if it.grad is not None}
+
+    def configure(self, options: UpdateOptions) -> None:
+        self.options = options
+        self._scale = options.loss_scale if self._scales_loss else 1.0
+        self._steady_updates = 0
+        self._clips = options.clip_norm is not None or options.clip_value is not None
+        self._checks = options.skip_nonfinite or self._scales_loss
+        self._is_plain = self.ranks.world_size == 1 and not self._scales_loss
+
+    def run(self, batches: list[Any]) -> Collection[Row]:
+        if self._checks or len(batches) > 1 or not self._is_plain:
+            return super().run(batches)
+        # The same for the usual case, in the fewest calls.
+        self.zero_gradients()
+        self._rows = []
+        self.backpropagate(self._loss(batches, 0))
+        if self._clips:
+            self.clip_gradients()
+        self.optimizer.step()
+        return self._rows
+
+    def backward(self, batches: list[Any]) -> None:
+        self.zero_gradients()
+        if self.options.skip_nonfinite:
+            self._buffers = self.weights.copy_buffers()
+        self._rows = []
+        if self._is_plain and len(batches) == 1:
+            self.backpropagate(self._loss(batches, 0))
+        else:
+            self._accumulate(batches)
+
+    def apply(self, skip: bool) -> Collection[Row]:
+        if self._checks:
+            skip = self._found_nonfinite() or skip
+        if skip:
+            self._skipped += 1
+        else:
+            if self._clips:
+                self.clip_gradients()
+            self.optimizer.step()
+        return self._rows
+
+    def _loss(self, batches: list[Any], index: int) -> Any:
+        tensors = self.tensors
+        batch = batches[index] = tensors.to_device(batches[index])
+        result = self.forward(batch)
+        samples = leading_size(batch)
+        if type(result) is self._tensor_type and result.ndim == 0:
+            kept = self._result = self._keep(result)
+            self._rows.append(((_ONLY_LOSS, samples), (samples, kept)))  # only this is a tuple
+            return result
+        outputs = named_outputs(result, tensors, training=True)
+        self._result = tensors.detach(outputs)
+        self._rows.append(make_row(outputs, samples, tensors))
+        return outputs["loss"]
+
+    def _choose_how_to_keep(self, loss: Any) -> Any:
+        """Losses wait to be read, so one whose memory will be written again must be copied.
+
+        That is a view of a weight, or on an accelerator the output of a captured graph.
+        """
+        is_own = self.tensors.has_own_memory(loss, self.parameters())
+        self._keep = self._tensor_type.detach if is_own else self.tensors.clone
+        return self._keep(loss)
+
+    def _accumulate(self, batches: list[Any]) -> None:
+        replicas = self._replicas
+        if replicas is not None:
+            replicas.begin()
+        if len(batches) > 1:
+            with self.without_sync() if replicas is None else replicas.no_sync():
+                for index in range(len(batches) - 1):
+                    self._weighted_backward(batches, index)
+        self._weighted_backward(batches, len(batches) - 1)
+        if self.ranks.world_size > 1:
+            total = self._combine_ranks()
+        else:
+            total = sum(values[0] for _, values in self._rows)
+        # The engines average over ranks, which the world size undoes. Where nothing has
+        # any weight the gradients are zero, and must not be divided by zero.
+        numerator = self._unit * self.ranks.world_size / self._scale
+        if self.tensors.is_tensor(total):
+            total = self.tensors.stack([total])[0]
+            divisor = self.tensors.framework.where(total > 0, total, total + 1)
+            self.scale_gradients(numerator / divisor)
+        elif total and numerator != total:
+            self.scale_gradients(numerator / total)
+
+    def _combine_ranks(self) -> Any:
+        """Give every rank the same gradients, metrics and buffers. Return the total weight."""
+        replicas, totals = self._replicas, self._rank_totals
+        parameters = self.parameters() if replicas is None else replicas.parameters()
+        own = frozenset(at for at, it in enumerate(parameters) if it.grad is not None)
+        row, total = totals.sum(self._rows, own, replicas)
+        self._rows = [row]
+        if replicas is not None:
+            replicas.settle(totals.with_gradient)
+        elif missed := {id(parameters[at]) for at in totals.with_gradient} - self._accounted_for:
+            self._accounted_for |= missed
+            warn(
+                f"Your parallel wrapper does not average the gradient of "
+                f"{abridge(map(self.parameter_names().__getitem__, missed))}, which was frozen or "
+                "outside the model when you wrapped it, so the ranks' weights will drift apart. "
+                "Wrap it too, or give the trainer the plain model."
+            )
+        self.weights.agree_on_buffers()
+        return total
+
+    def _weighted_backward(self, batches: list[Any], index: int) -> None:
+        loss = self._loss(batches, index)
+        layout, (weight, *values) = self._rows[-1]
+        is_last = index == len(batches) - 1
+        if is_last and self.ranks.world_size > 1 and isinstance(batches, RepeatedLast):
+            weight = self.tensors.stack([weight])[0] / self.ranks.world_size
+            self._rows[-1] = layout, [weight, *values]
+        if not self._unit:
+            # A window's total weight is known only at its end. Meanwhile a power of two of
+            # about that size keeps gradients in fp16's range, and it rounds nothing.
+            [estimate] = self.ranks.maximum([float(weight) * len(batches)])
+            self._unit = 2.0 ** round(math.log2(estimate)) if 0 < estimate < math.inf else 1.0
+        if self.tensors.is_tensor(weight):
+            weight = self.tensors.stack([weight])[0]
+        self.backpropagate(loss * (weight * (self._scale / self._unit)))
+
+    def _found_nonfinite(self) -> bool:
+        """The one host read of an update that may be skipped. All ranks see the same."""
+        [norm], *rows = self.tensors.read([[self.norm()], *(values for _, values in self._rows)])
+        bad_loss = any(
+            row[0] > 0 and not math.isfinite(row[names.index("loss") - len(names)])
+            for ((names, _), _), row in zip(self._rows, rows, strict=True)
+        )
+        if bad_loss:  # the same forward pass has spoilt the running statistics
+            self.weights.restore_buffers(self._buffers)
+        elif self._scales_loss and self.options.loss_scale_growth is not None:
+            self._steady_updates += 1
+            if not math.isfinite(norm):
+                self._scale, self._steady_updates = self._scale / 2, 0
+            elif self._steady_updates >= self.options.loss_scale_growth:
+                self._scale, self._steady_updates = min(self._scale * 2, 2.0**60), 0
+        return bad_loss or not math.isfinite(norm)
+
+    def outputs(self) -> dict[str, Any]:
+        return self._result if isinstance(self._result, dict) else {"loss": self._result}
+
+    def skipped(self) -> int:
+        return self._skipped
+
+    def forget_skipped(self) -> None:
+        self._skipped = 0
+
+    def grad_norm(self) -> float:
+        return self.tensors.read([[self.norm()]])[0][0]
+
+    def loss_scale(self) -> float:
+        return self._scale
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            **self.optimizer_state(),
+            "kind": type(self.optimizer).__name__,
+            "parameters outside the model": self._outside(),
+            "skipped": self._skipped,
+            "unit": self._unit,
+            "loss_scale": (self._scale, self._steady_updates) if self._scales_loss else None,
+            # Where a number lies in the ranks' messages decides how its sum rounds.
+            "summed metrics": self._rank_totals.names,
+            "late parameters": sorted(self._replicas.late) if self._replicas else [],
+        }
+
+    def _outside(self) -> dict[str, Any]:
+        names = self.parameter_names()
+        return {names[id(it)]: it for it in self.parameters() if names[id(it)].startswith("#")}
+
+    def check_state(self, state: dict[str, Any]) -> None:
+        if state["kind"] != type(self.optimizer).__name__:
+            raise CheckpointError(
+                f"It is {state['kind']}'s, not {type(self.optimizer).__name__}'s."
+            )
+        self.check_optimizer_state(state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.load_optimizer_state(state)
+        for name, parameter in self._outside().items():
+            self.tensors.copy_into(parameter, state["parameters outside the model"][name])
+        self._skipped, self._unit = state["skipped"], state["unit"]
+        self._rank_totals.names = tuple(state.get("summed metrics", _ONLY_LOSS))
+        if self._replicas is not None:
+            self._replicas.late = frozenset(state.get("late parameters", ()))
+        if self._scales_loss and state["loss_scale"]:
+            self._scale, self._steady_updates = state["loss_scale"]

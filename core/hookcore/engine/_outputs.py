@@ -1,0 +1,66 @@
+"""Making sense of what a loss function returns."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from hookcore._contracts.errors import ConfigError
+from hookcore._contracts.protocols import Row, Tensors
+
+
+def _describe(value: object) -> str:
+    shape = getattr(value, "shape", None)
+    kind = "None" if value is None else f"a {type(value).__name__}"
+    return kind if shape is None else f"{kind} of shape {tuple(shape)}"
+
+
+def host_scalar(value: Any) -> float | None:
+    """A Python or NumPy number as a float, and None for anything else."""
+    if isinstance(value, numbers.Real):
+        return float(value)
+    is_numeric = getattr(getattr(value, "dtype", None), "kind", "O") in "biuf"
+    return float(value.item()) if is_numeric and value.size == 1 else None
+
+
+def named_outputs(result: Any, tensors: Tensors, *, training: bool) -> dict[str, Any]:
+    """Return a loss function's result as a dict, with its loss and weight checked."""
+    outputs = dict(result) if isinstance(result, Mapping) else {"loss": result}
+    if "loss" not in outputs and training:
+        raise ConfigError(
+            f'loss_fn returned the keys {list(outputs)}, and none is "loss". '
+            'Return the loss itself, or a dict with the key "loss".'
+        )
+    for key in ("loss", "weight"):
+        if key in outputs:
+            outputs[key] = _scalar(key, outputs[key], tensors, training and key == "loss")
+    return outputs
+
+
+def _scalar(key: str, value: Any, tensors: Tensors, needs_gradient: bool) -> Any:
+    is_number = isinstance(value, numbers.Real) or type(value).__name__ == "ndarray"
+    if tensors.is_tensor(value) or (is_number and not needs_gradient):
+        shape = tuple(getattr(value, "shape", ()))
+        if shape in ((), (1,)):
+            return value.reshape(()) if shape else value
+        fix = f"Reduce it with {'.mean()' if key == 'loss' else '.sum()'}."
+    elif value is None:
+        fix = "Is a return statement missing?"
+    elif is_number:
+        fix = "Return the tensor itself, so that it can be differentiated."
+    else:
+        fix = 'Return the loss itself, or a dict such as {"loss": loss, "acc": acc}.'
+    raise ConfigError(f"The {key} must be a scalar, but it is {_describe(value)}. {fix}")
+
+
+def make_row(outputs: Mapping[str, Any], samples: int, tensors: Tensors) -> Row:
+    """Collect the scalars of `outputs`, weighted by its "weight" or else by `samples`."""
+    names, values = [], [samples]
+    for name, value in outputs.items():
+        # Shape (1,) is left out: it is a batch of one more often than it is a metric.
+        kept = None if getattr(value, "ndim", 0) else tensors.keep_scalar(value)
+        if kept is not None and name == "weight":
+            values[0] = kept
+        elif kept is not None:
+            names.append(str(name))
+            values.append(kept)
+    return (tuple(names), samples), values

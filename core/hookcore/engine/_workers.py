@@ -1,0 +1,55 @@
+"""What runs inside a loader's worker processes."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from hookcore._data.parts import reseed
+from hookcore._data.random_state import derive_seed, seed_host
+
+
+class WorkerDataset:
+    """Stands in for a dataset in worker processes, and seeds them before each batch."""
+
+    def __init__(self, dataset: Any, generators: Iterable[Any], init: Any, **more: Any) -> None:
+        vars(self).update(_dataset=dataset, _generators=list(generators), _init=init, **more)
+
+    def __getattr__(self, name: str) -> Any:
+        # A worker_init_fn reaches the dataset through get_worker_info(), and so through this.
+        if name.startswith("__") or "_dataset" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._dataset, name, value)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def _seed(self, seed: int) -> None:
+        seed_host(seed)
+        for index, generator in enumerate(self._generators):
+            reseed(generator, derive_seed(seed, index))
+
+    def _start_worker(self, worker: int) -> None:
+        _outlive_signals()
+        if self._init is not None:
+            self._init(worker)
+
+
+def _outlive_signals() -> None:
+    """Schedulers and terminals signal every process of a job, and the parent must save first."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+    parent = os.getppid()
+
+    def obey_only_the_parent() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent and os.getppid() == parent:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Thread(target=obey_only_the_parent, daemon=True).start()
