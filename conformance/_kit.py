@@ -76,6 +76,10 @@ class Kit(ABC):
     def read_weights(self, checkpoint: Any) -> dict[str, Any]:
         """A checkpoint's weights as NumPy arrays, read with the framework alone."""
 
+    def backward(self, model: Any, loss_fn: Callable[..., Any], batch: Any) -> Any:
+        """Find the gradients without hookcore, and return what `Driver.before_update` takes."""
+        raise UnsupportedError(f"{self.name}'s kit cannot find gradients by itself.")
+
     def loader(
         self, dataset: Any, batch_size: int, *, shuffle: bool = False, workers: int = 0
     ) -> Any:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hookcore import BaseTrainer, Hook
+from hookcore._run.run import run_of
 
 _COMPARED = [
     "before_train_epoch",
@@ -94,7 +95,8 @@ class Witness(Hook):
         _report_use(watched, self._note)
 
     def after_init(self, trainer: BaseTrainer) -> None:
-        trainer.configure_checkpoints(trainer._checkpoint_policy._replace(background=False))
+        policy = run_of(trainer).state.checkpoint_policy
+        trainer.configure_checkpoints(policy._replace(background=False))
 
     def _listen(self, *arguments: Any) -> None:
         self._is_listening, self._used = True, set()

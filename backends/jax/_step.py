@@ -18,9 +18,10 @@ from hookcore.backends.jax._optimizer import (
     restored,
 )
 from hookcore.backends.jax._program import Gradient, Program, combine, global_norm
-from hookcore.backends.jax._structure import Structure
+from hookcore.backends.jax._structure import Structure, path_name
 from hookcore.backends.jax._tensors import JaxTensors, is_traceable, traceable
 from hookcore.backends.jax._weights import JaxWeights
+from hookcore.checks import abridge
 from hookcore.engine import (
     RepeatedLast,
     Row,
@@ -193,12 +194,23 @@ class JaxStep(Step):
         return self._skipped_by_hooks + (0 if on_device is None else int(on_device))
 
     def forget_skipped(self) -> None:
-        self._set_skipped(0)
+        self.set_skipped(0)
 
-    def _set_skipped(self, count: int) -> None:
+    def set_skipped(self, count: int) -> None:
         self._skipped_by_hooks = count
         if "skipped" in self._counters:
             self._counters["skipped"] = self._where.own(np.int32(0))
+
+    def take_gradients(self, gradients: Any) -> None:
+        found = {path_name(path): it for path, it in jax.tree.leaves_with_path(gradients)}
+        found = {name.removesuffix(".value") or "params": it for name, it in found.items()}
+        names = [self._weights.structure.names[at] for at in self.optimizer_state.trained]
+        if missing := set(names) - found.keys():
+            raise ConfigError(
+                f"There is no gradient for {abridge(missing)}. On JAX, pass before_update the "
+                "gradients, in a tree like the model's."
+            )
+        self._gradient = Gradient([found[name] for name in names], None, None)
 
     def _pending_gradients(self) -> list[Any]:
         assert self._gradient is not None  # the core allows this only in before_update
@@ -260,7 +272,7 @@ class JaxStep(Step):
             self._counters[name] = restored(
                 state["counters"][name], self._counters[name], self._where
             )
-        self._set_skipped(state["skipped"])
+        self.set_skipped(state["skipped"])
 
 
 @jax.jit

@@ -37,7 +37,7 @@ class Trainer(BaseTrainer):
     @property
     def opt_state(self) -> Any:
         """A copy of the optax state."""
-        return cast(JaxStep, self._main_step()).optimizer_state.tree()
+        return cast(JaxStep, self._state.optimizers.main()).optimizer_state.tree()
 
 
 class JaxEngine(Engine):

@@ -6,8 +6,6 @@ for each part of a batch.
 
 from __future__ import annotations
 
-import signal
-import threading
 from contextlib import ExitStack
 from typing import Any
 
@@ -57,12 +55,7 @@ class EngineCall:
 
     def _open(self, **options: Any) -> None:
         # Nothing reports the Engine's own exceptions, so no signal handler may wait for the end.
-        is_main = threading.current_thread() is threading.main_thread()
-        handlers = {it: signal.getsignal(it) for it in (signal.SIGINT, signal.SIGTERM) if is_main}
-        self._run = self._session.enter_context(self._trainer.drive(**options))
-        for number, handler in handlers.items():
-            if handler is not None:
-                signal.signal(number, handler)
+        self._run = self._session.enter_context(self._trainer.drive(signals=False, **options))
         self.is_open = True
 
     def _close(self) -> None:

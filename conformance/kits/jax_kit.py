@@ -83,6 +83,9 @@ class JaxKit(Kit):
         stepper = nnx.Optimizer(model, optimizer, wrt=nnx.Param)
         return [float(step(model, stepper, batch)) for batch in batches]
 
+    def backward(self, model: Any, loss_fn: Callable[..., Any], batch: Any) -> Any:
+        return nnx.grad(loss_fn)(model, batch)
+
     def tensor(self, array: Any) -> Any:
         return jnp.array(array)
 

@@ -65,6 +65,10 @@ class PaddleKit(Kit):
             losses.append(loss.item())
         return losses
 
+    def backward(self, model: Any, loss_fn: Callable[..., Any], batch: Any) -> Any:
+        model.clear_gradients()
+        loss_fn(model, batch).backward()
+
     def tensor(self, array: Any) -> Any:
         return paddle.to_tensor(array)
 

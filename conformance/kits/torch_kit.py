@@ -65,6 +65,10 @@ class TorchKit(Kit):
             losses.append(loss.item())
         return losses
 
+    def backward(self, model: Any, loss_fn: Callable[..., Any], batch: Any) -> Any:
+        model.zero_grad()
+        loss_fn(model, batch).backward()
+
     def tensor(self, array: Any) -> Any:
         return torch.tensor(array)
 

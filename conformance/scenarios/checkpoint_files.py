@@ -15,6 +15,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from hookcore import BaseTrainer, CheckpointError, NonFiniteError
+from hookcore._run.run import run_of
 from hookcore.conformance._expect import close, equal, expect, raises, warns
 from hookcore.conformance._fixtures import On, at_step, dot_trainer, ones, rows, scores, w_of
 from hookcore.conformance._kit import Kit
@@ -32,7 +33,7 @@ def _listed(folder: Path) -> list[str]:
 
 def _before_writing(trainer: BaseTrainer, step: int, action: Callable[[], Any]) -> None:
     """Run `action` on the writing thread, before the weights of `step` are written."""
-    writer: Any = trainer._engine.writer
+    writer: Any = run_of(trainer).state.engine.writer
     snapshot = writer.snapshot
 
     def intercepted(folder: Path, stem: str, tensors: Any, *, shared: bool) -> Any:

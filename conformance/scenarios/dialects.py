@@ -137,7 +137,7 @@ def modelscope_hook_stops_on_this_epochs_evaluation(kit: Kit, folder: Path) -> N
         def after_train_epoch(self, trainer: Any) -> None:
             trainer.log_buffer.average()
             trainer.log_buffer.update({"epoch_mean": trainer.log_buffer.output["loss"]})
-            trainer._stop_training = trainer.metric_values["loss"] < -0.3
+            trainer._stop_training = trainer.metric_values["loss"] < -0.3  # noqa: SLF001
 
     hook: Any = Stopping()
     trainer = dot_trainer(kit, hook)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hookcore import ArrayLoader, BaseTrainer
+from hookcore._run.run import run_of
 from hookcore.conformance._expect import close, equal, expect, raises
 from hookcore.conformance._fixtures import (
     Crash,
@@ -46,7 +47,7 @@ def means_are_weighted(kit: Kit, folder: Path) -> None:
 @scenario
 def metrics_are_read_only_when_needed(kit: Kit, folder: Path) -> None:
     trainer = dot_trainer(kit, On(after_train_iter=lambda it: it.log({"own": it.outputs["loss"]})))
-    tensors, steps = trainer._engine.tensors, set()
+    tensors, steps = run_of(trainer).state.engine.tensors, set()
     read = tensors.read
     tensors.read = lambda rows: (steps.add(trainer.step), read(rows))[1]  # type: ignore[method-assign,func-returns-value]
     trainer.fit(ones(100), max_epochs=1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Callable
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -189,6 +190,48 @@ def a_rollback_leaves_out_the_batch(kit: Kit, folder: Path) -> None:
     trainer = dot_trainer(kit, RollbackHook(), ends, lr=1.0, work_dir=folder)
     _reading(trainer, rows(1, np.nan, 4), max_epochs=1)
     equal([w_of(trainer), ends.seen], [-5, [2]], "w and the epoch's end")
+
+
+@scenario
+def hooks_see_the_gradients_and_may_skip_the_update(kit: Kit, folder: Path) -> None:
+    sees = On(before_update=lambda it: (it.grad_norm(), *it.gradients()))
+    trainer = dot_trainer(kit, sees, at_step(1, lambda it: it.skip_update(), "before_update"))
+    with trainer.drive(train_data=rows(2, 3, 5), max_epochs=1, before_update=True) as run:
+        run.begin_epoch()
+        answers = []
+        while run.next_iter():
+            with raises(ConfigError, r"before_update\(\) before end_iter"):
+                run.end_iter()
+            answers.append(
+                run.before_update(kit.backward(trainer.model, mean_output, trainer.batch))
+            )
+            run.end_iter(1.0)
+    equal(sees.seen, [(2, "w"), (3, "w"), (5, "w")], "the gradients")
+    equal([answers, trainer.updates], [[True, False, True], 2], "the updates")
+
+
+@scenario
+def a_host_keeps_its_saves_signals_and_seeding(kit: Kit, folder: Path) -> None:
+    def run(resume: Any, w: float) -> Any:
+        diary = Diary(lambda it: (it.lr, signal.getsignal(signal.SIGTERM) is handler))
+        hooks = [diary, CheckpointHook(2), LrHook(factor=lambda t: 0.5**t)]
+        trainer = dot_trainer(kit, *hooks, lr=1.0, w=[w], work_dir=folder, seed=0)
+
+        def save(state: dict[str, Any]) -> None:
+            saved[trainer.step] = deepcopy(state), w_of(trainer)
+
+        np.random.seed(7)
+        host = {"save": save, "signals": False, "seeding": False, "resume": resume}
+        _reading(trainer, rows(1, 2, 4), max_epochs=1, **host)
+        equal(np.random.random(), np.random.RandomState(7).random(), "the host's next draw")
+        expect(all(it[-1][1] for it in diary.entries), "the host's signal handler was replaced")
+        return w_of(trainer), diary.entries, dict(trainer.history), trainer.checkpoint_steps()
+
+    saved: dict[int, Any] = {}
+    handler = signal.getsignal(signal.SIGTERM)
+    unbroken = run("auto", 0.0)
+    equal([unbroken[0], unbroken[-1], list(saved)], [-3, [], [2, 3]], "w, our saves and the host's")
+    equal(run(*saved[2]), unbroken, "the run resumed from the host's state")
 
 
 @scenario

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hookcore import ArrayLoader, BaseTrainer, ConfigError, Hook, schedules
+from hookcore._run.run import run_of
 from hookcore.conformance._expect import close, equal, raises, warns
 from hookcore.conformance._fixtures import (
     Crash,
@@ -82,13 +83,14 @@ def check_every_boundary(kit: Kit, folder: Path, world_size: int = 1) -> None:
         train_data = ArrayLoader(samples(20 * world_size), 4, shuffle=True)  # windows of 2, 2 and 1
         history = trainer.fit(train_data, ArrayLoader(samples(4), 4), max_epochs=2)
         trainer.barrier()  # rank 0 has finished the log
+        parts = run_of(trainer).registry.collect().merged()
         return trainer.to_numpy(
             {
                 "weights": trainer.get_weights(),
-                "optimizer": trainer._main_step().state_dict()["state"],
-                "hooks": {name: it.state_dict() for name, it in trainer._stateful_hooks().items()},
+                "optimizer": parts["optimizers"]["main"]["state"],
+                "hooks": parts["hooks"],
                 "history": [history, history.steps],
-                "metrics": trainer.metrics._state(),
+                "metrics": parts["metrics"],
                 "log": logged_rows(work_dir),
             }
         )

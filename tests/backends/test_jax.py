@@ -49,7 +49,7 @@ def test_an_iteration_is_one_donating_call_with_no_walk_or_compilation(
         events.append(name)
 
     def watch(trainer):
-        step = trainer._main_step()
+        step = trainer._optimizers.main()
         update = step._update
         step._update = lambda *it: (events.append("call"), update(*it))[1]
         for name in ("split", "merge", "update", "state"):

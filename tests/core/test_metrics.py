@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hookcore import ConfigError, Metrics
+from hookcore import ConfigError
+from hookcore._state.metrics import MetricRecorder
 from hookcore.conformance._fixtures import On, dot_trainer, ones
 
 
@@ -21,23 +22,23 @@ steps = st.lists(
 
 @given(steps.filter(lambda it: any(weight for weight, _, _ in it)))
 def test_means_do_not_depend_on_when_they_are_read(recorded):
-    early, late = Metrics(OnHost()), Metrics(OnHost())
+    early, late = MetricRecorder(OnHost()), MetricRecorder(OnHost())
     for weight, value, is_read in recorded:
         for metrics in (early, late):
-            metrics._unread.append([((("loss",), 1), [weight, value])])
+            metrics.unread.append([((("loss",), 1), [weight, value])])
         if is_read:
             early.read()
-    assert early._state() == late._state()
+    assert early.state_dict() == late.state_dict()
     wanted = math.fsum(w * v for w, v, _ in recorded) / sum(w for w, _, _ in recorded)
     assert late.overall_mean("train/loss") == pytest.approx(wanted, abs=1e-9)
 
 
 def test_memory_is_bounded_when_nothing_reads(any_kit):
-    unread = On(after_train_iter=lambda trainer: len(trainer.metrics._unread))
+    unread = On(after_train_iter=lambda trainer: len(trainer.metrics.unread))
     trainer = dot_trainer(any_kit, unread, default_hooks=False)
     trainer.fit(ones(2500), max_epochs=1)
     assert max(unread.seen) == 1024
-    assert len(trainer.metrics._state()["series"]["train/loss"][3]) == 256
+    assert len(trainer.metrics.state_dict()["series"]["train/loss"][3]) == 256
 
 
 def test_bad_names_and_values(any_kit):

@@ -18,7 +18,6 @@ from hookcore._contracts.errors import CheckpointError, ConfigError, Preempted
 if TYPE_CHECKING:
     from hookcore._contracts.options import CheckpointPolicy
     from hookcore._contracts.protocols import Communicator
-    from hookcore._run.signals import Signals
 
 T = TypeVar("T")
 
@@ -44,14 +43,15 @@ def on_main(ranks: Communicator, action: Callable[[], T]) -> T:
 
 class RunFolder:
     def __init__(
-        self, work_dir: Path | None, ranks: Communicator, policy: CheckpointPolicy
+        self, work_dir: Path | None, ranks: Communicator, policy: CheckpointPolicy | None
     ) -> None:
+        """Without a `policy` the folder is for logs alone."""
         self._work_dir, self._ranks = work_dir, ranks
-        self.store = None if work_dir is None else Store(work_dir / "checkpoints")
+        self.store = Store(work_dir / "checkpoints") if work_dir and policy else None
         self._remote: Remote | None = None
         self.mirror: Mirror | None = None
         """Only on rank 0, whichever rank commits."""
-        if self.store and policy.remote:
+        if self.store and policy and policy.remote:
             self._remote = Remote(policy.remote, policy.storage_options)
             self.mirror = Mirror(self._remote, self.store, policy) if ranks.rank == 0 else None
 
@@ -70,13 +70,15 @@ class RunFolder:
         return checkpoint
 
     @contextmanager
-    def mirroring(self, signals: Signals) -> Iterator[None]:
+    def mirroring(
+        self, wake: Callable[[], None], is_impatient: Callable[[], bool]
+    ) -> Iterator[None]:
         """Upload while the block runs, and afterwards wait for the last upload."""
         if self._remote is None:
             yield
             return
         if self.mirror:
-            self.mirror.start(signals.wake)
+            self.mirror.start(wake)
         is_agreed = True
         try:
             yield
@@ -85,7 +87,7 @@ class RunFolder:
             raise
         finally:
             try:
-                if self.mirror and not signals.is_impatient:
+                if self.mirror and not is_impatient():
                     self.mirror.finish()
             finally:
                 if self.mirror:
@@ -107,15 +109,16 @@ class RunFolder:
         return on_main(self._ranks, choose)
 
     def _take(self, cleanup: ExitStack) -> None:
-        if self._work_dir is None or self.store is None:
+        if self._work_dir is None:
             return
         try:
             self._work_dir.mkdir(parents=True, exist_ok=True)
             cleanup.enter_context(locked(self._work_dir))
         except OSError as error:
             raise ConfigError(f"Cannot write to the work_dir {self._work_dir}: {error}") from error
-        self.store.tidy()
-        if self._remote:
+        if self.store:
+            self.store.tidy()
+        if self.store and self._remote:
             self._remote.check()
             if self._remote.is_inside(self.store.root):
                 raise ConfigError(f"remote={self._remote.name!r} is this run's own folder.")

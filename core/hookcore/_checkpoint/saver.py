@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import shutil
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from hookcore._checkpoint.contents import Snapshot
+from hookcore._checkpoint.manifest import Manifest
+from hookcore._checkpoint.mirror import Mirror
 from hookcore._checkpoint.store import Store
+from hookcore._contracts.contents import Contents
 from hookcore._contracts.errors import CheckpointError, HookcoreError, NonFiniteError
-
-if TYPE_CHECKING:
-    from hookcore._checkpoint.mirror import Mirror
-    from hookcore._trainer import BaseTrainer
+from hookcore._contracts.options import CheckpointPolicy
+from hookcore._contracts.protocols import Engine
 
 _PATIENCE = 30  # seconds for a write that may be waiting for a rank that has failed
 
@@ -25,76 +26,87 @@ class _WriteError(CheckpointError, OSError):
 
 
 class _Write(threading.Thread):
-    def __init__(self, trainer: BaseTrainer, store: Store, staging: Path, data: Any) -> None:
-        super().__init__(name="hookcore-checkpoint", daemon=True)
-        self._trainer, self._store, self.staging = trainer, store, staging
-        self._snapshot = Snapshot(trainer, data, staging)
-        self.step, self.facts = trainer.step, self._snapshot.facts
+    def __init__(
+        self, work: Callable[[_Write], None], snapshot: Snapshot, staging: Path, facts: Manifest
+    ) -> None:
+        super().__init__(target=work, args=[self], name="hookcore-checkpoint", daemon=True)
+        self.snapshot, self.staging, self.facts, self.step = snapshot, staging, facts, facts["step"]
         self.error: BaseException | None = None
         self.committed = self.done = False
 
-    def run(self) -> None:
-        try:
-            self._snapshot.write()
-            if self._store.is_held and self._is_last_rank():
-                self.commit()
-        except BaseException as error:  # raised on the training thread
-            self.error = error
-        self.done = self._trainer._attention = True
-
-    def _is_last_rank(self) -> bool:
-        """Whoever finishes last commits, so that no rank has to wait for another."""
-        if self._trainer.world_size == 1:
-            return True
-        marks = Path(f"{self.staging}-ranks")
-        (marks / str(self._trainer.rank)).mkdir(parents=True)
-        try:
-            if len(list(marks.iterdir())) != self._trainer.world_size:
-                return False
-            (marks / "claimed").mkdir()
-        except (FileExistsError, FileNotFoundError):
-            return False
-        return True
-
-    def commit(self) -> None:
-        ranks = self._trainer.world_size
-        if len(list(self.staging.glob("rank-*.json"))) != ranks:
-            raise CheckpointError(
-                f"The files of some of the {ranks} ranks are not in {self.staging}. "
-                "work_dir must be on storage that all ranks share."
-            )
-        policy = self._trainer._checkpoint_policy
-        self._store.commit(self.staging, self.facts)
-        self.committed = True
-        self._store.prune(policy.keep, policy.keep_best)
-
 
 class Saver:
-    def __init__(self, trainer: BaseTrainer, store: Store, mirror: Mirror | None = None) -> None:
-        self._trainer, self._store, self._ranks = trainer, store, trainer._engine.ranks
+    """`wake` is called from another thread, to have `poll` called; `on_commit` from `poll`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        store: Store,
+        mirror: Mirror | None,
+        wake: Callable[[], None],
+        on_commit: Callable[[Path], None],
+    ) -> None:
+        self._engine, self._ranks, self._store, self._mirror = engine, engine.ranks, store, mirror
+        self._wake, self._on_commit = wake, on_commit
         self._write: _Write | None = None
-        self._serial, self._mirror = 0, mirror
+        self._serial = 0
 
     def status(self) -> tuple[bool, bool]:
         """Whether this rank is still writing, and whether it has failed."""
         write = self._write
         return (False, False) if write is None else (not write.done, write.error is not None)
 
-    def save(self, data: Any) -> None:
+    def save(self, contents: Contents, facts: Manifest, policy: CheckpointPolicy) -> None:
         """Start a write. The one before it must have been waited for."""
-        self._serial += 1
-        staging = self._store.staging(self._trainer.step, self._serial)
+        self._serial, self._policy, step = self._serial + 1, policy, facts["step"]
+        staging = self._store.staging(step, self._serial)
         try:
             staging.mkdir(parents=True, exist_ok=True)
-            self._write = _Write(self._trainer, self._store, staging, data)
+            snapshot = Snapshot(contents, step, self._engine, staging)
         except BaseException as error:
             shutil.rmtree(staging, ignore_errors=True)
             if isinstance(error, OSError):
-                raise _explained(error, self._trainer.step) from error
+                raise _explained(error, step) from error
             raise
+        self._write = _Write(self._work, snapshot, staging, facts)
         self._write.start()
-        if not self._trainer._checkpoint_policy.background:
+        if not policy.background:
             self.wait()
+
+    def _work(self, write: _Write) -> None:
+        try:
+            write.snapshot.write()
+            if self._store.is_held and self._is_last_rank(write):
+                self._commit(write)
+        except BaseException as error:  # raised on the training thread
+            write.error = error
+        write.done = True
+        self._wake()
+
+    def _is_last_rank(self, write: _Write) -> bool:
+        """Whoever finishes last commits, so that no rank has to wait for another."""
+        if self._ranks.world_size == 1:
+            return True
+        marks = Path(f"{write.staging}-ranks")
+        (marks / str(self._ranks.rank)).mkdir(parents=True)
+        try:
+            if len(list(marks.iterdir())) != self._ranks.world_size:
+                return False
+            (marks / "claimed").mkdir()
+        except (FileExistsError, FileNotFoundError):
+            return False
+        return True
+
+    def _commit(self, write: _Write) -> None:
+        ranks = self._ranks.world_size
+        if len(list(write.staging.glob("rank-*.json"))) != ranks:
+            raise CheckpointError(
+                f"The files of some of the {ranks} ranks are not in {write.staging}. "
+                "work_dir must be on storage that all ranks share."
+            )
+        self._store.commit(write.staging, write.facts)
+        write.committed = True
+        self._store.prune(self._policy.keep, self._policy.keep_best)
 
     def poll(self, any_busy: bool, any_failed: bool) -> bool:
         """Act on what the ranks have agreed about their `status`. True if a write has ended."""
@@ -125,14 +137,14 @@ class Saver:
         if not committed:  # a network file system can hide one rank's mark from another
             if self._ranks.rank == 0:
                 try:
-                    write.commit()
+                    self._commit(write)
                 except Exception as error:
                     write.error = error
             self._raise_any_error(write)
         self._clean_up(write)
         if self._mirror:
             self._mirror.committed(write.facts)
-        self._trainer._dispatcher.fire("after_checkpoint", self._store.path(write.step))
+        self._on_commit(self._store.path(write.step))
 
     def _raise_any_error(self, write: _Write) -> bool:
         error = write.error

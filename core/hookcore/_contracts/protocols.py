@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from hookcore._contracts.errors import ConfigError
+from hookcore._contracts.errors import ConfigError, UnsupportedError
 from hookcore._contracts.options import UpdateOptions
 
 if TYPE_CHECKING:
@@ -185,6 +185,15 @@ class Step(ABC):
     @abstractmethod
     def forget_skipped(self) -> None:
         """A new run starts."""
+
+    def set_skipped(self, count: int) -> None:
+        """For a loop that makes its own updates, and so skips them itself."""
+        raise UnsupportedError("This backend cannot count the updates that another loop skips.")
+
+    def take_gradients(self, gradients: Any) -> None:
+        """Stands in for `backward` in such a loop. Most frameworks keep them on the parameters."""
+        if gradients is not None:
+            raise ConfigError("Pass no gradients: this backend finds them on the parameters.")
 
     @abstractmethod
     def gradients(self) -> dict[str, Any]: ...

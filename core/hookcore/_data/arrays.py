@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from hookcore._contracts.errors import ConfigError, whole_number
@@ -44,7 +45,6 @@ class ArrayLoader:
         lengths = [int(array.shape[0]) for array in leaves(self.arrays)]
         if len(set(lengths)) != 1:
             raise ConfigError(f"ArrayLoader needs arrays of one length, and got lengths {lengths}.")
-        self._samples = lengths[0]
         self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
@@ -52,29 +52,33 @@ class ArrayLoader:
         self._epoch = epoch
 
     def __len__(self) -> int:
-        return self._count(self.batch_size)
+        return _count(self, self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
         self._epoch += 1
-        return map(self._take, self._index_batches(self._epoch - 1, self.batch_size, 0))
+        return map(partial(_take, self), _indices(self, self._epoch - 1, self.batch_size, 0))
 
-    def _count(self, size: int) -> int:
-        return self._samples // size if self.drop_last else -(-self._samples // size)
 
-    def _index_batches(self, epoch: int, size: int, first: int, stride: int = 1) -> Iterator[Any]:
-        import numpy as np
+def _samples(loader: ArrayLoader) -> int:
+    return int(next(leaves(loader.arrays)).shape[0])
 
-        if self.shuffle:  # RandomState, because NumPy promises never to change its stream
-            entropy = [self.seed % 2**32, self.seed >> 32 & 2**32 - 1, epoch]
-            order = np.random.RandomState(entropy).permutation(self._samples)
-        else:
-            order = np.arange(self._samples)
-        return (
-            order[at * size : (at + 1) * size] for at in range(first, self._count(size), stride)
-        )
 
-    def _take(self, indices: Any) -> Any:
-        return map_batch(lambda array: array[indices], self.arrays)
+def _count(loader: ArrayLoader, size: int) -> int:
+    return _samples(loader) // size if loader.drop_last else -(-_samples(loader) // size)
+
+
+def _indices(loader: ArrayLoader, epoch: int, size: int, first: int, stride: int = 1) -> Any:
+    import numpy as np
+
+    order = np.arange(_samples(loader))
+    if loader.shuffle:  # RandomState, because NumPy promises never to change its stream
+        entropy = [loader.seed % 2**32, loader.seed >> 32 & 2**32 - 1, epoch]
+        np.random.RandomState(entropy).shuffle(order)
+    return (order[at * size : (at + 1) * size] for at in range(first, _count(loader, size), stride))
+
+
+def _take(loader: ArrayLoader, indices: Any) -> Any:
+    return map_batch(lambda array: array[indices], loader.arrays)
 
 
 def _as_array(leaf: Any) -> Any:
@@ -106,13 +110,13 @@ class ArraySource(Source):
         self._loader, self._tensors, self._training = loader, engine.tensors, training
         self._rank, self._world_size = 0, 1
         # Ranks that loaded different arrays have divided the data themselves.
-        if shard and len(set(engine.ranks.all_gather((loader._samples, self._contents())))) == 1:
+        if shard and len(set(engine.ranks.all_gather((_samples(loader), self._contents())))) == 1:
             self._rank, self._world_size = engine.ranks.rank, engine.ranks.world_size
             loader.seed = engine.ranks.broadcast(loader.seed)
 
     def length(self) -> int:
         if self._training:
-            return self._loader._count(self._loader.batch_size * self._world_size)
+            return _count(self._loader, self._loader.batch_size * self._world_size)
         return len(range(self._rank, len(self._loader), self._world_size))
 
     def open(self, epoch: int) -> Iterator[Any]:
@@ -121,19 +125,19 @@ class ArraySource(Source):
     def reopen(self, epoch: int, position: int, state: Any) -> Iterator[Any]:
         loader, rank, world_size = self._loader, self._rank, self._world_size
         if not self._training:  # whole batches in turn, so that they are one process's batches
-            indices = loader._index_batches(epoch, loader.batch_size, rank, world_size)
+            indices = _indices(loader, epoch, loader.batch_size, rank, world_size)
         else:
-            indices = loader._index_batches(epoch, loader.batch_size * world_size, position)
+            indices = _indices(loader, epoch, loader.batch_size * world_size, position)
             if world_size > 1:
-                last = loader._samples % (loader.batch_size * world_size)
+                last = _samples(loader) % (loader.batch_size * world_size)
                 self.repeats_last_batch = 0 < last < world_size and not loader.drop_last
                 indices = (share_of(combined, rank, world_size) for combined in indices)
-        return map(loader._take, indices)
+        return map(partial(_take, loader), indices)
 
     def signature(self) -> dict[str, Any]:
         loader = self._loader
         return {
-            "number of samples": loader._samples,
+            "number of samples": _samples(loader),
             "batch size": loader.batch_size,
             "shuffle seed": loader.seed if loader.shuffle else None,
             "checksum of some samples": self._contents(),
@@ -142,6 +146,6 @@ class ArraySource(Source):
     def _contents(self) -> int | None:
         import numpy as np
 
-        samples = self._loader._samples
+        samples = _samples(self._loader)
         some = np.linspace(0, samples - 1, min(samples, 16), dtype=np.int64)
-        return fingerprint(self._loader._take(some), self._tensors)
+        return fingerprint(_take(self._loader, some), self._tensors)

@@ -29,6 +29,11 @@ def map_batch(function: Callable[[Any], Any], batch: Any) -> Any:
     return function(batch)
 
 
+def on_host(value: Any, tensors: Tensors) -> Any:
+    """`value` with NumPy copies in place of its native tensors."""
+    return map_batch(lambda it: tensors.to_numpy(it) if tensors.is_tensor(it) else it, value)
+
+
 def leaves(batch: Any) -> Iterator[Any]:
     if isinstance(batch, tuple | list | Mapping):
         for item in batch.values() if isinstance(batch, Mapping) else batch:

@@ -10,7 +10,9 @@ from hookcore._hook.priority import Priority, priority_value
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from hookcore._trainer import BaseTrainer
+    # The one name from a higher layer, for annotations alone: hooks are written against it, and a
+    # type checker would refuse them if the stages took only its base, `TrainerView`.
+    from hookcore._trainer import BaseTrainer as BaseTrainer
 
 STAGES = (
     "after_init",

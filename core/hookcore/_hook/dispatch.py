@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from hookcore._hook.base import STAGES, Hook, stage_method
 from hookcore._hook.priority import priority_label, priority_value
-
-if TYPE_CHECKING:
-    from hookcore._hook.view import TrainerView
+from hookcore._state.registry import Part
 
 T = TypeVar("T")
 Call = Callable[..., Any]
@@ -32,7 +31,7 @@ class _Cost:
 class Dispatcher:
     """Holds, for each stage, the bound methods to call in order."""
 
-    def __init__(self, trainer: TrainerView, hooks: Sequence[Hook], *, timed: bool) -> None:
+    def __init__(self, trainer: Any, hooks: Sequence[Hook], *, timed: bool) -> None:
         self._trainer = trainer
         self._hooks = hooks
         self.is_timed = timed
@@ -75,7 +74,7 @@ class Dispatcher:
             try:
                 call(trainer, *args)
             except BaseException as error:
-                self.blame(error, stage, call)
+                self._blame(error, stage, call)
                 raise
 
     def fire_all(self, stage: str, *args: Any) -> list[Exception]:
@@ -85,19 +84,30 @@ class Dispatcher:
             try:
                 call(self._trainer, *args)
             except Exception as error:
-                self.blame(error, stage, call)
+                self._blame(error, stage, call)
                 failures.append(error)
         return failures
 
-    def call(self, hook: Hook, method: str, *args: Any) -> Any:
-        """Call one of a hook's methods that is not a stage."""
+    def parts(self) -> dict[str, Part]:
+        """The state of each hook that has any."""
+        return {
+            hook.name: Part(
+                partial(self._call, hook, "state_dict"),
+                partial(self._call, hook, "load_state_dict"),
+                per_rank=not hook.same_on_all_ranks,
+            )
+            for hook in self._hooks
+            if hook.checkpointable
+        }
+
+    def _call(self, hook: Hook, method: str, *args: Any) -> Any:
         try:
             return getattr(hook, method)(*args)
         except Exception as error:
             self._note(error, hook, method)
             raise
 
-    def blame(self, error: BaseException, stage: str, call: Call) -> None:
+    def _blame(self, error: BaseException, stage: str, call: Call) -> None:
         self._note(error, self._takers[stage][self.calls[stage].index(call)], stage)
 
     def _note(self, error: BaseException, hook: Hook, stage: str) -> None:

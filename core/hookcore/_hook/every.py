@@ -9,7 +9,7 @@ from hookcore._contracts.errors import ConfigError, real_number, whole_number
 from hookcore._hook.base import Hook
 
 if TYPE_CHECKING:
-    from hookcore._trainer import BaseTrainer
+    from hookcore._hook.base import BaseTrainer
 
 _UNITS = {
     spelling: meaning

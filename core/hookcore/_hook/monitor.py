@@ -10,7 +10,7 @@ from hookcore._hook.base import Hook
 from hookcore._hook.priority import Priority
 
 if TYPE_CHECKING:
-    from hookcore._trainer import BaseTrainer
+    from hookcore._hook.base import BaseTrainer
 
 
 class MonitorHook(Hook):

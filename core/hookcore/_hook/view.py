@@ -3,32 +3,38 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hookcore._checkpoint.store import Store
 from hookcore._contracts.errors import CheckpointError, ConfigError, abridge, warn
-from hookcore._contracts.options import CheckpointPolicy
-from hookcore._data.random_state import RandomState
-from hookcore._state.clock import Clock
-from hookcore._state.history import History
-from hookcore._state.metrics import Metrics
-from hookcore._state.rates import NativeScheduler, Rates
-from hookcore.engine import Engine, Step, UpdateOptions, check_same_tensors, map_batch
+from hookcore._contracts.options import CheckpointPolicy, UpdateOptions
+from hookcore._contracts.refusals import check_same_tensors
+from hookcore._data.batches import on_host
+from hookcore._hook.dispatch import Dispatcher
+from hookcore._state.optimizers import MAIN
+from hookcore._state.rates import NativeScheduler
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from hookcore._data.feed import Feed
+    from hookcore._contracts.protocols import Average, Profiler, Scheduler
     from hookcore._hook.base import Hook
-    from hookcore._hook.dispatch import Dispatcher
-    from hookcore.engine import Average, Profiler, Scheduler
+    from hookcore._state.history import History
+    from hookcore._state.metrics import Metrics
+    from hookcore._state.progress import Clock
+    from hookcore._state.run_state import RunState
 
 T = TypeVar("T")
 
-MAIN = "main"
-"""The name of the optimizer that the trainer was built with."""
+
+def _view(path: str, doc: str) -> Any:
+    """An attribute that one of the owners holds. Reading it makes no Python call."""
+    owner, _, name = f"_state.{path}".rpartition(".")
+    read = attrgetter(f"{owner}.{name}")
+    return property(read, lambda it, value: setattr(attrgetter(owner)(it), name, value), doc=doc)
 
 
 class TrainerView:
@@ -36,71 +42,49 @@ class TrainerView:
 
     hooks: tuple[Hook, ...]
     """The hooks, default ones included, in the order in which they run."""
-    _dispatcher: Dispatcher
 
-    def __init__(self, engine: Engine, work_dir: Path | None) -> None:
-        self._engine = engine
-        self._random = RandomState(engine.random)
-        self._steps: dict[str, Step] = {}
-        self._rates: dict[str, Rates] = {}
-        self._update_options = UpdateOptions()
-        self._checkpoint_policy = CheckpointPolicy()
-        self._feed: Feed | None = None
-        self._updating: Step | None = None
-        self._own_outputs: Any = None
-        self._raw_weights: dict[str, Any] | None = None
-        self._train_phase = "train"
-        self._is_last_batch: Callable[[], bool] = lambda: False
+    step: int = _view("progress.step", "The number of finished iterations.")
+    iter: int = _view("progress.iter", "The index of the current iteration, from 0.")
+    epoch: int = _view("progress.epoch", "The index of the current epoch, from 0.")
+    finished_epochs: int = _view("progress.finished_epochs", "Those that have had their end.")
+    epoch_start_step: int = _view("progress.epoch_start_step", "`step` when this epoch began.")
+    resume_step: int | None = _view("progress.resume_step", "Where this `fit` went on from.")
+    max_epochs: int | None = _view("progress.max_epochs", "As given to `fit`.")
+    max_iters: int | None = _view("progress.max_iters", "As given to `fit`.")
+    iters_per_epoch: int | None = _view("progress.iters_per_epoch", "None if it is not known.")
+    clock: Clock = _view("progress.clock", "The time that the run has taken.")
+    history: History = _view("progress.history", "What `fit` returns, so far.")
+    task: str | None = _view("phase.task", 'The running call: "fit", "evaluate" or "predict".')
+    mode: str = _view("phase.mode", 'What the current pass does: "train", "val" or "predict".')
+    eval_name: str = _view("phase.eval_name", "The prefix of the current evaluation's metrics.")
+    batches: list[Any] = _view("phase.batches", "This iteration's, perhaps not yet on the device.")
+    stop_reason: str | None = _view("requests.stop_reason", "Why a hook has stopped the run.")
+    rolled_back_from: int | None = _view(
+        "requests.rolled_back_from", "While a rollback restores the run, the step it had reached."
+    )
+    train_data: Any = _view("data.train", "As given to `fit`.")
+    val_data: Any = _view("data.val", "As given to `fit`.")
+    weights_version: int = _view("weights.version", "How often the weights have been overwritten.")
+    seed: int | None = _view("seed", "As given to the trainer.")
 
-        self.backend = engine.name
-        self.device = engine.tensors.device
-        self.work_dir = work_dir
-        self.rank = engine.ranks.rank
-        self.world_size = engine.ranks.world_size
-        self.is_main = self.rank == 0
-        self.metrics = Metrics(engine.tensors)
-        self.task: str | None = None
-        """The call that is running: "fit", "evaluate" or "predict"."""
-        self.mode = "train"
-        """What the current pass does: "train", "val" or "predict"."""
-        self.eval_name = "val"
-        """The prefix of the current evaluation's metrics."""
-        self.weights_version = 0
-        """How often `set_weights` or `load_weights` has overwritten the weights."""
-        self.train_data: Any = None
-        self.val_data: Any = None
-        self.max_epochs: int | None = None
-        self.max_iters: int | None = None
-        self.iters_per_epoch: int | None = None
-        self.batches: list[Any] = []
-        """The batches of this iteration, as the loader gave them or already on the device."""
-        self._reset_progress()
-        self._reset_requests()
+    def __init__(self, state: RunState, work_dir: Path | None, *, time_hooks: bool) -> None:
+        self._state, self._engine = state, state.engine
+        self._requests, self._optimizers = state.requests, state.optimizers
+        self._dispatcher = Dispatcher(self, self.hooks, timed=time_hooks)
+        self.backend, self.device = self._engine.name, self._engine.tensors.device
+        self.rank, self.world_size = self._engine.ranks.rank, self._engine.ranks.world_size
+        self.is_main, self.work_dir = self.rank == 0, work_dir
+        self.metrics: Metrics = state.metrics
 
-    def _reset_progress(self) -> None:
-        self.epoch = self.iter = self.inner_iter = 0
-        self.step = 0
-        """The number of finished iterations."""
-        self.finished_epochs = 0
-        self.epoch_start_step = 0
-        """What `step` was when the current epoch began."""
-        self.resume_step: int | None = None
-        """The step from which this call of `fit` went on, or None if it started afresh."""
-        self.clock = Clock()
-        self.history = History()
-        self._in_epoch = False
-        self._windows = 0
-        self._evaluated_step: int | None = None
-        self._score: dict[str, Any] | None = None
+    @property
+    def inner_iter(self) -> int:
+        """The index of the iteration in its epoch, or of the batch in its pass."""
+        phase = self._state.phase
+        return self._state.progress.inner_iter if phase.mode == "train" else phase.index
 
-    def _reset_requests(self) -> None:
-        self.stop_reason: str | None = None
-        self.rolled_back_from: int | None = None
-        """While a rollback restores the run, the step that it had reached; otherwise None."""
-        self._attention = self._eval_requested = self._checkpoint_requested = False
-        self._skip_requested = False
-        self._rollback_before: int | None = None
-        self._excluded: set[tuple[int, int]] = set()
+    @inner_iter.setter
+    def inner_iter(self, index: int) -> None:
+        self._state.progress.inner_iter = index
 
     # What the run is working on
 
@@ -115,7 +99,7 @@ class TrainerView:
 
     @property
     def optimizer(self) -> Any:
-        return self._steps[MAIN].optimizer if MAIN in self._steps else None
+        return self._optimizers.steps[MAIN].optimizer if MAIN in self._optimizers.steps else None
 
     @property
     def batch(self) -> Any:
@@ -135,17 +119,16 @@ class TrainerView:
     @property
     def outputs(self) -> Any:
         """What was returned for `batch`: a dict of native values, or any prediction."""
-        step = self._updating or self._steps.get(MAIN)
+        step = self._optimizers.updating or self._optimizers.steps.get(MAIN)
+        own = self._state.phase.outputs
         if self.mode != "train" or step is None:
-            return self._own_outputs
-        if self._updating or not self._own_outputs:
-            return step.outputs()
-        return {**step.outputs(), **self._own_outputs}
+            return own
+        return {**step.outputs(), **own} if own else step.outputs()
 
     @property
     def updates(self) -> int:
         """Finished iterations, without those whose update was skipped."""
-        step = self._steps.get(MAIN)
+        step = self._optimizers.steps.get(MAIN)
         return self.step - step.skipped() if step else self.step
 
     @property
@@ -158,46 +141,45 @@ class TrainerView:
     @property
     def lr(self) -> float | None:
         """The first group's learning rate in this iteration; None if the optimizer hides it."""
-        return self._rates[MAIN].lr() if MAIN in self._rates else None
+        return self._optimizers.rates[MAIN].lr() if MAIN in self._optimizers.rates else None
 
     @property
     def loss_scale(self) -> float:
         """What the loss is multiplied by in fp16, and 1 at other precisions."""
-        return self._main_step().loss_scale()
+        return self._optimizers.main().loss_scale()
 
     def data_exhausted(self, *, train: bool = False) -> bool:
         """Whether the current pass, or with `train` the training epoch, has no further batch."""
         if self.mode != "train" and not train:
-            return self._is_last_batch()
-        if self._feed is None:
-            return self.inner_iter + 1 == self.iters_per_epoch
-        return self._feed.exhausted()
+            return self._state.phase.is_last_batch()
+        return self._state.is_epoch_exhausted()
 
     # Requests, which the loop serves at the next boundary, on all ranks alike
 
     def request_eval(self) -> None:
         """Evaluate `val_data`, unless this step has been evaluated."""
-        self._attention = self._eval_requested = True
+        self._requests.attention = self._requests.evaluation = True
 
     def request_checkpoint(self) -> None:
-        self._attention = self._checkpoint_requested = True
+        self._requests.attention = self._requests.checkpoint = True
 
     def request_stop(self, reason: str = "a hook asked for it") -> None:
         """End the run normally. The first reason given becomes `stop_reason`."""
-        self._attention = True
+        self._requests.attention = True
         self.stop_reason = self.stop_reason or str(reason) or "a hook asked for it"
 
     def request_rollback(self, before_step: int) -> None:
         """Restore the newest checkpoint from before `before_step`, and drop other requests."""
-        self._attention, self._rollback_before = True, before_step
+        self._requests.attention, self._requests.rollback_before = True, before_step
 
     def exclude_iteration(self, epoch: int, inner_iter: int) -> None:
         """Leave out the batches of one iteration, for the rest of this call of `fit`."""
-        self._excluded.add((epoch, inner_iter))
+        self._requests.excluded.add((epoch, inner_iter))
 
     def score_checkpoint(self, metric: str, mode: str, value: float) -> None:
         """Give this step's checkpoint the score by which the best are kept."""
-        self._score = {"metric": metric, "mode": mode, "value": float(value), "step": self.step}
+        score = {"metric": metric, "mode": mode, "value": float(value), "step": self.step}
+        self._state.progress.score = score
 
     def checkpoint_steps(self) -> list[int]:
         """The steps that have a committed checkpoint in `work_dir`, oldest first."""
@@ -207,7 +189,7 @@ class TrainerView:
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Record numbers or scalar tensors. Tensors stay on the device until they are read."""
-        self.metrics._log(values, "val" if self.mode == "val" else self._train_phase)
+        self._state.log(values)
 
     def probe(self, name: str, value: Any) -> None:
         """Offer any value to the hooks that override `on_probe`. Nothing is copied."""
@@ -221,20 +203,17 @@ class TrainerView:
 
     def copy_weights(self) -> dict[str, Any]:
         """Native copies of the parameters and buffers, which stay on the device."""
-        clone = self._engine.tensors.clone
-        return {name: clone(value) for name, value in self._engine.weights.tensors().items()}
+        return self._state.weights.copy()
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Overwrite some or all weights with arrays or native tensors."""
-        self._overwrite(weights)
-        self.weights_version += 1
+        self._state.weights.overwrite(weights)
 
     def evaluate_with(self, weights: Mapping[str, Any]) -> None:
         """From `before_val_epoch` or `before_predict_epoch`: use `weights` for this pass only."""
         if self.mode == "train":
             raise ConfigError("evaluate_with belongs in before_val_epoch or before_predict_epoch.")
-        self._raw_weights = self._raw_weights or self.copy_weights()
-        self._overwrite(weights)
+        self._state.weights.stand_in(weights)
 
     def average_weights(self, *, include_buffers: bool = False) -> Average:
         """Start a float32 moving average at the current weights, on the device."""
@@ -273,28 +252,26 @@ class TrainerView:
 
     def gradients(self) -> dict[str, NDArray[Any]]:
         """NumPy copies of the gradients, by parameter name."""
-        return self.to_numpy(self._step_in_progress("gradients").gradients())  # type: ignore[no-any-return]
+        return self.to_numpy(self._optimizers.in_update("gradients").gradients())  # type: ignore[no-any-return]
 
     def grad_norm(self) -> float:
         """The L2 norm over all gradients."""
-        return self._step_in_progress("grad_norm").grad_norm()
+        return self._optimizers.in_update("grad_norm").grad_norm()
 
     def skip_update(self) -> None:
         """Leave the weights and the optimizer as they are in this iteration, on all ranks."""
-        self._step_in_progress("skip_update")
-        self._skip_requested = True
+        self._optimizers.in_update("skip_update")
+        self._optimizers.skip_requested = True
 
     def configure_update(self, options: UpdateOptions) -> None:
         """From `after_init`: set how updates are made, as `BackwardHook` does."""
         if self.task is not None:
             raise ConfigError("configure_update belongs in after_init, before any run.")
-        self._update_options = options
-        for step in self._steps.values():
-            step.configure(options)
+        self._optimizers.configure(options)
 
     def configure_checkpoints(self, policy: CheckpointPolicy) -> None:
         """From `after_init`: set how checkpoints are kept, as `CheckpointHook` does."""
-        self._checkpoint_policy = policy
+        self._state.checkpoint_policy = policy
 
     # Learning rates
 
@@ -304,31 +281,30 @@ class TrainerView:
         One number applies to every optimizer; a list has one for each group of the main one.
         """
         if isinstance(factor, list | tuple):
-            self._main_rates().set_factor(owner.name, [float(it) for it in factor])
+            self._optimizers.main_rates().set_factor(owner.name, [float(it) for it in factor])
         else:
-            for rates in self._rates.values():
+            for rates in self._optimizers.rates.values():
                 rates.set_factor(owner.name, None if factor is None else float(factor))  # type: ignore[arg-type]
 
     def get_base_lrs(self) -> list[float]:
         """Each group's rate before any factor; empty if the optimizer hides it."""
-        return self._main_rates().base()
+        return self._optimizers.main_rates().base()
 
     def set_base_lrs(self, rates: float | Sequence[float]) -> None:
-        self._main_rates().set_base(rates)
+        self._optimizers.main_rates().set_base(rates)
 
     def adapt_scheduler(self, scheduler: Any = None) -> Scheduler | None:
         """Wrap a native scheduler, or else the optimizer's own, to work on the base rates."""
-        if scheduler is None and MAIN not in self._steps:
+        if scheduler is None and MAIN not in self._optimizers.steps:
             return None
-        adapted = self._main_step().scheduler(scheduler)
-        return None if adapted is None else NativeScheduler(adapted, self._main_rates())
+        adapted = self._optimizers.main().scheduler(scheduler)
+        return None if adapted is None else NativeScheduler(adapted, self._optimizers.main_rates())
 
     # The device
 
     def to_numpy(self, value: Any) -> Any:
         """Copy the native tensors in a nested value to NumPy arrays."""
-        tensors = self._engine.tensors
-        return map_batch(lambda it: tensors.to_numpy(it) if tensors.is_tensor(it) else it, value)
+        return on_host(value, self._engine.tensors)
 
     def synchronize(self) -> None:
         """Wait until the device has done all that it was given."""
@@ -354,24 +330,3 @@ class TrainerView:
 
     def barrier(self) -> None:
         self._engine.ranks.maximum([0.0])
-
-    def _overwrite(self, weights: Mapping[str, Any]) -> None:
-        message = "These weights do not fit the model"
-        check_same_tensors(
-            weights, self._engine.weights.tensors(), ConfigError, message, partial=True
-        )
-        self._engine.weights.load(weights)
-
-    def _main_step(self) -> Step:
-        if MAIN not in self._steps:
-            raise ConfigError("This needs an optimizer, and the trainer was built without one.")
-        return self._steps[MAIN]
-
-    def _main_rates(self) -> Rates:
-        self._main_step()
-        return self._rates[MAIN]
-
-    def _step_in_progress(self, tool: str) -> Step:
-        if self._updating is None:
-            raise ConfigError(f"trainer.{tool}() works only in a hook's before_update stage.")
-        return self._updating

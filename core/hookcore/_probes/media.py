@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from hookcore._contracts.errors import ConfigError
+from hookcore._contracts.refusals import missing_framework
 from hookcore._probes.data import ProbeData
-from hookcore.engine import missing_framework
 
 _CHANNELS = (1, 3, 4)
 _CODECS = {"mp4": "libx264", "webm": "libvpx-vp9"}

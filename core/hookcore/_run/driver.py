@@ -4,30 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from time import perf_counter
+from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from hookcore._contracts.errors import ConfigError, UnsupportedError, one_of
-from hookcore._data.feed import Feed
+from hookcore._contracts.errors import ConfigError, UnsupportedError, one_of, whole_number
 from hookcore._data.sources import source_for
-from hookcore._run.passes import Means, _Peekable, apart_from_training, check_name
-from hookcore._state.metrics import MOST_UNREAD
-from hookcore.engine import Row, leading_size, make_row, named_outputs
+from hookcore._run.boundary import Boundary
+from hookcore._run.passes import Pass, check_name, validation
+from hookcore._run.run import run_of
+from hookcore._run.session import Host, Session
+from hookcore._run.training import Training
+from hookcore.engine import Row, UpdateOptions, leading_size, make_row, named_outputs
 
 if TYPE_CHECKING:
     from hookcore._checkpoint.run_folder import Resume
-    from hookcore._run.driven_run import DrivenRun
-    from hookcore._trainer import BaseTrainer
-
-
-class _Pass:
-    """An evaluation or a prediction that has begun."""
-
-    def __init__(self, trainer: BaseTrainer) -> None:
-        self.means, self.count = Means(trainer), 0
-        self.batches: _Peekable | None = None
-        self.buffers = ExitStack()
+    from hookcore._hook.view import TrainerView
 
 
 class Driver:
@@ -55,59 +47,79 @@ class Driver:
         max_epochs: A total, as in `fit`. Without a limit the run ends when you leave the block.
         max_iters: Likewise.
         iters_per_epoch: For a loop without `train_data`, so that hooks know an epoch's end.
-        resume: As in `fit`.
+        resume: As in `fit`; with `save`, also a state that it was given.
         evaluate: Called instead of the `eval_fn`. It must call `begin_pass` and `end_pass`.
         task: "evaluate" or "predict" for a run of passes alone, which saves and restores nothing.
+        before_update: Promises that each iteration calls `before_update`. Without it, hooks
+            that use that stage are refused.
+        save: For a host that keeps its own checkpoints: called with `state_dict()` whenever one
+            is due. If it returns a path, hooks get `after_checkpoint`.
+        signals: False leaves SIGTERM and Ctrl-C to the host.
+        seeding: False leaves the global random state to the host: it is not seeded, saved or
+            restored, and the draws of your passes are not undone.
     """
 
     def __init__(
         self,
-        trainer: BaseTrainer,
+        trainer: TrainerView,
         val_data: Any = None,
         *,
         train_data: Any = None,
         max_epochs: int | None = None,
         max_iters: int | None = None,
         iters_per_epoch: int | None = None,
-        resume: Resume = "auto",
+        resume: Resume | Mapping[str, Any] = "auto",
         evaluate: Callable[[], object] | None = None,
         task: str = "fit",
+        before_update: bool = False,
+        save: Callable[[dict[str, Any]], Path | None] | None = None,
+        signals: bool = True,
+        seeding: bool = True,
     ) -> None:
-        self._trainer, self._resume = trainer, resume
+        self._run = run = run_of(trainer)
+        self._state, self._progress, data = run.state, run.state.progress, run.state.data
         self._task = one_of("task", task, ("fit", "evaluate", "predict"))
-        self._session, self._apart = ExitStack(), ExitStack()
-        self._run: DrivenRun | None = None
-        self._feed: Feed | None = None
-        self._pass: _Pass | None = None
+        self._resume, self._shows_gradients, self._seeding = resume, before_update, seeding
+        self._opened, self._apart = ExitStack(), ExitStack()
+        self._pass: Pass | None = None
         self._rows: list[Row] = []
-        self._is_open = self._in_iter = self._epoch_is_left = False
+        self._is_open = self._in_iter = self._epoch_is_left = self._owes_gradients = False
         self.is_over = False
         """Whether a limit has been reached or a hook has stopped the run."""
         if trainer.task is not None:
             raise ConfigError(f"drive cannot start while the trainer is in {trainer.task}.")
-        if task == "fit":
-            from hookcore._run.driven_run import (
-                DrivenRun,  # the loop is not needed to import hookcore
-            )
-
-            trainer._begin_training(max_epochs, max_iters)
-            self._run = DrivenRun(trainer, train_data, val_data, iters_per_epoch, evaluate)
-            self._feed = trainer._feed
+        if task != "fit":
+            return
+        if isinstance(resume, Mapping) and save is None:
+            raise ConfigError("resume takes a state only together with save=, which gives one.")
+        self._training = Training(run, max_epochs, max_iters)
+        data.take(train_data, val_data, max_epochs)
+        if iters_per_epoch is not None and train_data is not None:
+            raise ConfigError("iters_per_epoch follows from train_data. Pass only one of them.")
+        if train_data is not None:
+            self._training.read_from(train_data)
+        else:
+            count = iters_per_epoch is not None and whole_number("iters_per_epoch", iters_per_epoch)
+            data.feed, self._progress.iters_per_epoch = None, count or None
+        if evaluate is not None:
+            data.refuse_empty_val_data(isinstance(val_data, list | tuple) and not val_data)
+        self._session = Session(run, Host(save, not signals, not seeding))
+        self._boundary = Boundary(run.state, self._session, evaluate or validation(run, val_data))
 
     def __enter__(self) -> Driver:
-        with ExitStack() as session:
-            if self._run is None:
-                session.enter_context(self._trainer._running(self._task))
+        with ExitStack() as opened:
+            if self._task == "fit":
+                self._refuse_a_say_in_the_update()
+                opened.enter_context(self._session.open(self._resume))
+                self._refuse_a_say_in_the_update()  # hooks may choose stages in before_run
             else:
-                self._run.refuse_a_say_in_the_update()
-                session.enter_context(self._run.session(self._resume))
-                self._run.refuse_a_say_in_the_update()  # hooks may choose stages in before_run
-            session.callback(setattr, self, "_is_open", False)
-            session.enter_context(self._apart)
+                opened.enter_context(self._run.call(self._task))
+            opened.callback(setattr, self, "_is_open", False)
+            opened.enter_context(self._apart)
             self._is_open = True
-            if self._run is not None:
+            if self._task == "fit":
                 self.boundary()
-            self._session = session.pop_all()
+            self._opened = opened.pop_all()
         return self
 
     def __exit__(
@@ -117,28 +129,33 @@ class Driver:
         traceback: TracebackType | None,
     ) -> None:
         if error is not None:
-            self._session.__exit__(kind, error, traceback)
+            self._opened.__exit__(kind, error, traceback)
             return
-        with self._session:
-            if self._in_iter or self._pass is not None:
-                missing = "end_iter" if self._in_iter else "end_pass"
+        with self._opened:
+            if missing := self._unfinished():
                 raise ConfigError(f"The loop was left without calling {missing}().")
-            if self._run is not None and not self.is_over:
-                self._run.boundary(is_last=True)
+            if self._task == "fit" and not self.is_over:
+                self._boundary.serve(is_last=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's state but for the model and the optimizer: plain data, arrays and live
+        tensors. It is for a host's own checkpoint, between two iterations."""
+        self._check_training("state_dict")
+        return self._session.state_for_host()
 
     # Epochs
 
     @property
     def finished_iters(self) -> int:
         """How many iterations of the current epoch are done."""
-        return self._trainer._windows - (self._in_iter and self._pass is None)
+        return self._progress.windows - (self._in_iter and self._pass is None)
 
     def begin_epoch(self) -> bool:
         """Start an epoch, or go on with the one that was resumed. False if the run is over."""
-        run = self._training("begin_epoch")
+        self._check_training("begin_epoch")
         self._epoch_is_left = self.is_over
-        if not (self.is_over or self._trainer._in_epoch):
-            run.begin_epoch()
+        if not (self.is_over or self._progress.in_epoch):
+            self._training.begin_epoch()
         return not self.is_over
 
     def end_epoch(self, *, boundary: bool = True) -> bool:
@@ -147,22 +164,20 @@ class Driver:
         Pass `boundary=False` if something of your own must come before the evaluation and the
         checkpoint, and then call `boundary`.
         """
-        run = self._training("end_epoch")
+        self._check_training("end_epoch", in_epoch=not self._epoch_is_left)
         if self._epoch_is_left:
             return False
-        if not self._trainer._in_epoch:
-            raise ConfigError("Call begin_epoch() before end_epoch().")
-        run.end_epoch()
+        self._training.end_epoch()
         if boundary:
             self.boundary()
         return True
 
     def boundary(self) -> bool:
         """Serve the hooks' requests now. False if the run is over."""
-        run = self._training("boundary")
-        run.has_rolled_back = False
-        self.is_over = run.boundary()
-        self._epoch_is_left |= self.is_over or run.has_rolled_back
+        self._check_training("boundary")
+        rollbacks = self._boundary.rollbacks
+        self.is_over = self._boundary.serve()
+        self._epoch_is_left |= self.is_over or self._boundary.rollbacks > rollbacks
         return not self.is_over
 
     # Iterations: one update in training, one batch in a pass
@@ -172,43 +187,33 @@ class Driver:
 
         There are `accumulate` of them, or one in a pass; none if the epoch or the pass is over.
         """
-        trainer = self._trainer
         if self._pass is not None and self._pass.batches is not None:
-            batches = self._pass.batches.take()
-        elif self._pass is None and self._feed is not None:
-            batches = self._next_window(self._feed)
+            batches = self._pass.next_batches()
+        elif self._pass is None and self._task == "fit" and self._state.data.feed is not None:
+            if self._epoch_is_left or self._progress.is_at_max_iters():
+                return []
+            self._check_training("next_iter", in_epoch=True)
+            batches = self._training.next_batches()
         else:
             raise ConfigError(
                 "next_iter() has no data to read. Pass train_data to drive or data to begin_pass, "
                 "or else call begin_iter(batch)."
             )
-        if not batches:
-            return []
-        self._begin_iter(batches)
-        trainer.batches[:] = map(trainer._engine.tensors.to_device, trainer.batches)
-        return list(trainer.batches)
-
-    def _next_window(self, feed: Feed) -> list[Any]:
-        trainer = self._trainer
-        if self._epoch_is_left or trainer.step == trainer.max_iters:
-            return []
-        self._check_in_epoch("next_iter")
-        started = perf_counter()
-        while (batches := feed.fetch()) and (trainer.epoch, trainer._windows) in trainer._excluded:
-            trainer._windows += 1
-        trainer.clock.data_seconds += perf_counter() - started
-        return batches
+        if batches:
+            self._begin_iter(batches)
+            batches = self._state.phase.batches
+            batches[:] = map(self._state.engine.tensors.to_device, batches)
+        return list(batches)
 
     def begin_iter(self, batch: Any = None) -> None:
         """Start an iteration on a batch that you have read. A hook may replace `trainer.batch`."""
-        trainer = self._trainer
         if self._pass is None:
-            self._check_in_epoch("begin_iter")
-            if self._feed is not None:
+            self._check_training("begin_iter", in_epoch=True)
+            if self._state.data.feed is not None:
                 raise ConfigError("With train_data, call next_iter() instead of begin_iter().")
             if self._epoch_is_left:
                 raise ConfigError("Leave the epoch's loop when end_iter() returns False.")
-            if (trainer.epoch, trainer._windows) in trainer._excluded:
+            if self._training.is_next_excluded():
                 raise UnsupportedError(
                     "A hook wants to leave out an iteration, as RollbackHook does, but this loop "
                     "reads its own data. Pass train_data to drive, and call next_iter()."
@@ -216,57 +221,58 @@ class Driver:
         self._begin_iter([] if batch is None else [batch])
 
     def _begin_iter(self, batches: list[Any]) -> None:
-        trainer = self._trainer
         if self._in_iter:
             raise ConfigError("Call end_iter() before the next iteration begins.")
-        if self._pass is None:
-            trainer.iter, trainer.inner_iter = trainer.step, trainer._windows
-            trainer._windows += 1
-        else:
-            trainer.inner_iter, self._pass.count = self._pass.count, self._pass.count + 1
-        self._in_iter, self._rows, trainer.batches = True, [], batches
-        trainer._dispatcher.fire(f"before_{trainer.mode}_iter")
+        self._in_iter, self._rows = True, []
+        self._owes_gradients = self._shows_gradients and self._pass is None
+        (self._pass or self._training).begin_iter(batches)
 
     def record(self, outputs: Any, *, samples: int | None = None) -> None:
         """Report one batch: its mean loss, a dict as from a `loss_fn`, or a prediction.
 
         Call it for each batch of a window. `samples` defaults to the batch's leading size.
         """
-        trainer, tensors = self._trainer, self._trainer._engine.tensors
+        phase, tensors = self._state.phase, self._state.engine.tensors
         if not self._in_iter:
             raise ConfigError("Call next_iter() or begin_iter() before reporting a result.")
-        if trainer.mode == "predict":
-            trainer._own_outputs = outputs
-            return
+        if self._pass is not None and phase.mode == "predict":
+            return self._pass.record(outputs, None)
         if samples is None:
-            samples = leading_size(trainer.batches[len(self._rows) :][:1])
-        named: Mapping[str, Any] = named_outputs(outputs, tensors, training=False)
-        if self._pass is None:
-            self._rows.append(trainer._updater.own_row(named, samples, counts_samples=True))
-        else:
-            trainer._own_outputs = named
-            self._pass.means.add(make_row(named, samples, tensors))
+            samples = leading_size(phase.batches[len(self._rows) :][:1])
+        named = named_outputs(outputs, tensors, training=False)
+        if self._pass is not None:
+            return self._pass.record(named, make_row(named, samples, tensors))
+        self._rows.append(self._run.updater.own_row(named, samples, counts_samples=True))
+
+    def before_update(self, gradients: Any = None) -> bool:
+        """Your gradients are complete, unscaled and not yet clipped. False if you are to skip
+        this update. On JAX pass them, in a tree like the model's."""
+        if not self._owes_gradients:
+            raise ConfigError(
+                "before_update() belongs once in each training iteration of "
+                "drive(before_update=True)."
+            )
+        self._owes_gradients, step = False, self._state.optimizers.main()
+        step.take_gradients(gradients)
+        if not (goes_ahead := self._run.updater.before_update(step)):
+            step.set_skipped(step.skipped() + 1)
+        return goes_ahead
 
     def end_iter(self, outputs: Any = None, *, samples: int | None = None) -> bool:
         """End the iteration, with `record`'s arguments unless you have called that.
 
         False if the epoch cannot go on, because the run is over or has rolled back.
         """
-        trainer, run = self._trainer, self._run
         if outputs is not None or not self._in_iter:
             self.record(outputs, samples=samples)
+        if self._owes_gradients:
+            raise ConfigError("Call before_update() before end_iter(), as drive was promised.")
         self._in_iter = False
-        if self._pass is not None or run is None:
-            trainer._dispatcher.fire(f"after_{trainer.mode}_iter")
-            return True
-        unread = trainer.metrics._unread
-        unread.append(self._rows)
-        trainer.step += 1
-        run.tick()
-        trainer._dispatcher.fire("after_train_iter")
-        if trainer._attention or trainer.step == trainer.max_iters or len(unread) >= MOST_UNREAD:
+        if self._pass is not None:
+            self._pass.end_iter()
+        elif self._training.end_iter(self._rows):
             self.boundary()
-        return not self._epoch_is_left
+        return self._pass is not None or not self._epoch_is_left
 
     # Passes
 
@@ -278,61 +284,61 @@ class Driver:
         The model is in evaluation mode until `end_pass`, and random draws are undone then.
         `data` is what `next_iter` reads; `length` is the number of batches if you read them.
         """
-        trainer = self._trainer
+        state, source = self._state, None
         self._check_between_iterations("begin_pass")
         one_of("The pass's mode", mode, ("val", "predict"))
         check_name(name)
-        if self._run is not None:
-            trainer.metrics.read()
-        self._apart.enter_context(apart_from_training(trainer, mode, name))
-        self._pass = current = _Pass(trainer)
-        self._apart.enter_context(current.buffers)
-        trainer._dispatcher.fire(f"before_{mode}_epoch")
-        current.buffers.enter_context(trainer._engine.weights.keeping_buffers())
+        if self._task == "fit":
+            state.metrics.read()
+        if self._seeding:
+            self._apart.enter_context(state.random.forked())
         if data is not None:
-            source = source_for(data, "The pass's data", trainer._engine, training=False)
+            source = source_for(data, "The pass's data", state.engine, training=False)
             self._apart.callback(source.close)
-            current.batches = _Peekable(source.open(0))
-        batches = current.batches
-        trainer._is_last_batch = lambda: (
-            current.count == length or (batches is not None and batches.is_empty())
-        )
+        self._pass = Pass(self._run, self._apart, mode, name)
+        self._pass.begin(source, length)
 
     def end_pass(self, results: Mapping[str, float] | None = None) -> dict[str, float]:
         """End the pass and return its means, among which `results` are put as they are."""
-        trainer, current, means = self._trainer, self._pass, {}
-        if current is None or self._in_iter:
+        phase = self._state.phase
+        if self._pass is None or self._in_iter:
             raise ConfigError("end_pass() belongs after begin_pass() and the last end_iter().")
+        if (self._task, phase.mode, phase.eval_name) == ("fit", "val", "val"):
+            self._progress.evaluated_step = self._progress.step
         with self._apart:
-            current.buffers.close()
-            if not trainer._engine.ranks.maximum([current.count])[0]:
-                what = "prediction" if trainer.mode == "predict" else "evaluation"
-                raise ConfigError(f"The data for {what} is empty: it gave no batch.")
-            if trainer.mode == "val":
-                own = {f"{trainer.eval_name}/{name}": it for name, it in (results or {}).items()}
-                means = current.means.record(own)
-                if trainer.eval_name == "val" and self._run is not None:
-                    trainer._evaluated_step = trainer.step
-            trainer._dispatcher.fire(f"after_{trainer.mode}_epoch")
+            means = self._pass.end(results=results)
         self._pass = None
         return means
 
-    # Calls in the wrong order
+    # What cannot work, and calls in the wrong order
+
+    def _refuse_a_say_in_the_update(self) -> None:
+        if (takers := self._run.hooks.takers("before_update")) and not self._shows_gradients:
+            error = UnsupportedError(
+                "before_update cannot run in a loop that makes its own updates. Use Trainer.fit."
+            )
+            fix = "A loop of your own can call run.before_update(), with drive(before_update=True)."
+            error.add_note(f"The hook {takers[0].name} overrides it. {fix}")
+            raise error
+        options = self._state.optimizers.options
+        if options != UpdateOptions(accumulate=options.accumulate if self._state.data.feed else 1):
+            raise UnsupportedError(
+                "BackwardHook's options cannot apply in a loop that makes its own updates, except "
+                "accumulate with train_data. Do that work in your step, or use Trainer.fit."
+            )
+
+    def _unfinished(self) -> str | None:
+        return "end_iter" if self._in_iter else "end_pass" if self._pass else None
 
     def _check_between_iterations(self, call: str) -> None:
         if not self._is_open:
             raise ConfigError(f"{call}() works only inside `with trainer.drive(...) as run:`.")
-        if self._in_iter or self._pass is not None:
-            missing = "end_iter" if self._in_iter else "end_pass"
+        if missing := self._unfinished():
             raise ConfigError(f"Call {missing}() before {call}().")
 
-    def _training(self, call: str) -> DrivenRun:
+    def _check_training(self, call: str, *, in_epoch: bool = False) -> None:
         self._check_between_iterations(call)
-        if self._run is None:
+        if self._task != "fit":
             raise ConfigError(f'{call}() needs task="fit", and this run is for {self._task}.')
-        return self._run
-
-    def _check_in_epoch(self, call: str) -> None:
-        self._training(call)
-        if not self._trainer._in_epoch:
+        if in_epoch and not self._progress.in_epoch:
             raise ConfigError(f"Call begin_epoch() before {call}().")

@@ -1,21 +1,18 @@
-"""Passes over data that do not train: evaluation and prediction."""
+"""The steps of an evaluation or a prediction, and the loop over them. `Driver` calls the same."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hookcore._contracts.errors import ConfigError
+from hookcore._contracts.protocols import Row, Source
+from hookcore._data.batches import on_host
 from hookcore._data.sources import is_one_shot
+from hookcore._run.run import Run
 from hookcore._state.metrics import MOST_UNREAD, add_rows, mean_of
-
-if TYPE_CHECKING:
-    from hookcore._trainer import BaseTrainer
-    from hookcore.engine import Row, Source
-
-_SET_ASIDE = ("mode", "eval_name", "inner_iter", "batches", "_own_outputs", "_is_last_batch")
 
 
 def check_name(name: object) -> None:
@@ -23,149 +20,139 @@ def check_name(name: object) -> None:
         raise ConfigError(f'The evaluation needs a name other than "train", not {name!r}.')
 
 
-@contextmanager
-def apart_from_training(
-    trainer: BaseTrainer, mode: str, name: str = "val", seed: int | None = None
-) -> Iterator[None]:
-    """Enter `mode`, and afterwards put back all that training depends on."""
-    before = {field: getattr(trainer, field) for field in _SET_ASIDE}
-    raw_weights, trainer._raw_weights = trainer._raw_weights, None
-    trainer.mode, trainer.eval_name, trainer.inner_iter, trainer.batches = mode, name, 0, []
-    trainer._own_outputs, trainer._is_last_batch = None, lambda: False
-    try:
-        with trainer._random.forked(seed), trainer._engine.weights.evaluating():
-            yield
-    finally:
-        if trainer._raw_weights is not None:
-            trainer._engine.weights.load(trainer._raw_weights)
-        trainer._raw_weights = raw_weights
-        for field, value in before.items():
-            setattr(trainer, field, value)
+class Pass:
+    """When `scope` closes, all that training depends on is as it was."""
 
-
-class Means:
-    """The weighted means of an evaluation's rows, over all ranks."""
-
-    def __init__(self, trainer: BaseTrainer) -> None:
-        self._trainer = trainer
+    def __init__(self, run: Run, scope: ExitStack, mode: str, name: str) -> None:
+        state = run.state
+        self._state, self._phase, self._engine = state, state.phase, state.engine
+        self._fire, self._mode = run.hooks.fire, mode
         self._rows: list[Row] = []
         self._totals: dict[str, list[float]] = {}
+        self._ahead: list[Any] | None = None
+        self.batches: Iterator[Any] | None = None
+        self.count = 0
+        scope.enter_context(state.phase.apart(mode, name))
+        scope.enter_context(state.weights.for_one_pass())
+        scope.enter_context(state.engine.weights.evaluating())
+        self._buffers = scope.enter_context(ExitStack())
 
-    def add(self, row: Row) -> None:
-        self._rows.append(row)
-        if len(self._rows) >= MOST_UNREAD:
-            self._read()
+    def begin(self, source: Source | None, length: int | None = None) -> None:
+        self._fire(f"before_{self._mode}_epoch")
+        self._buffers.enter_context(self._engine.weights.keeping_buffers())
+        self.batches = None if source is None else source.open(0)
+        self._phase.is_last_batch = lambda: (
+            self.count == length or (source is not None and not self._look_ahead())
+        )
 
-    def record(self, others: Mapping[str, float] | None = None) -> dict[str, float]:
-        """Put the means and `others` among the trainer's metrics, and return them."""
-        self._read()
-        totals: dict[str, list[float]] = {}
-        for theirs in self._trainer.all_gather(self._totals):
-            for name, (weighted_sum, weight) in theirs.items():
-                total = totals.setdefault(name, [0.0, 0.0])
-                total[:] = total[0] + weighted_sum, total[1] + weight
-        prefix = self._trainer.eval_name
-        means = {f"{prefix}/{name}": mean_of(total) for name, total in totals.items()}
-        means.update(others or {})
-        self._trainer.log(means)
+    def _look_ahead(self) -> list[Any]:
+        if self._ahead is None:
+            self._ahead = list(islice(self.batches or (), 1))
+        return self._ahead
+
+    def next_batches(self) -> list[Any]:
+        """A list of the next batch; empty at the end."""
+        taken = self._look_ahead()
+        self._ahead = None if taken else []
+        return taken
+
+    def begin_iter(self, batches: list[Any]) -> None:
+        self._phase.index, self._phase.batches, self.count = self.count, batches, self.count + 1
+        self._fire(f"before_{self._mode}_iter")
+
+    def record(self, outputs: Any, row: Row | None) -> None:
+        self._phase.outputs = outputs
+        if row is not None:
+            self._rows.append(row)
+            if len(self._rows) >= MOST_UNREAD:
+                self._read()
+
+    def end_iter(self) -> None:
+        self._fire(f"after_{self._mode}_iter")
+
+    def end(self, data: Any = None, results: Mapping[str, float] | None = None) -> dict[str, float]:
+        """Put the weighted means over all ranks, and `results`, among the metrics."""
+        name = self._phase.eval_name
+        self._buffers.close()
+        if not self._engine.ranks.maximum([self.count])[0]:
+            cause = " It is a one-shot iterator, and has been used up." if is_one_shot(data) else ""
+            what = "prediction" if self._mode == "predict" else f"evaluation ({name})"
+            raise ConfigError(f"The data for {what} is empty: it gave no batch.{cause}")
+        means = {**self._means(), **(results or {})} if self._mode == "val" else {}
+        means = {f"{name}/{metric}": value for metric, value in means.items()}
+        self._state.log(means)
+        self._fire(f"after_{self._mode}_epoch")
         return means
 
     def _read(self) -> None:
         rows, self._rows = self._rows, []
-        numbers = self._trainer._engine.tensors.read([values for _, values in rows])
+        numbers = self._engine.tensors.read([values for _, values in rows])
         add_rows(self._totals, zip((layout for layout, _ in rows), numbers, strict=True))
+
+    def _means(self) -> dict[str, float]:
+        self._read()
+        totals: dict[str, list[float]] = {}
+        for theirs in self._engine.ranks.all_gather(self._totals):
+            for name, (weighted_sum, weight) in theirs.items():
+                total = totals.setdefault(name, [0.0, 0.0])
+                total[:] = total[0] + weighted_sum, total[1] + weight
+        return {name: mean_of(total) for name, total in totals.items()}
+
+    def loop(self, forward: Callable[[Any, int], Any], keep: Callable[[Any], None]) -> None:
+        """Give `keep` what `forward` returns for each batch and its index over all ranks."""
+        engine, phase = self._engine, self._phase
+        while True:
+            batches = self.next_batches()
+            if engine.weights.forward_communicates and (spare := self._spare_batch(batches)):
+                forward(spare[0], self.count)
+                continue
+            if not batches:
+                return
+            self.begin_iter(batches)
+            batch = phase.batches[-1] = engine.tensors.to_device(phase.batches[-1])
+            keep(forward(batch, phase.index * engine.ranks.world_size + engine.ranks.rank))
+            self.end_iter()
+
+    def _spare_batch(self, batches: list[Any]) -> list[Any]:
+        """A batch for a rank that has run out while the others of a sharded model go on."""
+        ranks, tensors = self._engine.ranks, self._engine.tensors
+        if not all(ranks.maximum([bool(batches), not batches])):
+            return []
+        offered = next(filter(None, ranks.all_gather(on_host(batches, tensors))))
+        return [] if batches else tensors.to_device(offered)
 
 
 def evaluate(
-    trainer: BaseTrainer, data: Any, source: Source, name: str, seed: int | None = None
+    run: Run, data: Any, source: Source, name: str = "val", seed: int | None = None
 ) -> dict[str, float]:
-    evaluate_batch, means = trainer._evaluator(), Means(trainer)
-
-    def process(batch: Any, index: int, counts: bool) -> Any:
-        outputs, row = evaluate_batch(batch, index)
-        if counts:
-            means.add(row)
-        return outputs
-
-    with apart_from_training(trainer, "val", name, seed):
-        _run_pass(trainer, data, source, process)
-        results = means.record()
-        trainer._dispatcher.fire("after_val_epoch")
-    return results
+    with run.state.random.forked(seed), ExitStack() as scope:
+        current = Pass(run, scope, "val", name)
+        current.begin(source)
+        current.loop(run.evaluator(), lambda result: current.record(*result))
+        return current.end(data)
 
 
-def predict(
-    trainer: BaseTrainer, data: Any, source: Source, fn: Any, seed: int | None
-) -> list[Any]:
-    predict_batch = trainer._engine.predictor(fn)
-    results = []
+def predict(run: Run, data: Any, source: Source, fn: Any, seed: int | None) -> list[Any]:
+    engine, results = run.state.engine, []
 
-    def process(batch: Any, index: int, counts: bool) -> Any:
-        outputs = predict_batch(batch, index)
-        if counts:
-            results.append(trainer.to_numpy(outputs))
-        return outputs
+    def keep(outputs: Any) -> None:
+        results.append(on_host(outputs, engine.tensors))
+        current.record(outputs, None)
 
-    with apart_from_training(trainer, "predict", seed=seed):
-        _run_pass(trainer, data, source, process)
-        trainer._dispatcher.fire("after_predict_epoch")
+    with run.state.random.forked(seed), ExitStack() as scope:
+        current = Pass(run, scope, "predict", "val")
+        current.begin(source)
+        current.loop(engine.predictor(fn), keep)
+        current.end(data)
     # The ranks took batches in turn, so taking their results in turn restores the order.
-    shares = trainer.all_gather(results)
+    shares = engine.ranks.all_gather(results)
     return [it[at] for at in range(max(map(len, shares))) for it in shares if at < len(it)]
 
 
-def _run_pass(
-    trainer: BaseTrainer, data: Any, source: Source, process: Callable[[Any, int, bool], Any]
-) -> None:
-    fire, mode, engine = trainer._dispatcher.fire, trainer.mode, trainer._engine
-    before_iter, after_iter = f"before_{mode}_iter", f"after_{mode}_iter"
-    fire(f"before_{mode}_epoch")
-    count = 0
-    with engine.weights.keeping_buffers():
-        batches = _Peekable(source.open(0))
-        trainer._is_last_batch = batches.is_empty
-        in_lockstep = engine.weights.forward_communicates
-        while True:
-            window = batches.take()
-            if in_lockstep:
-                spare = _spare_batch(trainer, window)
-                if spare:
-                    process(spare[0], count, False)
-                    continue
-            if not window:
-                break
-            trainer.inner_iter, trainer.batches = count, window
-            fire(before_iter)
-            index = count * trainer.world_size + trainer.rank
-            trainer._own_outputs = process(trainer.batch, index, True)
-            fire(after_iter)
-            count += 1
-    if not engine.ranks.maximum([count])[0]:
-        cause = " It is a one-shot iterator, and has been used up." if is_one_shot(data) else ""
-        what = "prediction" if mode == "predict" else f"evaluation ({trainer.eval_name})"
-        raise ConfigError(f"The data for {what} is empty: it gave no batch.{cause}")
-
-
-def _spare_batch(trainer: BaseTrainer, window: list[Any]) -> list[Any]:
-    """A batch for a rank that has run out while the others of a sharded model go on."""
-    some_have, some_lack = trainer._engine.ranks.maximum([bool(window), not window])
-    if not (some_have and some_lack):
-        return []
-    offered = next(filter(None, trainer.all_gather(trainer.to_numpy(window))))
-    return [] if window else trainer._engine.tensors.to_device(offered)
-
-
-class _Peekable:
-    def __init__(self, batches: Iterator[Any]) -> None:
-        self._batches = batches
-        self._ahead: list[Any] | None = None
-
-    def take(self) -> list[Any]:
-        taken = list(islice(self._batches, 1)) if self._ahead is None else self._ahead
-        self._ahead = None if taken else []
-        return taken
-
-    def is_empty(self) -> bool:
-        if self._ahead is None:
-            self._ahead = list(islice(self._batches, 1))
-        return not self._ahead
+def validation(run: Run, val_data: Any) -> Callable[[], object] | None:
+    """The evaluation that a boundary makes."""
+    if val_data is None:
+        return None
+    run.evaluator()  # raises now if there is nothing to evaluate with
+    source = run.state.data.read_val_data(val_data)
+    return lambda: evaluate(run, val_data, source)

@@ -46,12 +46,11 @@ class Signals:
                 signal.raise_signal(number)
             return
         self._interrupts += number == signal.SIGINT
-        if self.is_impatient:
+        if self.is_impatient():
             raise KeyboardInterrupt
         self.received = max(self.received, number)
         self.wake()
 
-    @property
     def is_impatient(self) -> bool:
         """Whether Ctrl-C has come twice."""
         return self._interrupts > 1

@@ -4,90 +4,90 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hookcore._contracts.errors import ConfigError, suggest
-from hookcore._hook.view import MAIN
+from hookcore._hook.dispatch import Dispatcher
 from hookcore._state.metrics import add_rows, mean_of
+from hookcore._state.optimizers import MAIN
+from hookcore._state.run_state import RunState
 from hookcore.engine import Row, Step, leading_size, make_row
 
-if TYPE_CHECKING:
-    from hookcore._trainer import BaseTrainer
+Update = Callable[[list[Any]], Collection[Row]]
 
 
 class Updater:
-    def __init__(self, trainer: BaseTrainer, step_fn: Callable[[Any], Any] | None) -> None:
-        self._trainer, self._step_fn = trainer, step_fn
+    def __init__(
+        self, state: RunState, hooks: Dispatcher, step_fn: Callable[[], Any] | None
+    ) -> None:
+        self._state, self._hooks, self._step_fn = state, hooks, step_fn
+        self._steps = state.optimizers.steps
         self._rows: list[Row] | None = None
 
-    def function(self) -> Callable[[list[Any]], Collection[Row]]:
+    def function(self) -> Update:
         """The cheapest function that does a whole iteration."""
-        steps = self._trainer._steps
-        if self._step_fn is not None or len(steps) > 1:
-            return self._composed
-        if self._trainer._dispatcher.calls["before_update"]:
-            return partial(self._in_two_parts, steps[MAIN])
-        return steps[MAIN].run
+        is_composed = self._step_fn is not None or len(self._steps) > 1
+        update = self._composed if is_composed else self._one_update(self._steps[MAIN])
+        if not self._hooks.is_timed:
+            return update
+        update = self._hooks.timed(update, "step")
+        wait = self._hooks.timed(self._state.engine.tensors.synchronize, "device wait")
+        return lambda batches: (update(batches), wait())[0]
 
     def update(self, name: str, batches: list[Any]) -> dict[str, Any]:
-        trainer = self._trainer
         if self._rows is None:
             raise ConfigError("trainer.update() works only inside the trainer's step_fn.")
-        if name not in trainer._steps:
-            raise ConfigError(f"There is no optimizer {name!r}.{suggest(name, trainer._steps)}")
-        step = trainer._steps[name]
-        has_hooks = trainer._dispatcher.calls["before_update"]
-        rows = self._in_two_parts(step, batches) if has_hooks else step.run(batches)
-        for (names, samples), numbers in rows:
+        if name not in self._steps:
+            raise ConfigError(f"There is no optimizer {name!r}.{suggest(name, self._steps)}")
+        for (names, samples), numbers in self._one_update(self._steps[name])(batches):
             names = names if name == MAIN else tuple(f"{name}/{it}" for it in names)
             self._rows.append(((names, samples if name == MAIN else 0), numbers))
-        return step.outputs()
+        return self._steps[name].outputs()
+
+    def before_update(self, step: Step) -> bool:
+        """Show the hooks `step`'s gradients. False if one, on any rank, wants no update."""
+        state, optimizers = self._state, self._state.optimizers
+        optimizers.updating, optimizers.skip_requested = step, False
+        try:
+            self._hooks.fire("before_update")
+        finally:
+            optimizers.updating = None
+        [skip] = state.engine.ranks.maximum([optimizers.skip_requested])
+        if skip:
+            state.metrics.excuse(state.progress.step + 1)
+        return not skip
 
     def own_row(self, outputs: Any, samples: int, *, counts_samples: bool) -> Row:
         """The metrics in what a user's step returned, averaged over ranks."""
-        trainer = self._trainer
-        trainer._own_outputs = dict(outputs) if isinstance(outputs, Mapping) else {"loss": outputs}
-        (names, _), numbers = make_row(trainer._own_outputs, samples, trainer._engine.tensors)
-        if trainer.world_size > 1:
-            names, numbers = _over_ranks(trainer, names, numbers)
-        return (names, samples * trainer.world_size if counts_samples else 0), numbers
+        phase, engine = self._state.phase, self._state.engine
+        phase.outputs = dict(outputs) if isinstance(outputs, Mapping) else {"loss": outputs}
+        (names, _), numbers = make_row(phase.outputs, samples, engine.tensors)
+        if engine.ranks.world_size > 1:
+            totals: dict[str, list[float]] = {}
+            [on_host] = engine.tensors.read([numbers])
+            add_rows(totals, engine.ranks.all_gather(((names, 0), on_host)))
+            names = tuple(totals)
+            numbers = [*(weight for _, weight in totals.values()), *map(mean_of, totals.values())]
+        return (names, samples * engine.ranks.world_size if counts_samples else 0), numbers
+
+    def _one_update(self, step: Step) -> Update:
+        return partial(self._in_two_parts, step) if self._hooks.calls["before_update"] else step.run
 
     def _in_two_parts(self, step: Step, batches: list[Any]) -> Collection[Row]:
-        trainer = self._trainer
         step.backward(batches)
-        trainer._updating, trainer._skip_requested = step, False
-        try:
-            trainer._dispatcher.fire("before_update")
-        finally:
-            trainer._updating = None
-        [skip] = trainer._engine.ranks.maximum([trainer._skip_requested])
-        if skip:
-            trainer.metrics._excused.add(trainer.step + 1)
-        return step.apply(bool(skip))
+        self._state.phase.outputs = None  # a step_fn's are those of the iteration before
+        return step.apply(skip=not self.before_update(step))
 
     def _composed(self, batches: list[Any]) -> Collection[Row]:
-        trainer = self._trainer
         rows: list[Row] = []
         self._rows = rows
         try:
             if self._step_fn is None:
-                for name in trainer._steps:
+                for name in self._steps:
                     self.update(name, batches)
-            elif (outputs := self._step_fn(trainer)) is not None:
+            elif (outputs := self._step_fn()) is not None:
                 samples = sum(map(leading_size, batches))
                 rows.append(self.own_row(outputs, samples, counts_samples=not rows))
         finally:
             self._rows = None
         return rows
-
-
-def _over_ranks(
-    trainer: BaseTrainer, names: tuple[str, ...], numbers: Any
-) -> tuple[tuple[str, ...], list[float]]:
-    totals: dict[str, list[float]] = {}
-    [on_host] = trainer._engine.tensors.read([numbers])
-    add_rows(totals, trainer.all_gather(((names, 0), on_host)))
-    return tuple(totals), [
-        *(weight for _, weight in totals.values()),
-        *map(mean_of, totals.values()),
-    ]

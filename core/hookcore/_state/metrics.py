@@ -154,28 +154,6 @@ class Metrics:
             )
         return series
 
-    def _pass_over(self) -> None:
-        """Keep an evaluation outside `fit` from being taken by a run that goes on."""
-        self._read_logged()
-        for fresh in self._readers.values():
-            for name in [it for it in fresh if self._series[it].mode == "val"]:
-                del fresh[name]
-
-    def _log(self, values: Mapping[str, Any], mode: str) -> None:
-        if not isinstance(values, Mapping):
-            raise ConfigError(f"log takes a dict of names and numbers, not {values!r}.")
-        for name, value in values.items():
-            scalar = self._tensors.keep_scalar(value)
-            if scalar is None or not isinstance(name, str):
-                raise ConfigError(
-                    f"Cannot log {name!r}: a metric is a text name and one number, not "
-                    f"{type(value).__name__} {getattr(value, 'shape', '')}. "
-                    "Use trainer.probe for other values."
-                )
-            self._logged.append((name, mode, scalar))
-        if len(self._logged) >= 16 * MOST_UNREAD:
-            self._read_logged()
-
     def _read_logged(self) -> None:
         logged, self._logged = self._logged, []
         [numbers] = self._tensors.read([[value for _, _, value in logged]])
@@ -246,7 +224,48 @@ class Metrics:
             total[1] = reduce(add, weights, total[1])
         return series
 
-    def _state(self) -> dict[str, Any]:
+
+class MetricRecorder(Metrics):
+    """The side of the metrics that the run writes, and hooks do not see."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        super().__init__(tensors)
+        self.unread = self._unread
+        """Each iteration appends its rows here. It is always the same list."""
+
+    def series(self, name: str) -> _Series:
+        return self._find(name)
+
+    def excuse(self, step: int) -> None:
+        """That step's update is skipped, so its loss need not be finite."""
+        self._excused.add(step)
+
+    def excuse_all(self, excused: bool) -> None:
+        self._excuse_all = excused
+
+    def pass_over(self) -> None:
+        """Keep an evaluation outside `fit` from being taken by a run that goes on."""
+        self._read_logged()
+        for fresh in self._readers.values():
+            for name in [it for it in fresh if self._series[it].mode == "val"]:
+                del fresh[name]
+
+    def log(self, values: Mapping[str, Any], mode: str) -> None:
+        if not isinstance(values, Mapping):
+            raise ConfigError(f"log takes a dict of names and numbers, not {values!r}.")
+        for name, value in values.items():
+            scalar = self._tensors.keep_scalar(value)
+            if scalar is None or not isinstance(name, str):
+                raise ConfigError(
+                    f"Cannot log {name!r}: a metric is a text name and one number, not "
+                    f"{type(value).__name__} {getattr(value, 'shape', '')}. "
+                    "Use trainer.probe for other values."
+                )
+            self._logged.append((name, mode, scalar))
+        if len(self._logged) >= 16 * MOST_UNREAD:
+            self._read_logged()
+
+    def state_dict(self) -> dict[str, Any]:
         self.read()
         if self._divergence is not None:  # someone caught it, but it must not be saved
             raise self._divergence
@@ -263,8 +282,8 @@ class Metrics:
             },
         }
 
-    def _load(self, state: dict[str, Any]) -> None:
-        self._reset(state["steps"])
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.reset(state["steps"])
         self._samples = state["samples"]
         for reader in self._readers:
             self._readers[reader] = dict(state["readers"].get(reader, {}))
@@ -274,7 +293,7 @@ class Metrics:
             series.values.extend(values)
             series.weights.extend(weights)
 
-    def _reset(self, step: int = 0) -> None:
+    def reset(self, step: int = 0) -> None:
         self._unread.clear()
         self._logged.clear()
         self._excused.clear()

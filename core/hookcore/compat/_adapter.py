@@ -30,8 +30,8 @@ class Adapter(Hook):
         super().__init__(priority=priority, name=_free_name(hook, earlier))
         self.hook = hook
         self._peers: list[Adapter] = []
-        self._routes: Routes = {}
-        self._called_early: set[str] = set()
+        self.wanted: Routes = {}
+        self.called_early: set[str] = set()
         self._opened_epoch: int | None = None
         if self.overrides("state_dict") or self.overrides("load_state_dict"):
             for method in ("state_dict", "load_state_dict"):
@@ -56,13 +56,13 @@ class Adapter(Hook):
             view = self.view_class(trainer)
             for peer in self._peers:
                 peer.view = view
-                peer._subscribe(trainer)
+                peer.subscribe(trainer)
         self.run_stage("after_init", trainer)
 
     def before_run(self, trainer: BaseTrainer) -> None:
         if self is self._peers[0]:
             for peer in self._peers:
-                peer._subscribe(trainer)
+                peer.subscribe(trainer)
         self.run_stage("before_run", trainer)
 
     def after_resume(self, trainer: BaseTrainer) -> None:
@@ -75,7 +75,7 @@ class Adapter(Hook):
             saves = self.overrides("state_dict") and self.checkpointable
             state = copy.deepcopy(self.hook.state_dict()) if saves else None
             self.view.enter("before_train_epoch", self)
-            for name in self._routes.get("before_train_epoch", ()):
+            for name in self.wanted.get("before_train_epoch", ()):
                 self.call(name)
             if saves:
                 self.hook.load_state_dict(state)
@@ -83,7 +83,7 @@ class Adapter(Hook):
 
     def get_triggered_stages(self) -> list[str]:
         always = ("after_init", "before_run", "after_resume")
-        return [it for it in super().get_triggered_stages() if it in always or it in self._routes]
+        return [it for it in super().get_triggered_stages() if it in always or it in self.wanted]
 
     def needs(self, trainer: BaseTrainer) -> tuple[str, ...]:
         """Our stages at which `run_stage` has work even if the hook has none."""
@@ -96,9 +96,9 @@ class Adapter(Hook):
     def run_stage(self, stage: str, trainer: BaseTrainer) -> None:
         if stage == "before_train_epoch":
             self._opened_epoch = trainer.epoch
-        for name in self._routes.get(stage, ()):
-            if name in self._called_early:
-                self._called_early.remove(name)
+        for name in self.wanted.get(stage, ()):
+            if name in self.called_early:
+                self.called_early.remove(name)
                 continue
             self._let_peers_catch_up(stage, name, trainer)
             self.view.enter(stage, self)
@@ -110,22 +110,22 @@ class Adapter(Hook):
         first, *later = self._all_routes[stage]
         if name in later:
             for peer in self._peers[self._peers.index(self) + 1 :]:
-                is_due = first in peer._routes.get(stage, ()) and first not in peer._called_early
+                is_due = first in peer.wanted.get(stage, ()) and first not in peer.called_early
                 if is_due and peer.applies(trainer):
-                    peer._called_early.add(first)
+                    peer.called_early.add(first)
                     self.view.enter(stage, peer)
                     peer.call(first)
 
-    def _subscribe(self, trainer: BaseTrainer) -> None:
+    def subscribe(self, trainer: BaseTrainer) -> None:
         self._all_routes = self.routes(trainer)
-        self._called_early.clear()
-        self._routes = {
+        self.called_early.clear()
+        self.wanted = {
             stage: wanted
             for stage in (*self._all_routes, *self.needs(trainer))
             if (wanted := tuple(filter(self.overrides, self._all_routes.get(stage, ()))))
             or stage in self.needs(trainer)
         }
-        for stage in self._routes.keys() - {"after_init", "before_run"}:
+        for stage in self.wanted.keys() - {"after_init", "before_run"}:
             setattr(self, stage, functools.partial(self._run_if_it_applies, stage))
 
     def _run_if_it_applies(self, stage: str, trainer: BaseTrainer) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from hookcore import BaseTrainer, ConfigError, Hook
 from hookcore._contracts.errors import suggest
+from hookcore._run.run import run_of
 from hookcore.compat._adapter import Adapter, Routes
 from hookcore.compat._view import View, not_provided
 
@@ -117,7 +118,7 @@ class _MetricStorage(Mapping[str, _Buffer]):
         return found
 
     def __getitem__(self, name: str) -> _Buffer:
-        metrics, step = self._trainer.metrics, self._trainer.step
+        metrics, step = run_of(self._trainer).state.metrics, self._trainer.step
         ours = self._names().get("total_loss" if name == "loss" else name)
         ours = name if name in metrics else ours
         if ours is None:
@@ -125,7 +126,7 @@ class _MetricStorage(Mapping[str, _Buffer]):
             if name not in measured:
                 raise KeyError(f"There is no metric {name!r} yet.{suggest(name, self)}")
             return measured[name]
-        mean, series = metrics.overall_mean(ours), metrics._find(ours)
+        mean, series = metrics.overall_mean(ours), metrics.series(ours)
         total = mean * step if series.averaged else series.total[0]
         return _Buffer(metrics.latest(ours), metrics.window_mean(ours, _WINDOW), mean, total)
 

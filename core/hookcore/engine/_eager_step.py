@@ -282,6 +282,9 @@ class EagerStep(Step):
     def forget_skipped(self) -> None:
         self._skipped = 0
 
+    def set_skipped(self, count: int) -> None:
+        self._skipped = count
+
     def grad_norm(self) -> float:
         return self.tensors.read([[self.norm()]])[0][0]
 

@@ -35,7 +35,8 @@ class CheckpointHook(PeriodicHook, MonitorHook):
 
     priority = Priority.VERY_LOW
     owns = "the checkpoints"
-    _is_default = False
+    is_default = False
+    """Whether the trainer has added it by itself."""
 
     def __init__(
         self,
@@ -65,7 +66,7 @@ class CheckpointHook(PeriodicHook, MonitorHook):
         self._kept_scores: list[float] = []
 
     def after_init(self, trainer: BaseTrainer) -> None:
-        if trainer.work_dir is None and not self._is_default:
+        if trainer.work_dir is None and not self.is_default:
             warn(f"{self.name} will save nothing, because the trainer has no work_dir.")
         fields = CheckpointPolicy._fields
         trainer.configure_checkpoints(CheckpointPolicy(*(getattr(self, it) for it in fields)))

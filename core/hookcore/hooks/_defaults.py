@@ -32,5 +32,5 @@ def with_defaults(hooks: list[Hook]) -> list[Hook]:
     ]
     for hook in added:
         if isinstance(hook, CheckpointHook):
-            hook._is_default = True
+            hook.is_default = True
     return [*hooks, *added]

@@ -93,6 +93,10 @@ class ProbeDataHook(PeriodicHook):
         self._timed_iter: int | None = None
         self._written_step: int | None = None
 
+    def _shares_folders_with(self, other: ProbeDataHook) -> bool:
+        modes = set(self._active_modes) & set(other._active_modes)
+        return bool(modes) and other.prefix.lower() == self.prefix.lower()
+
     def after_init(self, trainer: BaseTrainer) -> None:
         if trainer.work_dir is None:
             warn(f"{self.name} will write nothing, because the trainer has no work_dir.")
@@ -100,9 +104,7 @@ class ProbeDataHook(PeriodicHook):
         self._active_modes = tuple(modes) if trainer.work_dir else ()
         alike = [hook for hook in trainer.hooks if isinstance(hook, ProbeDataHook)]
         for other in alike[: alike.index(self)] if self in alike else ():
-            if other.prefix.lower() == self.prefix.lower() and set(other._active_modes) & set(
-                modes
-            ):
+            if self._shares_folders_with(other):
                 raise ConfigError(
                     f"{other.name} and {self.name} would write the same folders. Give them "
                     "different prefixes, or different modes."

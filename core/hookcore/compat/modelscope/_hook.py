@@ -11,6 +11,7 @@ import hookcore
 from hookcore import BaseTrainer, ConfigError, Priority
 from hookcore._hook.priority import priority_value
 from hookcore._hook.registration import names_used
+from hookcore._run.run import run_of
 from hookcore.compat._adapter import Adapter, Routes
 from hookcore.compat.modelscope._trainer import TrainerView
 from hookcore.hooks import EvalHook
@@ -173,8 +174,9 @@ class _ModelscopeAdapter(Adapter):
         every = self._evaluator and self._evaluator.every
         if every and trainer.val_data is not None and stage.startswith("after_train_"):
             is_due = every.due_after_iter if stage == "after_train_iter" else every.due_after_epoch
-            if is_due(trainer) and trainer._evaluated_step != trainer.step:
-                trainer._evaluated_step = trainer.step
+            progress = run_of(trainer).state.progress
+            if is_due(trainer) and progress.evaluated_step != trainer.step:
+                progress.evaluated_step = trainer.step
                 trainer.evaluate(trainer.val_data)
         super().run_stage(stage, trainer)
 

@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from hookcore import BaseTrainer, ConfigError
+from hookcore._run.run import run_of
 from hookcore.compat._view import View, not_provided
 
 _MOST_KEPT = 10_000
@@ -60,6 +61,11 @@ class _LogBuffer:
         self.output.clear()
         self.ready = False
 
+    def keep_to_this_step(self) -> None:
+        if self._step != self._trainer.step:
+            self.clear()
+            self._step = self._trainer.step
+
     def catch_up(self) -> None:
         """Take in the losses since the last look. Until a hook looks, they stay on the device."""
         trainer = self._trainer
@@ -68,7 +74,7 @@ class _LogBuffer:
             self._epoch, self._step = trainer.epoch, trainer.epoch_start_step
         new, self._step = trainer.step - self._step, trainer.step
         for name in trainer.metrics.names() if new else ():
-            series = trainer.metrics._find(name)
+            series = run_of(trainer).state.metrics.series(name)
             if series.averaged and "loss" in name:
                 self._extend(name.removeprefix("train/"), list(series.values)[-new:], 1)
         if (lr := trainer.lr) is not None:
@@ -154,9 +160,7 @@ class TrainerView(View):
         if self.native.mode == "train":
             self._log_buffer.catch_up()
             return self._log_buffer
-        if self._eval_buffer._step != self.native.step:
-            self._eval_buffer.clear()
-            self._eval_buffer._step = self.native.step
+        self._eval_buffer.keep_to_this_step()
         if self._stage == "after_val_epoch":
             dict.update(self._eval_buffer.output, self.metric_values or {})
         return self._eval_buffer

@@ -27,14 +27,14 @@ class Hook:
     """A hook with scepter's eight stages. It runs in training unless `in_mode` says otherwise."""
 
     priority: float = 100
-    _hookcore_mode = "train"
+    __hookcore_mode__ = "train"
 
     def __init__(self, cfg: Config | None = None, logger: Any = None) -> None:
         self.logger = logger
 
     def in_mode(self, mode: str) -> Self:
         """Put this hook into the list of "train", "eval" or "test", and return it."""
-        self._hookcore_mode = one_of("The mode", mode, ("train", "eval", "test"))
+        self.__hookcore_mode__ = one_of("The mode", mode, ("train", "eval", "test"))
         return self
 
     def before_solve(self, solver: Any) -> None:
@@ -71,7 +71,7 @@ class _ScepterAdapter(Adapter):
 
     def __init__(self, hook: Hook, priority: float, earlier: Sequence[hookcore.Hook]) -> None:
         super().__init__(hook, priority, earlier)
-        self._mode = hook._hookcore_mode
+        self._mode = hook.__hookcore_mode__
         self.earlier_iters = 0
         """The iterations of this hook's earlier evaluations."""
         if self._mode != "train" and self.checkpointable == self.overrides("state_dict"):

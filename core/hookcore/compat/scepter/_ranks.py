@@ -9,27 +9,28 @@ from typing import Any
 from hookcore import BaseTrainer, ConfigError
 from hookcore.compat._view import not_provided
 
+_followed: weakref.WeakValueDictionary[str, BaseTrainer] = weakref.WeakValueDictionary()
+
+
+def follow(trainer: BaseTrainer) -> None:
+    _followed["latest"] = trainer
+
+
+def _latest() -> BaseTrainer | None:
+    return _followed.get("latest")
+
 
 class _Environment:
     """Before there is a trainer, as in a hook's constructor, the launcher's variables answer."""
 
-    def __init__(self) -> None:
-        self._reference: weakref.ref[BaseTrainer] | None = None
-
-    def _follow(self, trainer: BaseTrainer) -> None:
-        self._reference = weakref.ref(trainer)
-
-    def _trainer(self) -> BaseTrainer | None:
-        return None if self._reference is None else self._reference()
-
     @property
     def rank(self) -> int:
-        trainer = self._trainer()
+        trainer = _latest()
         return trainer.rank if trainer else _variable("RANK", "PADDLE_TRAINER_ID", 0)
 
     @property
     def world_size(self) -> int:
-        trainer = self._trainer()
+        trainer = _latest()
         return trainer.world_size if trainer else _variable("WORLD_SIZE", "PADDLE_TRAINERS_NUM", 1)
 
     data_group_world_size = world_size
@@ -40,12 +41,12 @@ class _Environment:
 
     @property
     def device_id(self) -> Any:
-        trainer = self._trainer()
+        trainer = _latest()
         return trainer.device if trainer else _variable("LOCAL_RANK", "PADDLE_LOCAL_RANK", 0)
 
     @property
     def seed(self) -> int | None:
-        trainer = self._trainer()
+        trainer = _latest()
         return trainer.seed if trainer else None
 
     def __getattr__(self, name: str) -> Any:
@@ -61,7 +62,7 @@ we = _Environment()
 
 def barrier() -> None:
     """Wait for all ranks."""
-    if (trainer := we._trainer()) is not None:
+    if (trainer := _latest()) is not None:
         trainer.barrier()
     elif we.is_distributed:
         raise ConfigError("barrier() needs a trainer. Call it in a stage, not in a constructor.")

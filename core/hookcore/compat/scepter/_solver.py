@@ -9,7 +9,7 @@ from typing import Any
 
 from hookcore import BaseTrainer
 from hookcore.compat._view import View
-from hookcore.compat.scepter._ranks import we
+from hookcore.compat.scepter._ranks import follow
 
 READER = "scepter solver"
 """The name under which the training epoch's means are collected."""
@@ -31,7 +31,7 @@ class SolverView(View):
 
     def enter(self, stage: str, caller: object) -> None:
         super().enter(stage, caller)
-        we._follow(self.native)
+        follow(self.native)
 
     @property
     def mode(self) -> str | None:

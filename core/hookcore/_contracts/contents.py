@@ -1,0 +1,23 @@
+"""A run's state as the checkpoint code is given it: named parts, and nothing of their meaning."""
+
+from typing import Any, NamedTuple
+
+WEIGHTS = "weights"
+"""The shared part that gets a file of its own, which the framework alone can read."""
+
+
+class Members(dict[str, Any]):
+    """A part that holds the states of several owners. `label` names one of them in errors."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+
+
+class Contents(NamedTuple):
+    shared: dict[str, Any]
+    """The parts that all ranks have alike."""
+    own: dict[str, Any]
+
+    def merged(self) -> dict[str, Any]:
+        both = {it: {**self.shared[it], **self.own[it]} for it in self.own if it in self.shared}
+        return self.shared | self.own | both

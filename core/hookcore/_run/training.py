@@ -1,0 +1,103 @@
+"""The steps of training, and the loop that `fit` makes of them. `Driver` calls the same steps.
+
+before_run, [restore, after_resume]
+  before_train_epoch
+    before_train_iter, update (before_update), after_train_iter  -> boundary
+  after_train_epoch                                              -> boundary
+after_run or on_error, teardown
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from time import perf_counter
+from typing import Any
+
+from hookcore._contracts.errors import ConfigError, whole_number
+from hookcore._contracts.protocols import Row
+from hookcore._run.boundary import Boundary
+from hookcore._run.run import Run
+from hookcore._state.metrics import MOST_UNREAD
+
+
+class Training:
+    def __init__(self, run: Run, max_epochs: int | None, max_iters: int | None) -> None:
+        state = run.state
+        if state.phase.task is not None:
+            raise ConfigError(f"Training cannot start while the trainer is in {state.phase.task}.")
+        self._run, self._data, self._fire = run, state.data, run.hooks.fire
+        self._progress, self._requests, self._phase = state.progress, state.requests, state.phase
+        self._unread, self._is_alone = state.metrics.unread, state.engine.ranks.world_size == 1
+        for name, limit in {"max_epochs": max_epochs, "max_iters": max_iters}.items():
+            setattr(state.progress, name, None if limit is None else whole_number(name, limit))
+        run.check_ranks_agree("limits", (max_epochs, max_iters, state.optimizers.options))
+
+    def read_from(self, train_data: Any) -> None:
+        window = self._run.state.optimizers.options.accumulate
+        feed = self._data.read_training_data(train_data, window)
+        self._fetch = self._run.hooks.timed(feed.fetch, "data")
+        self._progress.iters_per_epoch = feed.iters_per_epoch
+
+    def loop(self, boundary: Boundary) -> None:
+        progress, phase, update = self._progress, self._phase, self._run.updater.function()
+        while not boundary.serve():
+            if progress.is_at_max_iters():
+                self.end_epoch()  # or the boundary would have ended the run
+                continue
+            if not progress.in_epoch:
+                self.begin_epoch()
+            while batches := self.next_batches():
+                self.begin_iter(batches)
+                if self.end_iter(update(phase.batches)):
+                    break
+            else:
+                self.end_epoch()
+
+    def begin_epoch(self) -> None:
+        feed = self._data.feed
+        self._progress.begin_epoch()
+        if feed is not None:
+            feed.begin(self._progress.epoch)
+        self._fire("before_train_epoch")
+        if feed is not None:  # a hook may just have changed the data
+            feed.measure()
+            self._progress.iters_per_epoch = feed.iters_per_epoch
+
+    def next_batches(self) -> list[Any]:
+        """The next iteration's window; empty if the epoch's data has ended."""
+        progress, started = self._progress, perf_counter()
+        while (batches := self._fetch()) and self._requests.excluded and self.is_next_excluded():
+            progress.windows += 1
+        progress.clock.data_seconds += perf_counter() - started
+        return batches
+
+    def is_next_excluded(self) -> bool:
+        return (self._progress.epoch, self._progress.windows) in self._requests.excluded
+
+    def begin_iter(self, batches: list[Any]) -> None:
+        progress = self._progress
+        progress.iter, progress.inner_iter = progress.step, progress.windows
+        progress.windows += 1
+        self._phase.batches = batches
+        self._fire("before_train_iter")
+
+    def end_iter(self, rows: Collection[Row]) -> bool:
+        """True if the boundary that follows has work to do."""
+        progress, unread, clock = self._progress, self._unread, self._progress.clock
+        unread.append(rows)
+        progress.step += 1
+        clock.elapsed_before = clock.elapsed
+        clock.elapsed = perf_counter() - clock.origin if self._is_alone else progress.agreed_time
+        self._fire("after_train_iter")
+        is_last = progress.max_iters is not None and progress.step >= progress.max_iters
+        return self._requests.attention or is_last or len(unread) >= MOST_UNREAD
+
+    def end_epoch(self) -> None:
+        if self._data.feed is not None:
+            self._data.feed.fetch()  # lets a sampler run to its end, as a plain loop would
+        self._phase.is_epoch_ending = True
+        try:
+            self._fire("after_train_epoch")
+        finally:
+            self._phase.is_epoch_ending = False
+        self._progress.end_epoch()

@@ -1,0 +1,33 @@
+"""What a run is doing at this moment. None of it lasts until a boundary, so none is saved."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class Phase:
+    def __init__(self) -> None:
+        self.task: str | None = None
+        self.is_epoch_ending = False
+        self._enter("train", "val")
+
+    def _enter(self, mode: str, eval_name: str) -> None:
+        self.mode, self.eval_name = mode, eval_name
+        self.index = 0
+        """The batch's place in an evaluation or a prediction."""
+        self.batches: list[Any] = []
+        self.outputs: Any = None
+        """What a pass's function, a `step_fn` or a user's own loop has returned."""
+        self.is_last_batch: Callable[[], bool] = lambda: False
+
+    @contextmanager
+    def apart(self, mode: str, eval_name: str) -> Iterator[None]:
+        """A pass, after which what it has interrupted is back."""
+        before = self.mode, self.eval_name, self.index, self.batches, self.outputs
+        is_last_batch = self.is_last_batch
+        self._enter(mode, eval_name)
+        try:
+            yield
+        finally:
+            self.mode, self.eval_name, self.index, self.batches, self.outputs = before
+            self.is_last_batch = is_last_batch

@@ -1,0 +1,91 @@
+"""Where a run is, how far it may go, and the time that it has taken."""
+
+import math
+from time import perf_counter
+from typing import Any
+
+from hookcore._state.history import History
+
+_SAVED = (
+    *("epoch", "iter", "inner_iter", "step", "finished_epochs", "epoch_start_step"),
+    *("in_epoch", "windows", "evaluated_step", "score"),
+)
+
+
+class Clock:
+    """Seconds of training. The loop sets these; hooks read them."""
+
+    __slots__ = ("data_seconds", "elapsed", "elapsed_before", "origin", "paused_seconds")
+
+    def __init__(self, elapsed: float = 0.0) -> None:
+        self.origin = perf_counter() - elapsed
+        self.elapsed = elapsed
+        """Time from the run's start to its latest update, over all resumes; equal on all ranks."""
+        self.elapsed_before = elapsed
+        """What `elapsed` was one iteration earlier."""
+        self.data_seconds = 0.0
+        """Time that this call of `fit` has waited for training data."""
+        self.paused_seconds = 0.0
+        """Time that this call of `fit` has spent on evaluation and checkpoints."""
+
+    def now(self) -> float:
+        """This rank's own reading of the run's time."""
+        return perf_counter() - self.origin
+
+    def advance_to(self, elapsed: float) -> None:
+        self.elapsed_before, self.elapsed = self.elapsed, elapsed
+
+
+class Progress:
+    """The trainer's counters are views of these, and `TrainerView` explains them."""
+
+    def __init__(self) -> None:
+        self.max_epochs: int | None = None
+        self.max_iters: int | None = None
+        self.iters_per_epoch: int | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        self.epoch = self.iter = self.inner_iter = self.step = 0
+        self.finished_epochs = self.epoch_start_step = 0
+        self.in_epoch = False
+        self.windows = 0
+        """How many windows of batches this epoch has used, with any that were left out."""
+        self.evaluated_step: int | None = None
+        self.score: dict[str, Any] | None = None
+        self.resume_step: int | None = None
+        self.history = History()
+        self.start_clock(0.0)
+
+    def start_clock(self, elapsed: float) -> None:
+        self.clock = Clock(elapsed)
+        self.agreed_time = elapsed
+        """The latest of all ranks' clocks, at their last boundary."""
+
+    def begin_epoch(self) -> None:
+        self.epoch, self.in_epoch = self.finished_epochs, True
+        self.iter = self.epoch_start_step = self.step
+        self.inner_iter = self.windows = 0
+
+    def end_epoch(self) -> None:
+        self.finished_epochs, self.in_epoch = self.epoch + 1, False
+
+    def is_at_max_iters(self) -> bool:
+        return self.max_iters is not None and self.step >= self.max_iters
+
+    def place(self) -> tuple[Any, ...]:
+        """What tells two boundaries apart."""
+        return self.step, self.in_epoch, self.evaluated_step
+
+    def score_of_this_step(self) -> dict[str, Any] | None:
+        score = self.score
+        is_current = score and score["step"] == self.step and math.isfinite(score["value"])
+        return score if is_current else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**{name: getattr(self, name) for name in _SAVED}, "elapsed": self.clock.elapsed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in _SAVED:
+            setattr(self, name, state[name])
+        self.start_clock(state["elapsed"])
