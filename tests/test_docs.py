@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from hookcore.conformance._fixtures import dot_trainer
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -36,3 +38,10 @@ def test_the_readme_lists_every_page():
 def test_the_reference_is_current():
     reference = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["reference"]()
     assert reference == (ROOT / "docs" / "api.md").read_text(), "Run `make api`."
+
+
+def test_every_public_attribute_of_the_trainer_is_in_the_manual(any_kit):
+    trainer = dot_trainer(any_kit)
+    manual = "".join(it.read_text() for it in PAGES if it.name != "api.md")
+    named = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", manual))))
+    assert {name for name in dir(trainer) if not name.startswith("_")} - named == set()
