@@ -7,10 +7,11 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 env: $(VENV)/.dev
 
-$(VENV)/.dev: pyproject.toml constraints.txt
+# Each stamp stands for the extra of its name, so the demo does not wait for the tools of `dev`.
+$(VENV)/.dev $(VENV)/.demo: $(VENV)/.%: pyproject.toml setup.py constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade pip
-	$(PIP) --editable ".[dev]"
+	$(PIP) --editable ".[$*]"
 	touch $@
 
 test: env
@@ -21,7 +22,7 @@ lint: env
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-demo: env
+demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py torch paddle jax
 	$(BIN)/python examples/kill_and_resume.py torch paddle jax
 

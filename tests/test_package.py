@@ -4,12 +4,14 @@ import ast
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
+LINKED = ("backends", "conformance")
 FRAMEWORKS = {"torch", "paddle", "jax", "flax", "optax", "orbax"}
 
 
@@ -61,23 +63,79 @@ def test_each_folder_imports_only_its_own_framework(folder, allowed):
     assert {name.partition(".")[0] for name in imports(folder)} & FRAMEWORKS == allowed
 
 
-def test_the_wheel_is_whole_and_trains_outside_the_checkout(tmp_path):
-    source = tmp_path / "source"
-    for name in ("core", "backends", "conformance"):
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
-    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path]
-    subprocess.run([*build, source], check=True, capture_output=True)
-    [wheel] = tmp_path.glob("*.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(tmp_path / "site")
-        packed = {name for name in archive.namelist() if name.startswith("hookcore/")}
-    sources = [
-        it.relative_to(source).as_posix() for it in source.glob("[cb][oa]*/**/*") if it.is_file()
-    ]
-    assert packed == {f"hookcore/{name.removeprefix('core/')}" for name in sources}
+def checkout(folder, *, links):
+    """What a build needs, as git checks it out with and without `core.symlinks`."""
+    leftovers = shutil.ignore_patterns("__pycache__", "*.egg-info")
+    for name in ("core", *LINKED):
+        shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=leftovers)
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    for name in () if links else LINKED:
+        (folder / "core/hookcore" / name).unlink()
+        (folder / "core/hookcore" / name).write_text(f"../../{name}")
+    return folder
 
+
+def build(kind, source):
+    """Calls the build backend as pip does."""
+    code = f"from setuptools import build_meta; build_meta.build_{kind}('dist/{kind}')"
+    result = python(code, cwd=source)
+    assert result.returncode == 0, result.stderr
+    [built] = (source / "dist" / kind).iterdir()
+    return built
+
+
+def unpack_whole(wheel, site):
+    """Fails unless the wheel holds the whole source and nothing else."""
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(site)
+        packed = {name for name in archive.namelist() if ".dist-info/" not in name}
+    sources = {
+        f"hookcore/{it.relative_to(ROOT).as_posix().removeprefix('core/hookcore/')}"
+        for folder in ("core", *LINKED)
+        for it in (ROOT / folder).rglob("*.py")
+    }
+    assert packed == sources | {"hookcore/py.typed"}
+
+
+with_and_without_links = pytest.mark.parametrize("links", [True, False])
+
+
+@with_and_without_links
+def test_a_wheel_from_the_sdist_is_whole(tmp_path, links):
+    with tarfile.open(build("sdist", checkout(tmp_path / "source", links=links))) as archive:
+        archive.extractall(tmp_path / "sdist", filter="data")
+    [source] = (tmp_path / "sdist").iterdir()
+    unpack_whole(build("wheel", source), tmp_path / "site")
+
+
+@with_and_without_links
+def test_an_editable_install_reads_the_checkout(tmp_path, links):
+    source = checkout(tmp_path / "source", links=links)
+    shutil.unpack_archive(build("editable", source), tmp_path / "site", "zip")
+    code = (
+        "import importlib.util, os, site; site.addsitedir('site')\n"
+        "for name in ('hooks', 'backends.jax', 'conformance'):\n"
+        "    print(os.path.realpath(importlib.util.find_spec('hookcore.' + name).origin))"
+    )
+    # Isolated from the hookcore that is being tested.
+    found = subprocess.check_output([sys.executable, "-IS", "-c", code], cwd=tmp_path, text=True)
+    folders = ("core/hookcore/hooks", "backends/jax", "conformance")
+    assert found.splitlines() == [str(source / it / "__init__.py") for it in folders]
+
+
+def test_a_wheel_from_a_checkout_without_links_is_whole(tmp_path):
+    unpack_whole(build("wheel", checkout(tmp_path / "source", links=False)), tmp_path / "site")
+
+
+def test_a_build_names_a_missing_folder(tmp_path):
+    shutil.rmtree(checkout(tmp_path, links=True) / "backends")
+    result = python("from setuptools import build_meta; build_meta.build_wheel('.')", cwd=tmp_path)
+    assert result.returncode and "backends/ is missing" in result.stderr
+
+
+def test_the_wheel_is_whole_and_trains_outside_the_checkout(tmp_path):
+    unpack_whole(build("wheel", checkout(tmp_path / "source", links=True)), tmp_path / "site")
     shutil.copy(ROOT / "examples" / "digits.py", tmp_path / "site")
     result = python(
         "import sys, digits, hookcore.backends.paddle as backend\n"
