@@ -30,6 +30,7 @@ hooks:
     name: "1e-3"
 """
 ENTRIES = yaml.safe_load(CLEAN)["hooks"]
+JSON = "// größe\n" + json.dumps(ENTRIES, indent=2, ensure_ascii=False)
 TOML = "".join(
     "[[hooks]]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in entry.items())
     for entry in ENTRIES
@@ -76,12 +77,6 @@ def build(tmp_path):
 SAVED = {
     "clean.yaml": CLEAN,
     "list.yml": yaml.safe_dump(ENTRIES),
-    "marked.yaml": CLEAN.encode("utf-8-sig"),
-    "crlf.yaml": CLEAN.replace("\n", "\r\n"),
-    "utf16.yaml": CLEAN.encode("utf-16"),
-    "unmarked.yaml": CLEAN.encode("utf-16-be"),
-    "comment.yaml": "# größe\n".encode("cp1252") + CLEAN.encode(),
-    "pasted.yaml": "```yaml\n" + CLEAN.replace(" ", "\xa0") + "```\n",
     "CASE.YAML": CLEAN.replace("hooks", "HOOKS")
     .replace("type: Checkpoint", "Type: checkpoint_")
     .replace("min_delta", "Min-Delta")
@@ -94,7 +89,13 @@ SAVED = {
     "merged.yaml": "base: &base {keep: 2, every: 5}\n" + CLEAN.replace("keep: 2", "<<: *base"),
     "clean.json": json.dumps({"hooks": ENTRIES}),
     "edited.json": f"// mine\n{json.dumps([*ENTRIES, None])[:-1]}, /* ] */ ]".encode("utf-16"),
-    "marked.toml": TOML.replace("\n", "\r\n").encode("utf-8-sig"),
+    "urls.json": json.dumps({"see": "http://a/*b,]", "hooks": ENTRIES, "end": "*/"}),
+    "spaced.yaml": f"note: 5\xa0km # a\xa0b\n{CLEAN}",
+}
+SAVED |= {
+    f"{encoding}.{suffix}": text.replace("\n", "\r\n").encode(encoding)
+    for suffix, text in {"yaml": CLEAN, "json": JSON, "toml": TOML}.items()
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be")
 }
 
 
@@ -166,7 +167,22 @@ REFUSED = [
     ("yaml", "- {type: LogHook, every: 1, EVERY: 2}", "given twice"),
     ("json", '[{"type": "LogHook", "every": 1, "every": 2}]', "duplicate"),
     ("toml", "[[hooks]]\nevery = 1\nevery = 2", "duplicate"),
-    ("json", '[\n{"type": }]', "line 2"),
+    ("json", '["größe",\n{"ß": }]', "line 2, column 7: Invalid value"),
+    ("json", '[{"a": {"b": 1, "b": 1}}]', "'b' is a duplicate"),
+    ("json", "[] /* open", "not valid JSON: line 1"),
+    ("json", "[]\0[]", "Remove the NUL"),
+    ("json", f"[{'1' * 500_000}]", "not valid JSON"),
+    ("json", '{"a":' * 200_000, "32 levels"),
+    ("json", JSON.encode("cp1252"), "Save the file as UTF-8"),
+    ("toml", TOML.encode("utf-16")[:-1], "Save the file as UTF-8"),
+    ("yaml", f"```yaml\n{CLEAN}```\n", "Remove the ``` lines"),
+    ("json", f"```json\n{JSON}\n```\n", "Remove the ``` lines"),
+    ("toml", f"```toml\n{TOML}```\n", "Remove the ``` lines"),
+    ("yaml", "hooks:\n- type: LogHook\n\xa0\xa0every: 1", "line 3: .*no-break spaces"),
+    ("yaml", "- {type: LogHook, name:\xa0a}", "line 1: .*no-break spaces"),
+    ("yaml", CLEAN.replace(" ", "\xa0"), "no-break spaces"),
+    ("json", JSON.replace(" ", "\xa0"), "no-break spaces"),
+    ("toml", TOML.replace(" ", "\xa0"), "no-break spaces"),
     ("yaml", "#" * 2**20 + "\n", "over 1 MiB"),
     ("yaml", "[" * 500_000, "32 levels"),
     ("yaml", f"a: &a {'[' * 20}{']' * 20}\nb: {'[' * 20}*a{']' * 20}", "32 levels"),
@@ -257,7 +273,8 @@ def test_the_command_names_the_nearest_hook(capsys):
 def test_the_registry_loads_no_parser():
     program = "import sys; from hookcore import HOOKS, build_hooks; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {"yaml", "tomllib", "importlib.metadata", "hookcore.hooks"} & set(loaded)
+    parsers = {"yaml", "rapidjson", "tomllib"}
+    assert not {*parsers, "importlib.metadata", "hookcore.hooks"} & set(loaded)
 
 
 @pytest.fixture(scope="module")
@@ -265,7 +282,7 @@ def scratch(tmp_path_factory):
     return tmp_path_factory.mktemp("config")
 
 
-TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\ufffd")) | st.from_regex(
+TEXTS = st.text(st.characters(codec="utf-8")) | st.from_regex(
     r"[0-9._e+-]{1,5}|None|no", fullmatch=True
 )
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | TEXTS
@@ -275,6 +292,12 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False)
 def test_any_default_comes_back_from_its_template(scratch, value):
     (scratch / "value.yaml").write_text(f"key: {as_yaml(value)}\n", encoding="utf-8")
     assert plain(read_document(scratch / "value.yaml")) == {"key": value}
+
+
+@given(value=st.lists(SCALARS | st.floats()))
+def test_json_values_are_those_of_the_standard_library(scratch, value):
+    (scratch / "value.json").write_text(json.dumps(value))
+    assert repr(read_document(scratch / "value.json")) == repr(value)
 
 
 WORDS = st.sampled_from(

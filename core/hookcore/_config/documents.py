@@ -1,6 +1,6 @@
 """Reading a YAML, JSON or TOML file as data, within limits."""
 
-import codecs
+import io
 import json
 import os
 import re
@@ -14,15 +14,15 @@ from hookcore._contracts.errors import ConfigError
 MOST_BYTES = 2**20
 DEEPEST = 32
 TOO_DEEP = f"It is nested more than {DEEPEST} levels deep. Flatten it."
+NO_BREAK_SPACES = "Replace the no-break spaces (U+00A0) with plain ones."
 
-_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+_HINTS = {  # what a parser stumbles over without naming it
+    "```": "Remove the ``` lines that were pasted with it.",
+    "\xa0": NO_BREAK_SPACES,
+    "\ufeff": "Remove the byte-order mark (U+FEFF) inside the text.",
+    "\0": "Remove the NUL characters.",
+    "\x1a": "Remove the Ctrl-Z character.",
 }
-_BEFORE_VALUE = r'(?m)^[ \xa0-]*+(?:"?[\w-]++"?[ \xa0]*+[:=][ \xa0]*+)?'
-_JSON_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _LONG_DOTTED_KEY = rf"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){{{DEEPEST}}}"""
 
 
@@ -57,31 +57,33 @@ def read_document(path: str | os.PathLike[str]) -> Any:
             document = parsers[file.suffix.lower()](text)
         except RecursionError:
             raise ConfigError(TOO_DEEP) from None
-        _check(document, 0)
+        _check_depth(document, 0)
     return document
 
 
+def invalid(kind: str, text: str, problem: str, hint: str = "") -> ConfigError:
+    """The error for a `text` that its parser refuses, with the likely fixes."""
+    hints = "".join(f" {fix}" for sign, fix in _HINTS.items() if sign in text)
+    return ConfigError(f"It is not valid {kind}: {problem.rstrip('.')}.{hint}{hints}")
+
+
+def duplicate(key: str) -> str:
+    return f"The key {key!r} is a duplicate: it is given twice. Remove one."
+
+
 def _decoded(raw: bytes) -> str:
-    encoding = next((it for mark, it in _MARKS.items() if raw.startswith(mark)), None)
-    if encoding is None and b"\0" in raw[:2]:
-        encoding = "utf-16-le" if raw[0] else "utf-16-be"
-    # Bytes of another encoding do no harm in a comment; `_check` refuses them elsewhere.
-    text = raw.decode(encoding or "utf-8", "replace").lstrip("\ufeff").rstrip("\x1a\0")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    # Text that is pasted from a web page has no-break spaces, and may have its fence.
-    text = re.sub(_BEFORE_VALUE, lambda lead: lead[0].replace("\xa0", " "), text)
-    fenced = re.fullmatch(r"(?s)```\w*(\n.*\n)```", text.rstrip())
-    return fenced[1] if fenced else text
+    try:
+        return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
+    except UnicodeError as error:
+        raise ConfigError(f"Cannot decode it: {error}. Save the file as UTF-8.") from None
 
 
-def _check(value: Any, depth: int) -> None:
-    if isinstance(value, str) and "\ufffd" in value:
-        raise ConfigError(f"{value!r:.100} is not in UTF-8 or UTF-16. Save the file as UTF-8.")
+def _check_depth(value: Any, depth: int) -> None:
     if isinstance(value, dict | list):
         if depth == DEEPEST:
             raise ConfigError(TOO_DEEP)
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            _check(item, depth + 1)
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, depth + 1)
 
 
 def _yaml(text: str) -> Any:
@@ -91,26 +93,9 @@ def _yaml(text: str) -> Any:
 
 
 def _json(text: str) -> Any:
-    # Editors allow comments and trailing commas. Blanking them keeps the positions in errors.
-    for extra in (r"//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)", r",(?=\s*+[\]}])"):
-        text = re.sub(
-            f"({_JSON_STRING})|{extra}", lambda it: it[1] or re.sub(".", " ", it[0]), text
-        )
-    try:
-        return json.loads(text, object_pairs_hook=_without_duplicates)
-    except ConfigError:
-        raise
-    except ValueError as error:
-        raise ConfigError(f"It is not valid JSON: {error}.") from None
+    from hookcore._config.json_tree import parse
 
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise ConfigError(f"The key {key!r} is a duplicate: it is given twice. Remove one.")
-        mapping[key] = value
-    return mapping
+    return parse(text)
 
 
 def _toml(text: str) -> Any:
@@ -122,4 +107,4 @@ def _toml(text: str) -> Any:
         return tomllib.loads(text)
     except ValueError as error:
         hint = " A key is a duplicate: remove one." if "overwrite" in str(error) else ""
-        raise ConfigError(f"It is not valid TOML: {error}.{hint}") from None
+        raise invalid("TOML", text, str(error), hint) from None

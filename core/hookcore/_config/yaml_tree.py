@@ -1,11 +1,12 @@
 """YAML from the parser's events, so that no tag builds an object and limits act at once."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import yaml
 
-from hookcore._config.documents import DEEPEST, TOO_DEEP
+from hookcore._config.documents import DEEPEST, NO_BREAK_SPACES, TOO_DEEP, duplicate, invalid
 from hookcore._config.scalars import Unquoted, is_empty
 from hookcore._contracts.errors import ConfigError
 
@@ -29,7 +30,7 @@ def parse(text: str) -> Any:
         if "nesting depth" in problem:  # the scanner reads ahead, and has a limit of its own
             raise ConfigError(TOO_DEEP) from None
         hint = " Indent with spaces, not tabs." if "\t" in text else ""
-        raise ConfigError(f"It is not valid YAML: {problem}.{hint}") from None
+        raise invalid("YAML", text, problem, hint) from None
     documents = [it for it in found if not is_empty(it)]
     if len(documents) > 1:
         raise ConfigError("It holds several YAML documents. Remove the --- between them.")
@@ -53,6 +54,9 @@ class _Builder:
         value: Any
         if isinstance(event, yaml.ScalarEvent):
             is_unquoted = event.tag in _READ_BY_LOOKS or not (event.style or event.tag)
+            # YAML takes them for letters: an option so indented would become a top-level key.
+            if not event.style and re.search(r"(^|^-|:)\xa0", event.value):
+                raise _at(event, NO_BREAK_SPACES)
             value = Unquoted(event.value) if is_unquoted else event.value
             self._size += len(value) // 100
         elif depth == DEEPEST:
@@ -87,7 +91,7 @@ class _Builder:
             if not isinstance(key, str):
                 raise _at(event, "A key must be a name, not a list or a mapping.")
             if key in own:
-                raise _at(event, f"The key {key!r} is a duplicate: it is given twice. Remove one.")
+                raise _at(event, duplicate(key))
             if key != "<<":
                 own[str(key)] = value
                 continue
