@@ -15,16 +15,12 @@ from safetensors.numpy import save_file
 
 from hookcore.backends.jax._placement import whole
 from hookcore.backends.jax._structure import is_key
-from hookcore.engine import Communicator, NothingToWrite, PendingWrite, Writer, write_safetensors
+from hookcore.engine import NothingToWrite, PendingWrite, ReusesBuffers, Writer, write_safetensors
 
 _BARRIER_SECONDS = 600
 
 
-class JaxWriter(Writer):
-    def __init__(self, ranks: Communicator) -> None:
-        self._ranks = ranks
-        self._buffers: dict[str, dict[str, Any]] = {}
-
+class JaxWriter(ReusesBuffers, Writer):
     def snapshot(
         self, folder: Path, stem: str, tensors: dict[str, Any], *, shared: bool
     ) -> PendingWrite:
@@ -44,10 +40,7 @@ class JaxWriter(Writer):
             return NothingToWrite()
         for array in arrays.values():
             array.copy_to_host_async()
-        # Reusing the last save's memory is what makes the copy quick.
-        reusable = self._buffers.pop(stem, {})
-        copies = {name: _copy(whole(it), reusable.pop(name, None)) for name, it in arrays.items()}
-        self._buffers[stem] = copies
+        copies = self.copies(stem, arrays, _copy)
 
         def save() -> None:
             with self._own_checkpointer() as checkpointer:
@@ -100,15 +93,12 @@ class JaxWriter(Writer):
         return {name: np.asarray(array) for name, array in arrays.items()}
 
     def to_safetensors(self, tensors: dict[str, Any], path: Path | None) -> None:
-        arrays = {name: np.array(whole(array), order="C") for name, array in tensors.items()}
+        arrays = {name: _copy(array, None) for name, array in tensors.items()}
         if path is not None:
             write_safetensors(save_file, arrays, path)
 
     def from_safetensors(self, path: Path) -> dict[str, Any]:
         return dict(load_file(path))
-
-    def release(self) -> None:
-        self._buffers.clear()
 
 
 def _list_of_empty(path: Path) -> Path:
@@ -116,9 +106,9 @@ def _list_of_empty(path: Path) -> Path:
 
 
 def _copy(array: Any, buffer: Any) -> Any:
-    if buffer is None or (buffer.shape, buffer.dtype) != (array.shape, array.dtype):
-        return np.array(array, order="C")
-    np.copyto(buffer, array)
+    if buffer is None:
+        return np.array(whole(array), order="C")
+    np.copyto(buffer, whole(array))
     return buffer
 
 

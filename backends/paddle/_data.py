@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -16,7 +17,7 @@ import paddle
 from paddle.io import DataLoader, IterableDataset
 
 from hookcore.backends.paddle import _private
-from hookcore.engine import Engine, IndexedSource, RandomState, Source, StreamSource, WorkerDataset
+from hookcore.engine import Engine, IndexedSource, RandomState, SeededBatches, Source, StreamSource
 
 
 def source_for(data: Any, engine: Engine, *, training: bool, shard: bool) -> Source | None:
@@ -52,15 +53,7 @@ class _Stream:
                 yield collate(batch)
 
 
-class _SeededBatches(WorkerDataset):
-    def __getitem__(self, job: tuple[int, Any]) -> Any:
-        seed, indices = job
-        self._seed(seed)
-        paddle.seed(seed)
-        return _load_batch(self._dataset, indices, self._collate, self._batched)
-
-
-def _load_batch(dataset: Any, indices: Any, collate: Any, batched: bool) -> Any:
+def _load_batch(dataset: Any, collate: Any, batched: bool, indices: Any) -> Any:
     return collate([dataset[index] for index in indices] if batched else dataset[indices])
 
 
@@ -90,20 +83,15 @@ class _LoaderSource(IndexedSource):
 
     def fetch(self, jobs: Iterator[tuple[int, Any]]) -> Iterator[Any]:
         loader, collate = self.loader, _private.collate_function(self.loader)
+        load = partial(_load_batch, loader.dataset, collate, self.batched)
         if loader.num_workers == 0:
-            return (_load_batch(loader.dataset, it, collate, self.batched) for _, it in jobs)
-        dataset = _SeededBatches(
-            loader.dataset,
-            self.augmentation.found,
-            loader.worker_init_fn,
-            _collate=collate,
-            _batched=self.batched,
-        )
+            return (load(indices) for _, indices in jobs)
+        dataset = SeededBatches(self, load, paddle.seed)
         workers = DataLoader(
             dataset,
             batch_sampler=_Jobs(jobs),
             collate_fn=_only,
-            worker_init_fn=dataset._start_worker,
+            worker_init_fn=dataset,
             places=loader.places,
             num_workers=loader.num_workers,
             use_buffer_reader=loader.use_buffer_reader,

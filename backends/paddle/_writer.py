@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.paddle import save_file
 
 from hookcore import CheckpointError
-from hookcore.engine import Communicator, NothingToWrite, PendingWrite, Writer, write_safetensors
+from hookcore.engine import NothingToWrite, PendingWrite, ReusesBuffers, Writer, write_safetensors
 
 _PARTS_OF_ARRAYS = {
     ("numpy", "dtype"),
@@ -32,21 +32,14 @@ class _ArrayUnpickler(pickle.Unpickler):
         return super().find_class(module.replace("numpy.core", "numpy._core"), name)
 
 
-class PaddleWriter(Writer):
-    def __init__(self, ranks: Communicator) -> None:
-        self._ranks = ranks
-        self._buffers: dict[str, dict[str, Any]] = {}
-
+class PaddleWriter(ReusesBuffers, Writer):
     def snapshot(
         self, folder: Path, stem: str, tensors: dict[str, Any], *, shared: bool
     ) -> PendingWrite:
         if shared and self._ranks.rank != 0:
             return NothingToWrite()
-        # Reusing the last save's memory is what makes the copy quick.
-        reusable = self._buffers.pop(stem, {})
         with paddle.no_grad():
-            copies = {name: _copy(it, reusable.pop(name, None)) for name, it in tensors.items()}
-        self._buffers[stem] = copies
+            copies = self.copies(stem, tensors, _copy)
         return _Write(
             {name: _as_array(it) for name, it in copies.items()}, folder / f"{stem}.pdparams"
         )
@@ -76,15 +69,12 @@ class PaddleWriter(Writer):
                 for name, shape in shapes.items()
             }
 
-    def release(self) -> None:
-        self._buffers.clear()
-
 
 def _copy(tensor: Any, buffer: Any) -> Any:
     tensor = tensor.detach() if tensor.is_contiguous() else tensor.contiguous().detach()
     if not tensor.place.is_cpu_place():
         return tensor.cpu()
-    if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+    if buffer is None:
         return tensor.clone()
     return paddle.assign(tensor, buffer)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from hookcore.engine import Engine, IndexedSource, Source, WorkerDataset, parts_of
+from hookcore.engine import Engine, IndexedSource, SeededBatches, Source, parts_of
 
 _KNOWN_LOADERS = (
     "torch.utils.data.dataloader",
@@ -38,7 +39,7 @@ def source_for(data: Any, engine: Engine, *, training: bool, shard: bool) -> Sou
     )
 
 
-def _load_batch(dataset: Any, indices: Any, collate: Any, batched: bool) -> Any:
+def _load_batch(dataset: Any, collate: Any, batched: bool, indices: Any) -> Any:
     if not batched:
         return collate(dataset[indices])
     if getattr(dataset, "__getitems__", None):
@@ -46,12 +47,8 @@ def _load_batch(dataset: Any, indices: Any, collate: Any, batched: bool) -> Any:
     return collate([dataset[index] for index in indices])
 
 
-class _SeededBatches(WorkerDataset):
-    def __getitem__(self, job: tuple[int, Any]) -> Any:
-        seed, indices = job
-        self._seed(seed)
-        torch.default_generator.manual_seed(seed)
-        return _load_batch(self._dataset, indices, self._collate, self._batched)
+def _seed(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
 
 
 class _Jobs:
@@ -76,31 +73,24 @@ class _LoaderSource(IndexedSource):
 
     def fetch(self, jobs: Iterator[tuple[int, Any]]) -> Iterator[Any]:
         loader = self.loader
+        load = partial(_load_batch, loader.dataset, loader.collate_fn, self.batched)
         if loader.num_workers == 0:
-            dataset, collate = loader.dataset, loader.collate_fn
-            return (_load_batch(dataset, indices, collate, self.batched) for _, indices in jobs)
+            return (load(indices) for _, indices in jobs)
         if self._workers is None:
             self._jobs = _Jobs()
-            self._workers = self._start_workers()
+            self._workers = self._start_workers(SeededBatches(self, load, _seed))
         self._jobs.current = jobs
         self._workers.generator.manual_seed(self.worker_seed)
         return iter(self._workers)
 
-    def _start_workers(self) -> DataLoader[Any]:
+    def _start_workers(self, dataset: Any) -> DataLoader[Any]:
         loader = self.loader
-        dataset: Any = _SeededBatches(
-            loader.dataset,
-            self.augmentation.found,
-            loader.worker_init_fn,
-            _collate=loader.collate_fn,
-            _batched=self.batched,
-        )
         return DataLoader(
             dataset,
             batch_size=None,
             sampler=self._jobs,
             collate_fn=_unchanged,
-            worker_init_fn=dataset._start_worker,
+            worker_init_fn=dataset,
             generator=torch.Generator(),
             num_workers=loader.num_workers,
             pin_memory=loader.pin_memory,

@@ -13,17 +13,23 @@ from safetensors.torch import load_file, save_file
 from hookcore import CheckpointError
 from hookcore.backends.torch._ranks import host_group
 from hookcore.backends.torch._sharding import is_sharded, local, whole
-from hookcore.engine import Communicator, NothingToWrite, PendingWrite, Writer, write_safetensors
+from hookcore.engine import (
+    Communicator,
+    NothingToWrite,
+    PendingWrite,
+    ReusesBuffers,
+    Writer,
+    write_safetensors,
+)
 
 _METADATA = {"format": "pt"}  # transformers asks for it
 
 
-class TorchWriter(Writer):
+class TorchWriter(ReusesBuffers, Writer):
     def __init__(self, ranks: Communicator, *, sharded: bool = False) -> None:
-        self._ranks = ranks
+        super().__init__(ranks)
         # Its own group, because the writer's thread talks while the training thread does.
         self._group = host_group("checkpoints") if sharded and ranks.world_size > 1 else None
-        self._buffers: dict[str, dict[str, torch.Tensor]] = {}
 
     def snapshot(
         self, folder: Path, stem: str, tensors: dict[str, Any], *, shared: bool
@@ -34,10 +40,7 @@ class TorchWriter(Writer):
         tensors = {name: _dense(tensor) for name, tensor in tensors.items()}
         if shared and self._ranks.rank != 0:
             return NothingToWrite()
-        # Reusing the last save's memory is what makes the copy quick.
-        reusable = self._buffers.pop(stem, {})
-        copies = {name: _copy(it, reusable.pop(name, None)) for name, it in tensors.items()}
-        self._buffers[stem] = copies
+        copies = self.copies(stem, tensors, _copy)
         # The device copies in the order of its work, so training cannot overtake these.
         on_gpu = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
         events = [torch.cuda.current_stream(device).record_event() for device in on_gpu]
@@ -61,9 +64,6 @@ class TorchWriter(Writer):
         # Copied out of the mapped file, which pruning may delete while an optimizer holds them.
         return {name: tensor.clone() for name, tensor in load_file(path).items()}
 
-    def release(self) -> None:
-        self._buffers.clear()
-
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
     tensor = whole(tensor.detach())
@@ -72,7 +72,7 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 
 def _copy(tensor: torch.Tensor, buffer: torch.Tensor | None) -> torch.Tensor:
     """A contiguous copy on the host. Tied weights get one each, as safetensors requires."""
-    if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+    if buffer is None:
         buffer = torch.empty(
             tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
         )

@@ -3,6 +3,7 @@
 Only the authors of backends need this package. See docs/architecture.md.
 """
 
+from hookcore._contracts.console import filter_framework_handlers
 from hookcore._contracts.options import EngineOptions, UpdateOptions
 from hookcore._contracts.protocols import (
     Average,
@@ -34,11 +35,11 @@ from hookcore._data.sources import StreamSource
 from hookcore.engine._bytes import ByteCommunicator
 from hookcore.engine._eager import EagerAverage, EagerEngine, EagerTensors, EagerWeights
 from hookcore.engine._eager_step import EagerStep
-from hookcore.engine._files import NothingToWrite, write_safetensors
+from hookcore.engine._files import NothingToWrite, ReusesBuffers, write_safetensors
 from hookcore.engine._indexed import IndexedSource
 from hookcore.engine._outputs import host_scalar, make_row, named_outputs
 from hookcore.engine._replicas import Replicas
-from hookcore.engine._workers import WorkerDataset
+from hookcore.engine._workers import SeededBatches, WorkerDataset
 
 __all__ = [
     "Average",
@@ -59,8 +60,10 @@ __all__ = [
     "RandomState",
     "RepeatedLast",
     "Replicas",
+    "ReusesBuffers",
     "Row",
     "Scheduler",
+    "SeededBatches",
     "Source",
     "Stateful",
     "Step",
@@ -72,6 +75,7 @@ __all__ = [
     "Writer",
     "check_same_tensors",
     "derive_seed",
+    "filter_framework_handlers",
     "host_scalar",
     "leading_size",
     "make_row",

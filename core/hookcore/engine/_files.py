@@ -6,6 +6,32 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from hookcore._contracts.protocols import Communicator
+
+
+class ReusesBuffers:
+    """A mixin for a `Writer`. Copying into the last snapshot's memory is what makes it quick."""
+
+    def __init__(self, ranks: Communicator) -> None:
+        self._ranks = ranks
+        self._buffers: dict[str, dict[str, Any]] = {}
+
+    def copies(
+        self, stem: str, tensors: dict[str, Any], copy: Callable[[Any, Any], Any]
+    ) -> dict[str, Any]:
+        """`copy(tensor, buffer)` of each. The buffer is None unless an earlier one fits."""
+        earlier, copies = self._buffers.pop(stem, {}), {}
+        for name, tensor in tensors.items():
+            buffer = earlier.pop(name, None)
+            if buffer is not None and (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+                buffer = None
+            copies[name] = copy(tensor, buffer)
+        self._buffers[stem] = copies
+        return copies
+
+    def release(self) -> None:
+        self._buffers.clear()
+
 
 class NothingToWrite:
     """The `PendingWrite` of a rank whose tensors rank 0 writes."""

@@ -3,15 +3,20 @@
 import os
 import signal
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from hookcore._data.parts import reseed
 from hookcore._data.random_state import derive_seed, seed_host
+from hookcore.engine._indexed import IndexedSource
 
 
 class WorkerDataset:
-    """Stands in for a dataset in worker processes, and seeds them before each batch."""
+    """Stands in for a dataset in worker processes, and seeds them before each batch.
+
+    Give it to the loader as its `worker_init_fn` too: a public method for that would hide an
+    attribute of the dataset.
+    """
 
     def __init__(self, dataset: Any, generators: Iterable[Any], init: Any, **more: Any) -> None:
         vars(self).update(_dataset=dataset, _generators=list(generators), _init=init, **more)
@@ -28,15 +33,32 @@ class WorkerDataset:
     def __len__(self) -> int:
         return len(self._dataset)
 
+    def __call__(self, worker: int) -> None:
+        _outlive_signals()
+        if self._init is not None:
+            self._init(worker)
+
     def _seed(self, seed: int) -> None:
         seed_host(seed)
         for index, generator in enumerate(self._generators):
             reseed(generator, derive_seed(seed, index))
 
-    def _start_worker(self, worker: int) -> None:
-        _outlive_signals()
-        if self._init is not None:
-            self._init(worker)
+
+class SeededBatches(WorkerDataset):
+    """The item for a seed and some indices is `load(indices)`, with everything so seeded."""
+
+    def __init__(
+        self, source: IndexedSource, load: Callable[[Any], Any], seed: Callable[[int], object]
+    ) -> None:
+        dataset, init = source.loader.dataset, source.loader.worker_init_fn
+        found = source.augmentation.found
+        super().__init__(dataset, found, init, _batch_for=load, _seed_native=seed)
+
+    def __getitem__(self, job: tuple[int, Any]) -> Any:
+        seed, indices = job
+        self._seed(seed)
+        self._seed_native(seed)
+        return self._batch_for(indices)
 
 
 def _outlive_signals() -> None:
