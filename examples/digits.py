@@ -51,10 +51,12 @@ def on_torch():
 
 
 def on_paddle():
+    # First, so that Paddle loads without its advice on compiling C++ extensions.
+    from hookcore.backends.paddle import Trainer
+
+    # isort: split
     import paddle
     from paddle import nn
-
-    from hookcore.backends.paddle import Trainer
 
     def loss_fn(model, batch):
         x, y = batch

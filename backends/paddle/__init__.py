@@ -1,14 +1,20 @@
 """hookcore on PaddlePaddle."""
 
-from hookcore.engine import missing_framework as _missing_framework
+import warnings as _warnings
+
+from hookcore import engine as _engine
 
 try:
+    # Paddle says so on import, though only the compiling of C++ extensions would use it.
+    _warnings.filterwarnings("ignore", "No ccache found", UserWarning)
     import paddle as _paddle  # noqa: F401
 except ModuleNotFoundError as error:
-    raise _missing_framework("paddle", error) from error
+    raise _engine.missing_framework("paddle", error) from error
 
 from hookcore.backends.paddle._from_callback import from_callback
 from hookcore.backends.paddle._hook_callback import HookCallback
 from hookcore.backends.paddle._trainer import Trainer
+
+_engine.filter_framework_handlers()
 
 __all__ = ["HookCallback", "Trainer", "from_callback"]

@@ -2,12 +2,12 @@ from __future__ import annotations
 
 import logging
 import math
-import sys
 import time
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from hookcore import BaseTrainer, Every
+from hookcore._contracts.console import print_lines
 from hookcore.hooks import _jsonl
 from hookcore.hooks._logger import LoggerHook, Row
 
@@ -38,8 +38,7 @@ class LogHook(LoggerHook):
         super().after_init(trainer)
         if _log.level == logging.NOTSET:
             _log.setLevel(logging.INFO)
-        if not _log.handlers:
-            _log.addHandler(_FallbackHandler())
+        print_lines()
 
     def open(self, trainer: BaseTrainer, last_step: int | None) -> None:
         if trainer.work_dir is not None:
@@ -86,25 +85,6 @@ class LogHook(LoggerHook):
 
 
 _LINE = LogHook.show.__code__.co_firstlineno
-
-
-class _FallbackHandler(logging.Handler):
-    """Prints only while the program has no logging of its own, so that no line comes twice."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        is_alone = len(_log.handlers) == 1 and not (_log.propagate and logging.root.handlers)
-        if is_alone and sys.stderr is not None:
-            try:
-                _print(record.getMessage())
-            except (OSError, ValueError):  # a closed terminal must not end the run
-                self.handleError(record)
-
-
-def _print(line: str) -> None:
-    if tqdm := getattr(sys.modules.get("tqdm"), "tqdm", None):
-        tqdm.write(line, file=sys.stderr)  # above any bar
-    else:
-        sys.stderr.write(f"{line}\n")
 
 
 def _forget_earlier_run(events: Path) -> None:
