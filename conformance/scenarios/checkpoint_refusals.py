@@ -155,7 +155,7 @@ def loading_runs_no_code_from_the_files(kit: Kit, folder: Path) -> None:
     refuse = mock.Mock(side_effect=AssertionError("Plain pickle was used."))
     with mock.patch.multiple(pickle, load=refuse, loads=refuse):
         trainer.fit(ones(9), max_iters=1)
-    equal(trainer.to_numpy(hook.state), {"scalar": 0.5, "tensor": np.ones(2)}, "the state")
+    equal(trainer.to_numpy(hook.state), {**state, "tensor": np.ones(2, "f4")}, "the state")
 
     for path in [it for it in checkpoint.iterdir() if it.is_file() and it.name != MANIFEST]:
         good = path.read_bytes()

@@ -177,7 +177,7 @@ def tensorboard_takes_images_and_text_when_due(kit: Kit, folder: Path) -> None:
     equal([it.step for it in images], [4, 8], "the steps of the images")
     for image in images:
         pixels = np.asarray(Image.open(io.BytesIO(image.encoded_image_string)))
-        equal(pixels, np.full((3, 4), image.step), "an image")
+        equal(pixels, np.full((3, 4), image.step, "u1"), "an image")
     for tag, texts in {"train/note": (b"at 4", b"at 8"), "val/note": (b"judged",) * 2}.items():
         found = [(it.step, it.tensor_proto.string_val[0]) for it in reader.Tensors(tag)]
         equal(found, list(zip((4, 8), texts, strict=True)), tag)

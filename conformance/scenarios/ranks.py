@@ -84,7 +84,8 @@ def _train_a_part(kit: Kit, rank: int) -> Any:
 
 @scenario
 def a_parameter_that_the_loss_does_not_use(kit: Kit, folder: Path) -> None:
-    equal(on_ranks(kit, _train_a_part), [{"used.w": [-3], "unused.w": [5]}] * 2)
+    wanted = {"used.w": np.array([-3], "f4"), "unused.w": np.array([5], "f4")}
+    equal(on_ranks(kit, _train_a_part), [wanted] * 2)
 
 
 def _read_loaders(kit: Kit, rank: int, distributed: bool) -> Any:
