@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: env test lint demo conformance table api bench
+.PHONY: env quick test lint demo conformance table api bench
 
 env: $(VENV)/.dev
 
@@ -12,6 +12,9 @@ $(VENV)/.dev: pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --upgrade pip
 	$(PIP) --editable ".[dev]"
 	touch $@
+
+quick: lint
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --backend torch tests/core tests/conformance/test_scenarios.py
 
 test: env
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
@@ -29,9 +32,7 @@ conformance: env
 	$(BIN)/python -m hookcore.conformance
 
 table: env
-	$(BIN)/python -m hookcore.conformance > $(VENV)/table.md
-	sed '/^| scenario/,$$d' docs/backends.md | cat - $(VENV)/table.md > $(VENV)/backends.md
-	mv $(VENV)/backends.md docs/backends.md
+	$(BIN)/python docs/make_conformance.py $(ONLY)
 
 api: env
 	$(BIN)/python docs/make_api.py

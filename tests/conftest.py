@@ -27,6 +27,21 @@ settings.register_profile("quick", derandomize=True, deadline=None, database=Non
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--backend", help="of the tests that run on each backend, keep this one's")
+
+
+def pytest_collection_modifyitems(config, items):
+    def backend_of(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        return given.get("backend") or given.get("kit")
+
+    if chosen := config.getoption("backend"):
+        if chosen not in map(backend_of, items):
+            raise pytest.UsageError(f"None of these tests runs on the backend {chosen!r}.")
+        items[:] = [it for it in items if backend_of(it) in (None, chosen)]
+
+
 @pytest.fixture(scope="session", params=["torch", "paddle", "jax"])
 def kit(request):
     from hookcore.conformance import load_kit

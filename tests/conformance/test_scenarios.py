@@ -1,42 +1,67 @@
-"""Every scenario on every backend, held to the table that the docs show."""
+"""Every scenario on every backend. It passes, or is refused for the reason in refusals.json."""
 
-import re
+import functools
+import inspect
+import json
+import runpy
 from pathlib import Path
 
 import pytest
 
-from hookcore.conformance import all_scenarios, kit_names, load_kit
+from hookcore.conformance import Outcome, all_scenarios, kit_names, load_kit
+from hookcore.conformance._fixtures import dot_trainer
 
+DOCS = Path(__file__).parents[2] / "docs"
+REFUSALS = json.loads(Path(__file__).with_name("refusals.json").read_text())
 
-def documented():
-    page = Path(__file__).parents[2] / "docs" / "backends.md"
-    rows = [re.findall(r"[^|\s][^|]*?(?= *\|)", it) for it in page.read_text().splitlines()]
-    [backends] = [row[1:] for row in rows if row[:1] == ["scenario"]]
-    return {
-        (row[0], backend): cell.split()[0]
-        for row in rows
-        if len(row) == len(backends) + 1 and "." in row[0]
-        for backend, cell in zip(backends, row[1:], strict=True)
-    }
+kit_of = functools.cache(load_kit)
 
 
 def cases():
     for backend in kit_names():
         for scenario in all_scenarios():
             # Those with two processes stay on one worker, which keeps the processes running.
-            shares_ranks = scenario.name.startswith("rank")
+            shares_ranks = "on_ranks(" in inspect.getsource(scenario._function)
             marks = [pytest.mark.xdist_group(f"ranks-{backend}")] if shares_ranks else []
             yield pytest.param(backend, scenario, id=f"{backend}-{scenario.name}", marks=marks)
 
 
+def judge(outcome, expected_refusal, *, is_on_cpu):
+    assert outcome.status != "fail", outcome.detail
+    if outcome.status == "refused":
+        assert outcome.detail == expected_refusal, "If this refusal is meant, run `make table`."
+        pytest.skip(outcome.detail)
+    # A GPU may pass what a CPU has to refuse.
+    assert expected_refusal is None or not is_on_cpu(), "It is no longer refused: `make table`."
+
+
 @pytest.mark.parametrize(("backend", "scenario"), list(cases()))
 def test_scenario(backend, scenario):
-    outcome = scenario.run(load_kit(backend))
-    assert outcome.status != "fail", outcome.detail
-    listed = documented().get((scenario.name, backend))
-    # A GPU may pass what the documented run, on a CPU, had to refuse.
-    assert listed in (outcome.status, "refused"), f"Run `make table`. {outcome.detail}"
+    kit, expected = kit_of(backend), REFUSALS.get(scenario.name, {}).get(backend)
+    judge(scenario.run(kit), expected, is_on_cpu=lambda: dot_trainer(kit).peak_memory() is None)
 
 
-def test_the_table_lists_only_real_scenarios():
-    assert {name for name, _ in documented()} == {it.name for it in all_scenarios()}
+@pytest.mark.parametrize(
+    ("outcome", "expected", "verdict"),
+    [
+        (Outcome("refused", "No bf16."), "No bf16.", pytest.skip.Exception),
+        (Outcome("refused", "No bf16."), None, AssertionError),
+        (Outcome("refused", "No bf16."), "No fp16.", AssertionError),
+        (Outcome("pass"), "No bf16.", AssertionError),
+        (Outcome("fail", "No bf16."), "No bf16.", AssertionError),
+    ],
+)
+def test_only_an_expected_refusal_is_a_skip(outcome, expected, verdict):
+    with pytest.raises((AssertionError, pytest.skip.Exception)) as raised:
+        judge(outcome, expected, is_on_cpu=lambda: True)
+    assert raised.type is verdict
+
+
+def test_the_refusals_name_only_real_scenarios_and_backends():
+    assert REFUSALS.keys() <= {it.name for it in all_scenarios()}
+    assert {backend for it in REFUSALS.values() for backend in it} <= set(kit_names())
+
+
+def test_the_page_is_current():
+    page = runpy.run_path(str(DOCS / "make_conformance.py"))["page"](REFUSALS)
+    assert page == (DOCS / "conformance.md").read_text(), "Run `make table`."
