@@ -13,9 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--backend", action="append", metavar="NAME", help="default: all that are installed"
     )
-    parser.add_argument(
-        "-k", default="", metavar="TEXT", help="only scenarios with this in the name"
-    )
+    parser.add_argument("-k", default="", metavar="TEXT", help="only scenarios named with this")
     options = parser.parse_args(arguments)
     try:
         kits = _load(options.backend)

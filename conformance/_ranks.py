@@ -26,8 +26,6 @@ from hookcore.conformance._kit import Kit, load_kit
 from hookcore.conformance._scenario import quiet_logs
 
 _SECONDS = 240
-
-
 # A rank takes its port only seconds later. So these lie below the ports that the system hands out
 # meanwhile, and processes that run scenarios side by side start at different places among them.
 _PORTS = range(12000, 32000)
@@ -52,19 +50,21 @@ class Ranks:
         environments = [kit.rank_environment(rank, world_size, ports) for rank in range(world_size)]
         self._output = tempfile.TemporaryFile()  # noqa: SIM115  # it lives as long as they do
         self._pipes, self._processes = [], []
-        for environment in environments:
+        for rank, environment in enumerate(environments):
             ours, theirs = Pipe()
-            process = subprocess.Popen(
-                [sys.executable, "-m", __name__, kit.name, str(theirs.fileno())],
-                env={**os.environ, "OMP_NUM_THREADS": "1", **environment},
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=subprocess.STDOUT,
-            )
-            theirs.close()
+            with theirs:
+                self._processes.append(self._start(kit.name, rank, environment, theirs.fileno()))
             self._pipes.append(ours)
-            self._processes.append(process)
+
+    def _start(self, backend: str, rank: int, environment: dict[str, str], pipe: int) -> Any:
+        return subprocess.Popen(
+            [sys.executable, "-m", __name__, backend, str(pipe)],
+            env={**os.environ, "OMP_NUM_THREADS": "1", **environment},
+            pass_fds=[pipe],
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+        )
 
     def send(self, *job: Any) -> None:
         for pipe in self._pipes:

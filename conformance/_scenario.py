@@ -58,8 +58,7 @@ class Scenario:
         return Outcome("pass")
 
 
-def scenario(function: Callable[[Kit, Path], None]) -> Scenario:
-    return Scenario(function)
+scenario = Scenario  # as a decorator
 
 
 def all_scenarios() -> list[Scenario]:

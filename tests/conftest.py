@@ -1,5 +1,7 @@
 import os
+import runpy
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -40,6 +42,12 @@ def pytest_collection_modifyitems(config, items):
         if chosen not in map(backend_of, items):
             raise pytest.UsageError(f"None of these tests runs on the backend {chosen!r}.")
         items[:] = [it for it in items if backend_of(it) in (None, chosen)]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ranks_start_warm():
+    with runpy.run_path(str(Path(__file__).with_name("warm_ranks.py")))["forking"]():
+        yield
 
 
 @pytest.fixture(scope="session", params=["torch", "paddle", "jax"])

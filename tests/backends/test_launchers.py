@@ -111,6 +111,7 @@ def test_a_metric_that_only_one_rank_has_reaches_both(launched, backend):
     assert on_ranks(load_kit(backend), launched.metrics_of_one_rank) == [wanted] * 2
 
 
+@group("torch")
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a test starve a thread.")
 @pytest.mark.parametrize("script_joins", [False, True])
 def test_torch_ranks_keep_their_exit_code_when_gloo_is_slow(launched, script_joins):

@@ -74,7 +74,7 @@ def test_an_iteration_adds_one_message_to_the_gradients(replicated, backend):
     assert on_ranks(load_kit(backend), replicated.messages_besides_the_gradients) == [[0, 1, 2]] * 2
 
 
-@pytest.mark.parametrize("backend", ["torch", "paddle"])
+@pytest.mark.parametrize("backend", [on("torch"), on("paddle")])
 def test_three_ranks_resume_bit_for_bit(replicated, backend, tmp_path):
     """With two, the order in which the ranks' numbers are added cannot matter."""
     with closing(Ranks(load_kit(backend), world_size=3)) as ranks:

@@ -1,5 +1,6 @@
 """Real processes that are killed, signalled, short of disk, or in each other's way."""
 
+import functools
 import json
 import os
 import random
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -61,11 +63,26 @@ class Children:
         return result["resumed at"]
 
 
-@pytest.fixture(scope="module", params=["torch", "paddle", "jax"])
-def children(request, tmp_path_factory):
-    children = Children(request.param, tmp_path_factory.mktemp("compiled"))
-    with children.server:
-        yield children
+def on(backend):
+    """On one worker, so that each backend's server starts once."""
+    return pytest.param(backend, marks=pytest.mark.xdist_group(f"children-{backend}"))
+
+
+@pytest.fixture(scope="module")
+def children_of(tmp_path_factory):
+    @functools.cache
+    def started(backend):
+        children = Children(backend, tmp_path_factory.mktemp("compiled"))
+        servers.enter_context(children.server)
+        return children
+
+    with ExitStack() as servers:
+        yield started
+
+
+@pytest.fixture(params=[on("torch"), on("paddle"), on("jax")])
+def children(request, children_of):
+    return children_of(request.param)
 
 
 def names_in(work_dir):
@@ -131,7 +148,7 @@ def test_a_live_process_holds_its_folder_and_a_dead_one_does_not(children, tmp_p
     assert Store(tmp_path / "checkpoints").steps() == []
 
 
-@pytest.mark.parametrize("children", ["torch"], indirect=True)
+@pytest.mark.parametrize("children", [on("torch")], indirect=True)
 def test_rank_0_mirrors_what_rank_1_commits_and_both_wait_for_it(children, tmp_path):
     job = {"two_ranks": True, "remote": tmp_path / "mirror", "every": None}
     result = children.run(tmp_path / "a", signal_group=[2, signal.SIGTERM], **job)
