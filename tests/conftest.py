@@ -1,5 +1,7 @@
 import os
+import runpy
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -25,6 +27,27 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", help="of the tests that run on each backend, keep this one's")
+
+
+def pytest_collection_modifyitems(config, items):
+    def backend_of(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        return given.get("backend") or given.get("kit")
+
+    if chosen := config.getoption("backend"):
+        if chosen not in map(backend_of, items):
+            raise pytest.UsageError(f"None of these tests runs on the backend {chosen!r}.")
+        items[:] = [it for it in items if backend_of(it) in (None, chosen)]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ranks_start_warm():
+    with runpy.run_path(str(Path(__file__).with_name("warm_ranks.py")))["forking"]():
+        yield
 
 
 @pytest.fixture(scope="session", params=["torch", "paddle", "jax"])
