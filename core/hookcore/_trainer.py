@@ -9,6 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hookcore._contracts.console import print_lines
 from hookcore._contracts.errors import ConfigError, one_of, whole_number
 from hookcore._data.sources import source_for
 from hookcore._hook import registration
@@ -74,6 +75,7 @@ class BaseTrainer(TrainerView):
     ) -> None:
         from hookcore.hooks._defaults import with_defaults
 
+        print_lines()
         listed = registration.listed(hooks)
         self.hooks = registration.in_order(with_defaults(listed) if default_hooks else listed)
         for what, function in {"loss_fn": loss_fn, "eval_fn": eval_fn, "step_fn": step_fn}.items():

@@ -60,6 +60,19 @@ fit("paddle")
     assert printed(tmp_path, program) == [LINE, LINE, *others, LINE, *set_up]
 
 
+def test_without_a_log_hook(tmp_path):
+    program = """
+import hookcore.backends.paddle
+dot_trainer(load_kit("paddle"), default_hooks=False)
+log = logging.getLogger("hookcore")
+assert log.level == logging.NOTSET
+log.warning("shown")
+logging.root.setLevel(logging.WARNING)
+log.info("hidden")
+"""
+    assert printed(tmp_path, program) == ["shown"]
+
+
 @pytest.mark.parametrize("first", ["", "import orbax.checkpoint"])
 def test_with_orbax_before_or_after(tmp_path, first):
     program = f"""

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from hookcore import BaseTrainer, Every
-from hookcore._contracts.console import print_lines
 from hookcore.hooks import _jsonl
 from hookcore.hooks._logger import LoggerHook, Row
 
@@ -38,7 +37,6 @@ class LogHook(LoggerHook):
         super().after_init(trainer)
         if _log.level == logging.NOTSET:
             _log.setLevel(logging.INFO)
-        print_lines()
 
     def open(self, trainer: BaseTrainer, last_step: int | None) -> None:
         if trainer.work_dir is not None:
