@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -71,22 +72,18 @@ def _default_setup(kit: Kit) -> Setup:
     return setup
 
 
+@dataclass
 class _Check:
-    def __init__(
-        self, make_hook: Callable[[], Hook], setup: Setup, folder: Path, ignored: set[str]
-    ) -> None:
-        self._make_hook, self._setup, self._folder, self._ignored = (
-            make_hook,
-            setup,
-            folder,
-            ignored,
-        )
+    make_hook: Callable[[], Hook]
+    setup: Setup
+    folder: Path
+    ignored: set[str]
 
     def _run(self, work_dir: Path, *more: Hook, also_passes: bool = False) -> Witness:
-        hook = self._make_hook()
+        hook = self.make_hook()
         witness, self._name = Witness(hook), getattr(hook, "name", type(hook).__name__)
         hooks = [hook, witness.opener, witness, *more]
-        trainer, train_data, val_data = self._setup(hooks, work_dir)
+        trainer, train_data, val_data = self.setup(hooks, work_dir)
         trainer.fit(train_data, val_data, max_epochs=_EPOCHS)
         if also_passes:
             trainer.evaluate(val_data, name="test")
@@ -94,10 +91,10 @@ class _Check:
         return witness
 
     def resumes(self) -> None:
-        boundaries = KeepEveryBoundary(self._folder / "boundaries")
-        first = self._run(self._folder / "first", boundaries)
-        second = self._run(self._folder / "second", also_passes=True)
-        self._ignored |= first.exempt
+        boundaries = KeepEveryBoundary(self.folder / "boundaries")
+        first = self._run(self.folder / "first", boundaries)
+        second = self._run(self.folder / "second", also_passes=True)
+        self.ignored |= first.exempt
         self._ignore_what_never_repeats(first.moments, second.moments)
         for copy, behind in zip(boundaries.copies, first.saved_after, strict=True):
             resumed = self._run(copy)
@@ -115,14 +112,14 @@ class _Check:
 
     def _ignore_what_never_repeats(self, first: list[Moment], second: list[Moment]) -> None:
         for one, other in zip(first, second, strict=False):
-            self._ignored |= set(_differing(one.attributes, other.attributes))
+            self.ignored |= set(_differing(one.attributes, other.attributes))
             for effect in ("the weights", "the learning rate"):
                 expect(
                     first_difference(one.effects[effect], other.effects[effect]) is None,
                     f"{self._name} is not deterministic: in two unbroken runs, {effect} differed "
                     f"at step {one.step}. Seed its generator, or draw from the global ones.",
                 )
-            self._ignored |= set(
+            self.ignored |= set(
                 _differing(one.effects["the metrics"], other.effects["the metrics"])
             )
 
@@ -136,18 +133,18 @@ class _Check:
             first_difference(found.attributes.get(name), wanted.attributes[name], f"self.{name}")
             for name in _differing(found.attributes, wanted.attributes)
             if name in wanted.attributes
-            and name not in self._ignored
+            and name not in self.ignored
             and (name in found.used | wanted.used or (is_end and not name.startswith("_")))
         ]
         for effect, value in wanted.effects.items():
             own = found.effects[effect]
             if effect == "the metrics":
-                own, value = ({k: it[k] for k in it.keys() - self._ignored} for it in (own, value))
+                own, value = ({k: it[k] for k in it.keys() - self.ignored} for it in (own, value))
             faults.append(first_difference(own, value, effect))
         return [fault for fault in faults if fault]
 
     def _advice(self, at_resume: dict[str, Any], at_save: dict[str, Any]) -> str:
-        names = [name for name in _differing(at_resume, at_save) if name not in self._ignored]
+        names = [name for name in _differing(at_resume, at_save) if name not in self.ignored]
         if not names:
             return ""
         listed = ", ".join(f"self.{name}" for name in names)
@@ -155,7 +152,7 @@ class _Check:
 
     def survives_an_error(self) -> None:
         try:
-            self._run(self._folder / "error", at_step(2, crash))
+            self._run(self.folder / "error", at_step(2, crash))
         except Crash as error:
             failures = [note for note in error.__notes__ if note.startswith("Clean-up")]
             expect(not failures, f"{self._name} fails after an error in the run. {failures}")

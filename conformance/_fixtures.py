@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -73,6 +74,19 @@ def mlp_trainer(
     return kit.trainer(model, optimizer, loss_fn, hooks=hooks, **{"seed": 0, **options})
 
 
+class Saves:
+    """Gives a class a state: copies of the attributes that `saved` names."""
+
+    saved: tuple[str, ...]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: copy.copy(getattr(self, name)) for name in self.saved}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in self.saved:
+            setattr(self, name, copy.copy(state[name]))
+
+
 class On(Hook):
     """Runs a function of the trainer at each given stage, and keeps what it returns in `seen`."""
 
@@ -87,7 +101,7 @@ def at_step(step: int, action: Callable[[BaseTrainer], Any], stage: str = "after
     return On(None, **{stage: lambda trainer: action(trainer) if trainer.step == step else None})
 
 
-def crash(trainer: BaseTrainer) -> None:
+def crash(trainer: BaseTrainer) -> NoReturn:
     raise Crash
 
 

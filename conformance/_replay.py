@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from hookcore import BaseTrainer, Hook
 from hookcore.conformance._expect import equal
-from hookcore.conformance._fixtures import dot_trainer
+from hookcore.conformance._fixtures import Saves, dot_trainer
 from hookcore.conformance._kit import Kit
 from hookcore.hooks import CheckpointHook
 
@@ -43,49 +44,31 @@ class KeepEveryBoundary(Hook):
         trainer.barrier()
 
 
-class Diary(Hook):
+class Diary(Saves, Hook):
     """Notes each epoch and iteration stage, its counters, and what `observe` returns there."""
+
+    saved = ("entries",)
 
     def __init__(self, observe: Callable[[BaseTrainer], Any]) -> None:
         self._observe = observe
         self.entries: list[Any] = []
+        for stage in ("before_epoch", "before_iter", "after_iter", "after_epoch"):
+            setattr(self, stage, partial(self._note, stage))
 
     def _note(self, stage: str, trainer: BaseTrainer) -> None:
         counters = trainer.epoch, trainer.iter, trainer.inner_iter, trainer.step
         self.entries.append((stage, trainer.mode, *counters, self._observe(trainer)))
 
-    def before_epoch(self, trainer: BaseTrainer) -> None:
-        self._note("before_epoch", trainer)
 
-    def before_iter(self, trainer: BaseTrainer) -> None:
-        self._note("before_iter", trainer)
+class _Samples(Saves, Hook):
+    saved = ("seen",)
 
-    def after_iter(self, trainer: BaseTrainer) -> None:
-        self._note("after_iter", trainer)
-
-    def after_epoch(self, trainer: BaseTrainer) -> None:
-        self._note("after_epoch", trainer)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"entries": list(self.entries)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.entries = list(state["entries"])
-
-
-class _Samples(Hook):
     def __init__(self) -> None:
         self.seen: list[float] = []
 
     def after_train_iter(self, trainer: BaseTrainer) -> None:
         self.seen += trainer.to_numpy(trainer.batch)[:, 0].tolist()
         random.random(), np.random.random()  # as dropout would, between the loader's own draws
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"seen": list(self.seen)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.seen = state["seen"]
 
 
 def check_data_resumes(

@@ -14,19 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hookcore import BaseTrainer, Hook
+from hookcore._hook.base import FALLS_THROUGH_TO
 from hookcore._run.run import run_of
 
-_COMPARED = [
-    "before_train_epoch",
-    "before_train_iter",
-    "after_train_iter",
-    "after_train_epoch",
-    "before_val_epoch",
-    "before_val_iter",
-    "after_val_iter",
-    "after_val_epoch",
-    "after_run",
-]
+_COMPARED = [*(it for it in FALLS_THROUGH_TO if "_predict_" not in it), "after_run"]
 # What a hook does here depends by nature on whether and when the run was saved.
 _EXEMPT = ["after_resume", "after_checkpoint"]
 _LIBRARIES = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))

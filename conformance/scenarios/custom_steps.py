@@ -85,11 +85,8 @@ def a_gan_resumes_exactly(kit: Kit, folder: Path) -> None:
 @scenario
 def registered_objects_are_saved(kit: Kit, folder: Path) -> None:
     def run(teacher_weight: float, count: int) -> list[float]:
-        trainer, teacher, counter = (
-            dot_trainer(kit, work_dir=folder),
-            kit.dot([teacher_weight]),
-            Counter(),
-        )
+        trainer = dot_trainer(kit, work_dir=folder)
+        teacher, counter = kit.dot([teacher_weight]), Counter()
         counter.count = count
         trainer.register_state("teacher", teacher)
         trainer.register_state("counter", counter)

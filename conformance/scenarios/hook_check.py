@@ -3,32 +3,27 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from hookcore import BaseTrainer, Hook
 from hookcore.conformance._check_hook import check_hook
 from hookcore.conformance._expect import raises
+from hookcore.conformance._fixtures import Saves
 from hookcore.conformance._kit import Kit
 from hookcore.conformance._scenario import scenario
 
 
-class _Forgetful(Hook):
+class _Forgetful(Saves, Hook):
+    saved: tuple[str, ...] = ("total",)
+
     def __init__(self) -> None:
         self.total, self.count = 0.0, 0
 
     def after_train_iter(self, trainer: BaseTrainer) -> None:
         self.total, self.count = self.total + trainer.outputs["loss"], self.count + 1
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"total": self.total}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-
 
 class _Mindful(_Forgetful):
-    def state_dict(self) -> dict[str, Any]:
-        return {"total": self.total, "count": self.count}
+    saved = ("total", "count")
 
 
 @scenario

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hookcore import ArrayLoader, BaseTrainer, Hook
+from hookcore import ArrayLoader, Hook
 from hookcore.conformance._expect import equal, expect, raises, warns
 from hookcore.conformance._fixtures import Crash, On, Stream, crash_after, dot_trainer, ones, rows
 from hookcore.conformance._kit import Kit
@@ -120,13 +121,9 @@ class _Resumable:
         self.starts_at = (self.given - 1) % 3 + 1 if self.given else 0
 
 
-class _LooksAhead(Hook):
-    def before_train_iter(self, trainer: BaseTrainer) -> None:
-        self.end_of_epoch(trainer)
-
-
 def _with_and_without_looking_ahead(kit: Kit, folder: Path, data: Callable[[], Any]) -> Any:
-    check_data_resumes(kit, folder / "ahead", data, _LooksAhead)
+    looking_ahead = partial(On, before_train_iter=Hook().end_of_epoch)
+    check_data_resumes(kit, folder / "ahead", data, looking_ahead)
     return check_data_resumes(kit, folder, data)
 
 

@@ -28,6 +28,7 @@ from hookcore.conformance._kit import Kit
 from hookcore.conformance._scenario import scenario
 from hookcore.conformance._tracked import (
     QUIET_WANDB,
+    Points,
     mlflow_points,
     needs,
     offline_trackers,
@@ -47,13 +48,6 @@ from hookcore.hooks import (
     WandbHook,
 )
 
-Points = list[tuple[int, float]]
-
-
-def _losses(*steps: int) -> Points:
-    """With a gradient of 1 and a rate of 0.1, the loss in step n is -0.1 (n - 1)."""
-    return [(step, -0.1 * (step - 1)) for step in steps]
-
 
 def _crash_and_resume(kit: Kit, folder: Path, loggers: Callable[[], list[Hook]]) -> None:
     """Save at 10, crash at 15, and resume to 20. "attempt" tells who wrote a row."""
@@ -68,15 +62,20 @@ def _crash_and_resume(kit: Kit, folder: Path, loggers: Callable[[], list[Hook]])
     fit(2)
 
 
-def _check_resumed(points: Callable[[str], Points], last_of_first_attempt: int) -> None:
-    steps = range(1, 21)
-    close(points("train/loss"), _losses(*steps), "train/loss")
-    close(points("val/loss"), [(20, -2.0)], "val/loss")
+def _check_steps(points: Points, count: int, last_of_first_attempt: int) -> None:
+    """With a gradient of 1 and a rate of 0.1, the loss in step n is -0.1 (n - 1)."""
+    steps = range(1, count + 1)
+    close(points("train/loss"), [(step, -0.1 * (step - 1)) for step in steps], "train/loss")
     attempts = [(step, 1 if step <= last_of_first_attempt else 2) for step in steps]
     equal(points("attempt"), attempts, "who wrote each step")
 
 
-def _jsonl_points(folder: Path) -> Callable[[str], Points]:
+def _check_resumed(points: Points, last_of_first_attempt: int) -> None:
+    _check_steps(points, 20, last_of_first_attempt)
+    close(points("val/loss"), [(20, -2.0)], "val/loss")
+
+
+def _jsonl_points(folder: Path) -> Points:
     return lambda name: [(it["step"], it[name]) for it in logged_rows(folder) if name in it]
 
 
@@ -85,7 +84,7 @@ def _table(folder: Path) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
-def _csv_points(folder: Path) -> Callable[[str], Points]:
+def _csv_points(folder: Path) -> Points:
     return lambda name: [(int(it["step"]), float(it[name])) for it in _table(folder) if it[name]]
 
 
@@ -131,17 +130,11 @@ def _roll_back(kit: Kit, folder: Path, *loggers: Hook) -> None:
     trainer.fit(ones(6) + rows(np.nan) + ones(3), max_epochs=1)
 
 
-def _check_rolled_back(points: Callable[[str], Points], last_of_first_attempt: int) -> None:
-    close(points("train/loss"), _losses(*range(1, 10)), "train/loss")
-    attempts = [(step, 1 if step <= last_of_first_attempt else 2) for step in range(1, 10)]
-    equal(points("attempt"), attempts, "who wrote each step")
-
-
 @scenario
 def files_have_each_step_once_after_a_rollback(kit: Kit, folder: Path) -> None:
     _roll_back(kit, folder, LogHook(1), CsvLogHook(1))
-    _check_rolled_back(_jsonl_points(folder), 4)
-    _check_rolled_back(_csv_points(folder), 4)
+    _check_steps(_jsonl_points(folder), 9, 4)
+    _check_steps(_csv_points(folder), 9, 4)
     equal([it for it in _events(folder) if it[0] != "checkpoint"], [("rollback", 4, 7)], "events")
 
 
@@ -151,7 +144,7 @@ def tensorboard_has_each_step_once(kit: Kit, folder: Path) -> None:
     _crash_and_resume(kit, folder / "a", lambda: [TensorboardLogHook(1)])
     _check_resumed(tensorboard_points(folder / "a" / "tensorboard"), 10)
     _roll_back(kit, folder / "b", TensorboardLogHook(1))
-    _check_rolled_back(tensorboard_points(folder / "b" / "tensorboard"), 4)
+    _check_steps(tensorboard_points(folder / "b" / "tensorboard"), 9, 4)
 
 
 @scenario

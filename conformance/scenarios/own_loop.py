@@ -15,7 +15,9 @@ from hookcore.conformance._expect import close, equal, expect, raises
 from hookcore.conformance._fixtures import (
     Crash,
     On,
+    Saves,
     at_step,
+    crash,
     dot_trainer,
     logged_rows,
     mean_output,
@@ -87,23 +89,17 @@ def the_frameworks_own_step_is_saved(kit: Kit, folder: Path) -> None:
     close(resumed.history["train/loss"], [(0 - 0.2) / 2], "the epoch's mean")
 
 
-class _NoisyMomentum:
+class _NoisyMomentum(Saves):
     """An optimizer of the user's own, which draws random numbers."""
 
-    def __init__(self) -> None:
-        self._velocity = 0.0
+    saved = ("velocity",)
+    velocity = 0.0
 
     def __call__(self, trainer: BaseTrainer) -> float:
         gradient, w = float(np.mean(trainer.to_numpy(trainer.batch))), w_of(trainer)
-        self._velocity = 0.9 * self._velocity + gradient + np.random.normal()
-        trainer.set_weights({"w": np.array([w - (trainer.lr or 0) * self._velocity], np.float32)})
+        self.velocity = 0.9 * self.velocity + gradient + np.random.normal()
+        trainer.set_weights({"w": np.array([w - (trainer.lr or 0) * self.velocity], np.float32)})
         return w * gradient
-
-    def state_dict(self) -> dict[str, float]:
-        return {"velocity": self._velocity}
-
-    def load_state_dict(self, state: dict[str, float]) -> None:
-        self._velocity = state["velocity"]
 
 
 def _check_every_boundary(kit: Kit, folder: Path, loop: Any, make_data: Callable[[], Any]) -> None:
@@ -174,12 +170,9 @@ def stops_signals_and_errors(kit: Kit, folder: Path) -> None:
     with raises(Preempted):
         _with_own_data(dot_trainer(kit, preempt, work_dir=folder), ones(5), max_epochs=2)
 
-    def fail(trainer: BaseTrainer) -> float:
-        raise Crash
-
     last = On(on_error=lambda _, error: type(error), teardown=lambda it: it.step)
     with raises(Crash):
-        _with_own_data(dot_trainer(kit, last, work_dir=folder), ones(5), None, fail, max_epochs=2)
+        _with_own_data(dot_trainer(kit, last, work_dir=folder), ones(5), None, crash, max_epochs=2)
     equal(last.seen, [Crash, 3], "on_error and teardown")
     expect(signal.getsignal(signal.SIGTERM) is handler, "the signal handler was left behind")
 

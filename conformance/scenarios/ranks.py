@@ -185,9 +185,8 @@ class _OnlyOnMain(Counter):
             for name in dir(trainer):
                 if not name.startswith("_"):
                     getattr(trainer, name)
-            self.count += trainer.metrics.latest("train/loss") <= 0 and not self.end_of_epoch(
-                trainer
-            )
+            loss = trainer.metrics.latest("train/loss")
+            self.count += loss <= 0 and not self.end_of_epoch(trainer)
 
 
 def _read_on_main(kit: Kit, rank: int, folder: Path) -> int:

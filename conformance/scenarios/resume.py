@@ -16,6 +16,9 @@ from hookcore.conformance._expect import close, equal, raises, warns
 from hookcore.conformance._fixtures import (
     Crash,
     On,
+    Saves,
+    at_step,
+    crash,
     crash_after,
     dot_trainer,
     logged_rows,
@@ -42,7 +45,9 @@ from hookcore.hooks import (
 )
 
 
-class Counter(Hook):
+class Counter(Saves, Hook):
+    saved = ("count",)
+
     def __init__(self, every: int = 1, name: str | None = None) -> None:
         super().__init__(name=name)
         self.every, self.count = every, 0
@@ -52,12 +57,6 @@ class Counter(Hook):
 
     def after_train_iter(self, trainer: BaseTrainer) -> None:
         self.count += self.every_n_iters(trainer, self.every)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"count": self.count}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.count = state["count"]
 
 
 def _all_that_happens(trainer: BaseTrainer) -> Any:
@@ -121,14 +120,9 @@ def _crash_and_resume(
 def an_epochs_end_happens_once(kit: Kit, folder: Path) -> None:
     for every, stage in ((4, "after_train_epoch"), ("1 epoch", "before_train_epoch")):
         ends = On(after_epoch=lambda trainer: (trainer.mode, trainer.step))
-
-        def crash_at_4(trainer: BaseTrainer) -> None:
-            if trainer.step == 4:
-                raise Crash
-
         options: dict[str, Any] = {"work_dir": folder / stage}
         with raises(Crash):
-            hooks = CheckpointHook(every), On(None, **{stage: crash_at_4}), ends
+            hooks = CheckpointHook(every), at_step(4, crash, stage), ends
             dot_trainer(kit, *hooks, **options).fit(ones(4), ones(1), max_epochs=2)
         trainer = dot_trainer(kit, CheckpointHook(every), ends, **options)
         trainer.fit(ones(4), ones(1), max_epochs=2)

@@ -205,14 +205,12 @@ def _check_half_precision(kit: Kit, precision: str, dtype: str) -> None:
 
     backward = BackwardHook(accumulate=2, loss_scale=128)
     trainer = mlp_trainer(kit, backward, loss_fn=loss_fn, precision=precision)
-    history = trainer.fit(_batches(), _batches()[:2], max_epochs=2)
-    wanted = mlp_trainer(kit, BackwardHook(accumulate=2)).fit(
-        _batches(), _batches()[:2], max_epochs=2
-    )
+    data = _batches(), _batches()[:2]
+    history = trainer.fit(*data, max_epochs=2)
+    wanted = mlp_trainer(kit, BackwardHook(accumulate=2)).fit(*data, max_epochs=2)
     close(history, wanted, "the history", tolerance=0.01)
-    equal(
-        {it.dtype.name for it in trainer.get_weights().values()}, {"float32"}, "the weights' types"
-    )
+    types = {it.dtype.name for it in trainer.get_weights().values()}
+    equal(types, {"float32"}, "the weights' types")
 
 
 @scenario

@@ -18,6 +18,12 @@ def safe_name(text: str) -> str:
     return f"{readable or '_'}~{digest}"  # no plain name has a tilde
 
 
+def by_step(folder: Path, prefix: str, suffix: str = "") -> dict[int, Path]:
+    """What `folder` holds under the names `{prefix}-{step}{suffix}`."""
+    pattern = re.compile(rf"{re.escape(prefix)}-(\d+){re.escape(suffix)}")
+    return {int(it[1]): path for path in folder.iterdir() if (it := pattern.fullmatch(path.name))}
+
+
 def write_json(path: Path, value: Any) -> None:
     """Replace `path` at once, so that a reader never finds half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)

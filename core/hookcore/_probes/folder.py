@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-import re
 import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hookcore._probes.files import safe_name, write_json
+from hookcore._probes.files import by_step, safe_name, write_json
 from hookcore._probes.gallery import gallery
 
 if TYPE_CHECKING:
@@ -73,8 +72,7 @@ def link_last(folder: Path, prefix: str) -> None:
 
 def remove_after(parent: Path, prefix: str, last_step: int) -> None:
     """Remove what training wrote in `parent` after `last_step`, and mend the link."""
-    pattern = re.compile(rf"{re.escape(prefix)}-(\d+)")
-    found = {int(it[1]): path for path in parent.iterdir() if (it := pattern.fullmatch(path.name))}
+    found = by_step(parent, prefix)
     later = [
         step
         for step, path in found.items()

@@ -64,10 +64,8 @@ class Galleries:
             ),
             reverse=True,
         )
-        if len(found) > _MOST_STEPS:
-            self.left_out[f"probe steps beyond {_MOST_STEPS} for each run and mode"] += (
-                len(found) - _MOST_STEPS
-            )
+        if (extra := len(found) - _MOST_STEPS) > 0:
+            self.left_out[f"probe steps beyond {_MOST_STEPS} for each run and mode"] += extra
             found = [found[at * (len(found) - 1) // (_MOST_STEPS - 1)] for at in range(_MOST_STEPS)]
         return [path for _, path in found]
 
@@ -87,17 +85,14 @@ class Galleries:
         files = probe.get("files", [])
         media = [it for it in files if it["kind"] != "array"]
         self.left_out["arrays, which are .npy files in the run's folder"] += len(files) - len(media)
-        self.left_out[f"images and videos beyond {_MOST_MEDIA} for each probe"] += len(
-            media[_MOST_MEDIA:]
-        )
+        extra = len(media[_MOST_MEDIA:])
+        self.left_out[f"images and videos beyond {_MOST_MEDIA} for each probe"] += extra
         paths = {it["path"] for it in files}
         values = [_without(value, paths) for value in probe.get("values", [])]
         text = "".join(self._text(it) for it in values if it is not None)
         text += self._counts(probe.get("counts") or {})
         heading = f"<h4>{escape(name[:_LONGEST_TEXT])}</h4>"
-        if not (text or media) or not self._fits(
-            len((heading + text).encode(errors="replace")), "probes"
-        ):
+        if not (text or media) or not self._fits(heading + text, "probes"):
             return ""
         figures = "".join(self._figure(folder, it) for it in media[:_MOST_MEDIA])
         return f'{heading}{text}<div class="media">{figures}</div>' if text or figures else ""
@@ -114,9 +109,8 @@ class Galleries:
 
     def _counts(self, counts: dict[str, float]) -> str:
         total, commonest = sum(counts.values()) or 1, Counter(counts).most_common(_MOST_COUNTS)
-        self.left_out[f"categories beyond the {_MOST_COUNTS} commonest"] += len(counts) - len(
-            commonest
-        )
+        extra = len(counts) - len(commonest)
+        self.left_out[f"categories beyond the {_MOST_COUNTS} commonest"] += extra
         rows = "".join(
             f"<tr><th>{escape(label[:200])}<td>{count:,}"
             f'<td><meter value="{count / total:.4f}"></meter>'
@@ -146,11 +140,10 @@ class Galleries:
         else:
             shown = f'<img src="{source}" alt="">'
         figure = f"<figure>{shown}<figcaption>{label}</figcaption></figure>"
-        return (
-            figure if self._fits(len(figure.encode(errors="replace")), "images and videos") else ""
-        )
+        return figure if self._fits(figure, "images and videos") else ""
 
-    def _fits(self, size: int, what: str) -> bool:
+    def _fits(self, html: str, what: str) -> bool:
+        size = len(html.encode(errors="replace"))
         if size > self._budget:
             self.left_out[f"{what} {self._over_budget}"] += 1
             return False

@@ -117,7 +117,5 @@ def _read_events(run: Run) -> None:
         if kind in ("checkpoint", "resume", "rollback"):
             is_step = type(reached) is int and step <= reached < _LARGEST_STEP
             run.events.append(Event(kind, step, reached if is_step else step))  # type: ignore[arg-type]
-    # A step may have been saved more than once.
-    run.events = [it for it in run.events if it.kind != "checkpoint"] + list(
-        dict.fromkeys(run.events_of("checkpoint"))
-    )
+    saves = dict.fromkeys(run.events_of("checkpoint"))  # a step may have been saved more than once
+    run.events = [it for it in run.events if it.kind != "checkpoint"] + list(saves)

@@ -133,6 +133,10 @@ class Adapter(Hook):
             self.run_stage(stage, trainer)
 
 
+def hooks_as_given(view: View) -> list[Any]:
+    return [it.hook if isinstance(it, Adapter) else it for it in view.native.hooks]
+
+
 def _free_name(hook: Any, earlier: Sequence[Hook]) -> str:
     """These hooks need not have a name, so the second of a class is numbered.
 

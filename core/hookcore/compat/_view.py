@@ -19,6 +19,11 @@ def not_provided(owner: str, name: str, thing: object) -> NotProvided:
     return NotProvided(f"hookcore does not provide {owner}.{name}.{suggest(name, known)}")
 
 
+def alias(name: str) -> Any:
+    """A read-only attribute of a `View` that is the trainer's `name`."""
+    return property(lambda view: getattr(view.native, name))
+
+
 class View:
     """A trainer under another system's names. Hooks may leave attributes of their own on it."""
 
@@ -26,6 +31,8 @@ class View:
     """What the system's hooks call it, for errors."""
     without_effect: ClassVar[tuple[str, ...]] = ()
     """Attributes whose assignment steers the system's own loop, and would not steer ours."""
+
+    optimizer = alias("optimizer")
 
     def __init__(self, trainer: BaseTrainer) -> None:
         self.native = trainer
@@ -61,10 +68,6 @@ class View:
         self.native.model = model
 
     @property
-    def optimizer(self) -> Any:
-        return self.native.optimizer
-
-    @property
     def lr_scheduler(self) -> Any:
         """The native scheduler that `LrHook` was given, or None."""
         return next((it.scheduler for it in self.native.hooks if isinstance(it, LrHook)), None)
@@ -74,11 +77,6 @@ class View:
         if self.native.work_dir is None:
             raise NotProvided(f"A hook reads {self.called}.work_dir. Give the Trainer a work_dir.")
         return str(self.native.work_dir)
-
-    def _hooks_as_given(self) -> list[Any]:
-        from hookcore.compat._adapter import Adapter
-
-        return [it.hook if isinstance(it, Adapter) else it for it in self.native.hooks]
 
     def _latest_of(self, prefix: str) -> dict[str, float]:
         """The latest metrics named `{prefix}/...`, without the prefix."""

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from hookcore import BaseTrainer, ConfigError, Hook
 from hookcore._contracts.errors import suggest
 from hookcore._run.run import run_of
-from hookcore.compat._adapter import Adapter, Routes
-from hookcore.compat._view import View, not_provided
+from hookcore.compat._adapter import Adapter, Routes, hooks_as_given
+from hookcore.compat._view import View, alias, not_provided
 
 __all__ = ["HookBase"]
 
@@ -161,60 +161,36 @@ class _MetricStorage(Mapping[str, _Buffer]):
 class _CpuView(View):
     called = "self.trainer"
 
+    cur_epoch = alias("epoch")
+    cur_iter = alias("iter")
+    epoch, iter = cur_epoch, cur_iter  # their names in the release on PyPI
+    inner_iter = alias("inner_iter")
+    epoch_len = alias("iters_per_epoch")
+    max_iters = alias("total_iters")
+    model_or_module = alias("model")
+    data_loader = alias("train_data")
+    _hooks = property(hooks_as_given)
+
     def __init__(self, trainer: BaseTrainer) -> None:
         super().__init__(trainer)
         self.metric_storage = _MetricStorage(trainer)
         self.log = self.metric_storage.update
 
     @property
-    def cur_epoch(self) -> int:
-        return self.native.epoch
-
-    @property
-    def cur_iter(self) -> int:
-        return self.native.iter
-
-    epoch, iter = cur_epoch, cur_iter  # their names in the release on PyPI
-
-    @property
-    def inner_iter(self) -> int:
-        return self.native.inner_iter
-
-    @property
     def start_iter(self) -> int:
         return self.native.resume_step or 0
-
-    @property
-    def epoch_len(self) -> int | None:
-        return self.native.iters_per_epoch
 
     @property
     def max_epochs(self) -> int:
         return self.native.max_epochs or 0
 
     @property
-    def max_iters(self) -> int | None:
-        return self.native.total_iters
-
-    @property
     def train_by_epoch(self) -> bool:
         return self.native.max_epochs is not None
 
     @property
-    def model_or_module(self) -> Any:
-        return self.native.model
-
-    @property
-    def data_loader(self) -> Any:
-        return self.native.train_data
-
-    @property
     def ckpt_dir(self) -> str:
         return f"{self.work_dir}/checkpoints"
-
-    @property
-    def _hooks(self) -> list[Any]:
-        return self._hooks_as_given()
 
     def save_checkpoint(self, file_name: str | None = None) -> None:
         """Ask for a checkpoint at the next boundary. It is named after its step."""

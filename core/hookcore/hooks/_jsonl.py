@@ -14,11 +14,11 @@ def append(file: BinaryIO, fields: dict[str, Any]) -> None:
     try:
         line = json.dumps(fields, allow_nan=False)
     except ValueError:
-        line = json.dumps({name: _finite_or_none(value) for name, value in fields.items()})
+        line = json.dumps({name: finite_or_none(value) for name, value in fields.items()})
     file.write(line.encode() + b"\n")
 
 
-def _finite_or_none(value: Any) -> Any:
+def finite_or_none(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

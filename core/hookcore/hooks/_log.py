@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from hookcore import BaseTrainer, Every
+from hookcore import BaseTrainer
 from hookcore.hooks import _jsonl
 from hookcore.hooks._logger import LoggerHook, Row
 
@@ -23,15 +23,7 @@ class LogHook(LoggerHook):
         every: How often to report training metrics. Evaluations are always reported.
     """
 
-    def __init__(
-        self,
-        every: int | str | Every | None = 50,
-        *,
-        priority: float | str | None = None,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(every, priority=priority, name=name)
-        self._file: BinaryIO | None = None
+    _file: BinaryIO | None = None
 
     def after_init(self, trainer: BaseTrainer) -> None:
         super().after_init(trainer)

@@ -288,10 +288,8 @@ class ProbeDataHook(PeriodicHook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._rank, self._own_counts = state["rank"], _copied(state["own counts"])
-        self._all_counts, self._seen_outputs = (
-            _copied(state["all counts"]),
-            set(state["seen outputs"]),
-        )
+        self._all_counts = _copied(state["all counts"])
+        self._seen_outputs = set(state["seen outputs"])
         self._reports, self._reports_iter = dict(state["reports"]), state["reports iter"]
         self._timed_iter, self._written_step = state["timed iter"], state["written step"]
 

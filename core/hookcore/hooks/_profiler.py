@@ -5,13 +5,11 @@ import logging
 import shutil
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from hookcore import BaseTrainer, ConfigError, Hook, Priority
 from hookcore.checks import warn, whole_number
-
-if TYPE_CHECKING:
-    from hookcore.engine import Profiler
+from hookcore.engine import Profiler
 
 _log = logging.getLogger("hookcore")
 

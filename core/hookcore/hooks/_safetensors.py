@@ -1,9 +1,9 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
 
 from hookcore import BaseTrainer, ConfigError, Every, NonFiniteError, PeriodicHook, Priority
+from hookcore._probes.files import by_step
 from hookcore.checks import abridge, warn, whole_number
 from hookcore.hooks._ema import ModelEmaHook
 
@@ -67,19 +67,13 @@ class SafetensorsHook(PeriodicHook):
         trainer.save_weights(path, average.weights() if average else None)
         self._written_step = trainer.step
         if trainer.is_main and self.keep is not None:
-            for old in self._files_up_to(folder, trainer.step)[: -self.keep]:
-                old.unlink()
+            files = by_step(folder, self.prefix, ".safetensors")
+            for old in sorted(step for step in files if step <= trainer.step)[: -self.keep]:
+                files[old].unlink()
 
     def after_run(self, trainer: BaseTrainer) -> None:
         if trainer.task == "fit" and self._written_step != trainer.step:
             self.on_interval(trainer)
-
-    def _files_up_to(self, folder: Path, step: int) -> list[Path]:
-        pattern = re.compile(rf"{re.escape(self.prefix)}-(\d+)\.safetensors")
-        found = {
-            int(it[1]): path for path in folder.iterdir() if (it := pattern.fullmatch(path.name))
-        }
-        return [found[at] for at in sorted(found) if at <= step]
 
 
 def _nonfinite(trainer: BaseTrainer) -> set[str]:

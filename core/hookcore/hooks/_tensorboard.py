@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hookcore import BaseTrainer, ConfigError, Every
+from hookcore import BaseTrainer, ConfigError, Every, ProbeData
 from hookcore.checks import warn
 from hookcore.engine import missing_framework
 from hookcore.hooks._logger import LoggerHook, Row, place
@@ -128,8 +128,6 @@ def _leaves(
     tag: str, value: Any, style: Any = None, depth: int = 0
 ) -> Iterator[tuple[str, Any, Any]]:
     """The texts and the images in a probe, each with the `ProbeData` that describes it."""
-    from hookcore._probes import ProbeData
-
     if depth > _DEEPEST:
         return
     if isinstance(value, ProbeData):

@@ -13,6 +13,7 @@ from hookcore import BaseTrainer, ConfigError, Every, PeriodicHook, PerRank
 from hookcore._probes.files import safe_name, write_json
 from hookcore.checks import suggest, whole_number
 from hookcore.engine import leading_size, missing_framework
+from hookcore.hooks._jsonl import finite_or_none
 
 Field = str | int | Callable[[Any], Any]
 Summary = dict[int, dict[str, float]]
@@ -93,9 +94,8 @@ class ValLossHook(PeriodicHook):
         folder = self._folder(trainer)
         if folder is not None and folder.exists():
             for path in folder.glob("detail/step-*.json"):
-                if (step := path.stem.removeprefix("step-")).isdecimal() and int(
-                    step
-                ) > trainer.step:
+                step = path.stem.removeprefix("step-")
+                if step.isdecimal() and int(step) > trainer.step:
                     path.unlink()
             self._write_history(folder)
 
@@ -142,7 +142,7 @@ class ValLossHook(PeriodicHook):
         self._summary[trainer.step] = means = _means(parts)
         trainer.log({f"{self.label}/loss/{it}": means[it] for it in means if it != "all"})
         if (folder := self._folder(trainer)) is not None:
-            detail = [{**part, "loss": _finite_or_none(part["loss"])} for part in parts]
+            detail = [{**part, "loss": finite_or_none(part["loss"])} for part in parts]
             write_json(folder / "detail" / f"step-{trainer.step}.json", detail)
             self._write_history(folder)
 
@@ -197,7 +197,7 @@ class ValLossHook(PeriodicHook):
 
     def _write_history(self, folder: Path) -> None:
         summary = {
-            step: {group: _finite_or_none(loss) for group, loss in means.items()}
+            step: {group: finite_or_none(loss) for group, loss in means.items()}
             for step, means in self._summary.items()
         }
         write_json(folder / "history.json", {"summary": summary})
@@ -263,10 +263,6 @@ def _means(parts: list[dict[str, Any]]) -> dict[str, float]:
         group: weighted / weight if weight else math.nan
         for group, (weighted, weight) in sorted(totals.items())
     }
-
-
-def _finite_or_none(value: float) -> float | None:
-    return value if math.isfinite(value) else None
 
 
 def _figure_class() -> Any:

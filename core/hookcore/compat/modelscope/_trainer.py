@@ -8,7 +8,8 @@ from typing import Any
 
 from hookcore import BaseTrainer, ConfigError
 from hookcore._run.run import run_of
-from hookcore.compat._view import View, not_provided
+from hookcore.compat._adapter import hooks_as_given
+from hookcore.compat._view import View, alias, not_provided
 
 _MOST_KEPT = 10_000
 
@@ -94,6 +95,17 @@ class TrainerView(View):
     called = "trainer"
     without_effect = ("_epoch", "_iter", "_inner_iter", "_max_epochs", "_mode")
 
+    inner_iter = alias("inner_iter")
+    max_epochs = alias("max_epochs")
+    max_iters = alias("total_iters")
+    iters_per_epoch = alias("iters_per_epoch")
+    device = alias("device")
+    data_batch = alias("batch")
+    train_dataloader = alias("train_data")
+    eval_dataloader = alias("val_data")
+    train_outputs = alias("outputs")
+    hooks = property(hooks_as_given)
+
     def __init__(self, trainer: BaseTrainer) -> None:
         super().__init__(trainer)
         self._log_buffer, self._eval_buffer = _LogBuffer(trainer), _LogBuffer(trainer)
@@ -110,22 +122,6 @@ class TrainerView(View):
         return self._iters_done()
 
     @property
-    def inner_iter(self) -> int:
-        return self.native.inner_iter
-
-    @property
-    def max_epochs(self) -> int | None:
-        return self.native.max_epochs
-
-    @property
-    def max_iters(self) -> int | None:
-        return self.native.total_iters
-
-    @property
-    def iters_per_epoch(self) -> int | None:
-        return self.native.iters_per_epoch
-
-    @property
     def cumulative_iters(self) -> int:
         """Iterations for each update: always one, whatever is accumulated."""
         return 1
@@ -133,26 +129,6 @@ class TrainerView(View):
     @property
     def mode(self) -> str:
         return {"train": "train", "val": "eval", "predict": "inference"}[self.native.mode]
-
-    @property
-    def device(self) -> Any:
-        return self.native.device
-
-    @property
-    def data_batch(self) -> Any:
-        return self.native.batch
-
-    @property
-    def train_dataloader(self) -> Any:
-        return self.native.train_data
-
-    @property
-    def eval_dataloader(self) -> Any:
-        return self.native.val_data
-
-    @property
-    def train_outputs(self) -> Any:
-        return self.native.outputs
 
     @property
     def log_buffer(self) -> _LogBuffer:
@@ -170,10 +146,6 @@ class TrainerView(View):
         """The latest evaluation's results, or None before the first."""
         native = self.native
         return self._latest_of(native.eval_name if native.mode == "val" else "val") or None
-
-    @property
-    def hooks(self) -> list[Any]:
-        return self._hooks_as_given()
 
     @property
     def _stop_training(self) -> bool:

@@ -110,10 +110,8 @@ class _Loader:
         described = getattr(kind, "para_dict", None) or {}
         for options in described if isinstance(described, list) else [described]:
             for option, about in options.items():
-                key, default = (
-                    lookup(values, option),
-                    isinstance(about, dict) and about.get("value"),
-                )
+                key = lookup(values, option)
+                default = isinstance(about, dict) and about.get("value")
                 if type(default) in (int, float) and isinstance(values.get(key), str):
                     number = number_in(values[key])
                     values[key] = values[key] if number is None else number
