@@ -62,7 +62,9 @@ def forking():
             command = [sys.executable, __file__, backend, str(theirs.fileno())]
             options = {"pass_fds": [theirs.fileno()], "stdin": subprocess.DEVNULL}
             stack.enter_context(subprocess.Popen(command, **options))
-        return stack.enter_context(ours)
+        stack.enter_context(ours)
+        stack.callback(ours.send, ("stop", None))  # a loader's workers may hold the pipe open
+        return ours
 
     def start(ranks, backend, rank, environment, pipe):
         for key in {(backend, it) for it in (0, 1, rank)} - servers.keys():  # side by side
@@ -109,6 +111,8 @@ def serve(backend, control):
     try:
         while True:
             request, argument = control.recv()
+            if request == "stop":
+                raise EOFError
             if request == "poll":
                 pid, status = os.waitpid(argument, os.WNOHANG)
                 living.discard(pid)

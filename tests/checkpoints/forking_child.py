@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import resource
+import select
 import signal
 import sys
 import threading
@@ -125,8 +126,13 @@ def serve(backend):
     for line in sys.stdin:
         if (pid := os.fork()) == 0:
             run(kit, json.loads(line), answers)
-        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)  # which keeps its id taken
+        code = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
         print(json.dumps({"code": code}), file=answers, flush=True)
+        # The job's loader workers outlive it until the test has looked, and no longer.
+        select.select([sys.stdin], [], [])
+        os.killpg(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
 
 
 if __name__ == "__main__":
