@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import runpy
 import tempfile
@@ -42,6 +43,12 @@ def pytest_collection_modifyitems(config, items):
         if chosen not in map(backend_of, items):
             raise pytest.UsageError(f"None of these tests runs on the backend {chosen!r}.")
         items[:] = [it for it in items if backend_of(it) in (None, chosen)]
+
+
+def pytest_sessionfinish():
+    for worker in multiprocessing.active_children():  # Paddle's loaders leave some behind
+        worker.kill()
+        worker.join()
 
 
 @pytest.fixture(scope="session", autouse=True)
