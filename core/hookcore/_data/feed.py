@@ -56,7 +56,12 @@ class Feed:
         if self._ended:
             return []
         batches = self._open() if self._batches is None else self._batches
-        if self._ahead:
+        if self.window == 1 and not (self._ahead or self._has_peers):
+            for batch in batches:  # the usual case, in the fewest steps
+                self.position += 1
+                return [batch]
+            window = []
+        elif self._ahead:
             window = [*self._ahead, *islice(batches, self.window - 1)]
             self._ahead, self._before_ahead = [], None
         else:

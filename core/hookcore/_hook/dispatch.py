@@ -36,12 +36,13 @@ class Dispatcher:
         self._hooks = hooks
         self.is_timed = timed
         self._costs: defaultdict[tuple[str, object], _Cost] = defaultdict(_Cost)
+        self.calls: dict[str, list[Call]] = {}
         self.refresh()
 
     def refresh(self) -> None:
         """Ask each hook again which stages it wants."""
         self._takers: dict[str, list[Hook]] = {stage: [] for stage in STAGES}
-        self.calls: dict[str, list[Call]] = {stage: [] for stage in STAGES}
+        self.calls.update({stage: [] for stage in STAGES})  # in place: the loop holds it
         for hook in self._hooks:
             for stage in hook.get_triggered_stages():
                 method = stage_method(hook, stage) if stage in self.calls else None
@@ -69,10 +70,9 @@ class Dispatcher:
         return timed_call
 
     def fire(self, stage: str, *args: Any) -> None:
-        trainer = self._trainer
         for call in self.calls[stage]:
-            try:
-                call(trainer, *args)
+            try:  # Python makes a quicker call where nothing is unpacked
+                call(self._trainer, *args) if args else call(self._trainer)
             except BaseException as error:
                 self._blame(error, stage, call)
                 raise

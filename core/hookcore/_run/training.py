@@ -26,6 +26,7 @@ class Training:
         if state.phase.task is not None:
             raise ConfigError(f"Training cannot start while the trainer is in {state.phase.task}.")
         self._run, self._data, self._fire = run, state.data, run.hooks.fire
+        self._calls = run.hooks.calls
         self._progress, self._requests, self._phase = state.progress, state.requests, state.phase
         self._unread, self._is_alone = state.metrics.unread, state.engine.ranks.world_size == 1
         for name, limit in {"max_epochs": max_epochs, "max_iters": max_iters}.items():
@@ -79,7 +80,8 @@ class Training:
         progress.iter, progress.inner_iter = progress.step, progress.windows
         progress.windows += 1
         self._phase.batches = batches
-        self._fire("before_train_iter")
+        if self._calls["before_train_iter"]:
+            self._fire("before_train_iter")
 
     def end_iter(self, rows: Collection[Row]) -> bool:
         """True if the boundary that follows has work to do."""
