@@ -16,8 +16,8 @@ def expect(condition: object, failure: str) -> None:
         raise AssertionError(failure)
 
 
-def first_difference(found: Any, wanted: Any, path: str = "") -> str | None:
-    """Where two nested values first differ, bit for bit and in dtype; NaN equals NaN."""
+def first_difference(found: Any, wanted: Any, path: str = "", dtypes: bool = False) -> str | None:
+    """Where two nested values first differ, bit for bit or in `dtypes`; NaN equals NaN."""
     if isinstance(found, Mapping) and isinstance(wanted, Mapping):
         if found.keys() != wanted.keys():
             return f"{path} has the keys {list(found)}, not {list(wanted)}"
@@ -26,19 +26,21 @@ def first_difference(found: Any, wanted: Any, path: str = "") -> str | None:
         pairs = [(f"{path}[{at}]", *it) for at, it in enumerate(zip(found, wanted, strict=False))]
         pairs.append((f"the length of {path or 'it'}", len(found), len(wanted)))
     else:
-        if any(isinstance(it, np.ndarray | np.generic) for it in (found, wanted)):
+        if dtypes and any(isinstance(it, np.ndarray | np.generic) for it in (found, wanted)):
             found, wanted = np.asarray(found), np.asarray(wanted)
             if found.dtype != wanted.dtype:
                 return f"{path or 'it'} has the dtype {found.dtype}, not {wanted.dtype}"
-            is_same = np.array_equal(found, wanted, equal_nan=found.dtype.kind == "f")
+        if isinstance(found, np.ndarray) or isinstance(wanted, np.ndarray):
+            is_float = np.asarray(found).dtype.kind == np.asarray(wanted).dtype.kind == "f"
+            is_same = np.array_equal(found, wanted, equal_nan=is_float)
         else:
             is_same = bool(found == wanted or (found != found and wanted != wanted))
         return None if is_same else f"{path or 'it'} is {found!r:.300}, not {wanted!r:.300}"
-    return next(filter(None, (first_difference(a, b, at) for at, a, b in pairs)), None)
+    return next(filter(None, (first_difference(a, b, at, dtypes) for at, a, b in pairs)), None)
 
 
 def equal(found: Any, wanted: Any, what: str = "") -> None:
-    difference = first_difference(found, wanted, what)
+    difference = first_difference(found, wanted, what, dtypes=True)
     expect(difference is None, str(difference))
 
 

@@ -2,6 +2,7 @@ import inspect
 import random
 import time
 
+import numpy as np
 import pytest
 
 import hookcore.hooks
@@ -54,6 +55,26 @@ class Scratch(Hook):
 
 def test_scratch_values_timers_and_paths_are_no_fault():
     check_hook(Scratch)
+
+
+class Widens(Hook):
+    """Its state comes back with the same values in other types."""
+
+    def __init__(self):
+        self.best, self.counts = np.float32(0.1), np.zeros(2, np.int32)
+
+    def after_train_iter(self, trainer):
+        self.counts += self.best > 0
+
+    def state_dict(self):
+        return {"best": float(self.best), "counts": self.counts.tolist()}
+
+    def load_state_dict(self, state):
+        self.best, self.counts = state["best"], np.array(state["counts"], np.int64)
+
+
+def test_a_value_restored_in_another_dtype_is_no_fault():
+    check_hook(Widens, "torch")
 
 
 class EpochSum(Hook):
