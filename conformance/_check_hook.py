@@ -112,16 +112,14 @@ class _Check:
 
     def _ignore_what_never_repeats(self, first: list[Moment], second: list[Moment]) -> None:
         for one, other in zip(first, second, strict=False):
-            self.ignored |= set(_differing(one.attributes, other.attributes))
+            self.ignored.update(_differing(one.attributes, other.attributes))
             for effect in ("the weights", "the learning rate"):
                 expect(
                     first_difference(one.effects[effect], other.effects[effect]) is None,
                     f"{self._name} is not deterministic: in two unbroken runs, {effect} differed "
                     f"at step {one.step}. Seed its generator, or draw from the global ones.",
                 )
-            self.ignored |= set(
-                _differing(one.effects["the metrics"], other.effects["the metrics"])
-            )
+            self.ignored.update(_differing(*(it.effects["the metrics"] for it in (one, other))))
 
     def _faults(self, found: Moment, wanted: Moment, run: list[Moment]) -> list[str]:
         if (found.stage, found.step) != (wanted.stage, wanted.step):

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file
 
-from hookcore import BaseTrainer, CheckpointError, NonFiniteError
+from hookcore import BaseTrainer, CheckpointError, Hook, NonFiniteError
 from hookcore._run.run import run_of
 from hookcore.conformance._expect import close, equal, expect, raises, warns
 from hookcore.conformance._fixtures import On, at_step, dot_trainer, ones, rows, scores, w_of
@@ -23,11 +23,25 @@ from hookcore.conformance._scenario import scenario
 from hookcore.hooks import CheckpointHook, EvalHook, ModelEmaHook, SafetensorsHook
 
 
-def _at(folder: Path, step: int) -> Path:
+class Keeps(Hook):
+    """Hands over its state itself, not a copy."""
+
+    def __init__(self, state: Any) -> None:
+        super().__init__(name="Keeper")
+        self.state = state
+
+    def state_dict(self) -> Any:
+        return self.state
+
+    def load_state_dict(self, state: Any) -> None:
+        self.state = state
+
+
+def saved_at(folder: Path, step: int) -> Path:
     return folder / "checkpoints" / f"step-{step:08d}"
 
 
-def _listed(folder: Path) -> list[str]:
+def listed(folder: Path) -> list[str]:
     return sorted(os.listdir(folder / "checkpoints"))
 
 
@@ -56,14 +70,14 @@ def the_newest_and_the_best_are_kept_and_nan_is_never_best(kit: Kit, folder: Pat
 
     # Steps 3 and 5 are saved only for their scores, and step 6 loses the tie.
     trainer = fit([math.nan, math.inf, 0.9, 0.1, 0.5, 0.5])
-    equal(_listed(folder), [_at(folder, it).name for it in (3, 5, 6)], "the folder")
+    equal(listed(folder), [saved_at(folder, it).name for it in (3, 5, 6)], "the folder")
     equal(trainer.checkpoint_steps(), [3, 5, 6], "the steps")
 
     trainer = fit([0.0] * 4, resume="best")
     equal(trainer.resume_step, 3, "the best step")
     close(w_of(trainer), -0.4, "w")
     left = ["superseded-step-00000005", "superseded-step-00000006"]
-    equal(_listed(folder), ["step-00000003", "step-00000004", *left], "the folder")
+    equal(listed(folder), ["step-00000003", "step-00000004", *left], "the folder")
 
 
 @scenario
@@ -82,7 +96,7 @@ def resume_takes_a_path_or_false_and_a_run_can_move(kit: Kit, folder: Path) -> N
     equal(trainer.resume_step, 2, "the step of the moved run")
 
     branch = dot_trainer(kit)
-    for path, step in ((_at(moved, 1), 1), (str(moved), 3)):
+    for path, step in ((saved_at(moved, 1), 1), (str(moved), 3)):
         branch.fit(ones(9), max_iters=4, resume=path)
         equal(branch.resume_step, step, "the step")
         close(w_of(branch), -0.4, "w")
@@ -100,29 +114,19 @@ def a_failed_background_write_is_raised_and_keeps_the_one_before(kit: Kit, folde
         with raises(CheckpointError, f"step {failing}", "No space left"):
             trainer.fit(ones(9), max_iters=4)
         expect(trainer.step <= failing + 1, f"Training went on to step {trainer.step}.")
-        equal(_listed(folder), [_at(folder, failing - 1).name], "the folder")
+        equal(listed(folder), [saved_at(folder, failing - 1).name], "the folder")
     equal(trainer.resume_step, 1, "the step after the first failure")
 
 
 @scenario
 def training_goes_on_during_a_write_and_cannot_change_it(kit: Kit, folder: Path) -> None:
-    class Tally:
-        def __init__(self) -> None:
-            self.state: dict[str, Any] = {"array": np.zeros(1), "list": []}
+    def build(*hooks: Any, **options: Any) -> tuple[BaseTrainer, Keeps]:
+        def add(trainer: BaseTrainer) -> None:
+            tally.state["array"] += 1
+            tally.state["list"].append(trainer.step)
 
-        def add(self, trainer: BaseTrainer) -> None:
-            self.state["array"] += 1
-            self.state["list"].append(trainer.step)
-
-        def state_dict(self) -> Any:
-            return self.state
-
-        def load_state_dict(self, state: Any) -> None:
-            self.state = state
-
-    def build(*hooks: Any, **options: Any) -> tuple[BaseTrainer, Tally]:
-        model, tally = kit.dot([0.0]), Tally()
-        hooks = (On(after_train_iter=tally.add), *hooks)
+        model, tally = kit.dot([0.0]), Keeps({"array": np.zeros(1), "list": []})
+        hooks = (On(after_train_iter=add), *hooks)
         optimizer = kit.optimizer(model, "momentum", 0.1)
         trainer = kit.trainer(model, optimizer, lambda m, x: m(x).mean(), hooks=hooks, **options)
         trainer.register_state("tally", tally)
@@ -137,7 +141,7 @@ def training_goes_on_during_a_write_and_cannot_change_it(kit: Kit, folder: Path)
     equal(threads.seen, [(threading.get_ident(), True)] * 2, "after_checkpoint")
 
     second, again = build()
-    second.fit(ones(9), max_iters=4, resume=_at(folder, 1))
+    second.fit(ones(9), max_iters=4, resume=saved_at(folder, 1))
     equal([second.get_weights(), again.state], [first.get_weights(), tally.state], "the end")
 
 
@@ -148,7 +152,7 @@ def a_diverged_run_never_displaces_a_good_checkpoint(kit: Kit, folder: Path) -> 
         trainer = dot_trainer(kit, CheckpointHook(1, keep=1), lr=10.0, work_dir=folder / name)
         with raises(NonFiniteError, "step 2"):
             trainer.fit(batches, max_epochs=1)
-        equal(_listed(folder / name), ["step-00000001"], f"the folder after bad {name}")
+        equal(listed(folder / name), ["step-00000001"], f"the folder after bad {name}")
 
 
 @scenario
@@ -157,7 +161,7 @@ def the_framework_alone_reads_the_weights(kit: Kit, folder: Path) -> None:
     optimizer = kit.optimizer(model, "sgd", 0.1)
     trainer = kit.trainer(model, optimizer, lambda m, x: (m.a(x) + m.b(x)).mean(), work_dir=folder)
     trainer.fit(ones(2), max_epochs=1)
-    found = {name: np.asarray(it) for name, it in kit.read_weights(_at(folder, 2)).items()}
+    found = {name: np.asarray(it) for name, it in kit.read_weights(saved_at(folder, 2)).items()}
     equal(found, trainer.get_weights(), "the weights")
     equal(sorted(found), ["a.w", "b.w"], "their names")
 
@@ -169,7 +173,7 @@ def load_weights_takes_the_weights_and_nothing_else(kit: Kit, folder: Path) -> N
     source.fit(ones(2), max_epochs=1)
     source.save_weights(file)
     trainer = dot_trainer(kit)
-    for path, ema, w in ((run, True, -0.125), (_at(run, 1), False, -0.1), (file, False, -0.2)):
+    for path, ema, w in ((run, True, -0.125), (saved_at(run, 1), False, -0.1), (file, False, -0.2)):
         trainer.load_weights(path, ema=ema)
         close(w_of(trainer), w, f"w from {path.name}")
     trainer.fit(ones(1), max_epochs=1)

@@ -19,24 +19,13 @@ from hookcore.conformance._expect import close, equal, expect, raises, warns
 from hookcore.conformance._fixtures import dot_trainer, mean_output, ones, w_of
 from hookcore.conformance._kit import Kit
 from hookcore.conformance._scenario import scenario
+from hookcore.conformance.scenarios.checkpoint_files import Keeps, listed, saved_at
 from hookcore.hooks import CheckpointHook
-
-
-class _Keeps(Hook):
-    def __init__(self, state: Any) -> None:
-        super().__init__(name="Keeper")
-        self.state = state
-
-    def state_dict(self) -> Any:
-        return self.state
-
-    def load_state_dict(self, state: Any) -> None:
-        self.state = state
 
 
 def _saved(kit: Kit, folder: Path, *hooks: Hook) -> Path:
     dot_trainer(kit, *hooks, work_dir=folder).fit(ones(9), max_iters=1)
-    return folder / "checkpoints" / "step-00000001"
+    return saved_at(folder, 1)
 
 
 def _refused(trainer: BaseTrainer, *patterns: str) -> None:
@@ -71,7 +60,7 @@ def damage_is_set_aside_and_an_older_checkpoint_is_used(kit: Kit, folder: Path) 
     equal(trainer.resume_step, 1, "the step")
     close(w_of(trainer), -0.3, "w")
     names = ["damaged-step-00000002", "damaged-step-00000003", "step-00000001", "step-00000003"]
-    equal(sorted(os.listdir(folder / "checkpoints")), names, "the folder")
+    equal(listed(folder), names, "the folder")
 
     cut("step-00000001/state.json")
     cut("step-00000003/state.json")
@@ -81,8 +70,8 @@ def damage_is_set_aside_and_an_older_checkpoint_is_used(kit: Kit, folder: Path) 
 
 @scenario
 def a_flipped_bit_a_cut_or_a_loss_of_any_file_is_noticed(kit: Kit, folder: Path) -> None:
-    checkpoint = _saved(kit, folder, _Keeps([np.ones(3), kit.tensor(np.ones(3, "f4"))]))
-    trainer = dot_trainer(kit, _Keeps(None), work_dir=folder)
+    checkpoint = _saved(kit, folder, Keeps([np.ones(3), kit.tensor(np.ones(3, "f4"))]))
+    trainer = dot_trainer(kit, Keeps(None), work_dir=folder)
     for path in [it for it in checkpoint.rglob("*") if it.is_file()]:
         good = path.read_bytes()
         flips = [_flipped(good, at) for at in {0, len(good) // 2, len(good) - 1} if good]
@@ -131,10 +120,10 @@ def another_models_optimizers_or_backends_checkpoint_is_refused(kit: Kit, folder
 
 @scenario
 def state_that_cannot_be_stored_is_reported_with_hook_and_key(kit: Kit, folder: Path) -> None:
-    hook = _Keeps({"fine": 1, "parts": [0, {"handle": object()}]})
+    hook = Keeps({"fine": 1, "parts": [0, {"handle": object()}]})
     with raises(CheckpointError, "hook Keeper", r"\['parts'\]\[1\]\['handle'\] is an? object"):
         dot_trainer(kit, hook, work_dir=folder).fit(ones(9), max_iters=1)
-    equal(os.listdir(folder / "checkpoints"), [], "the folder")
+    equal(listed(folder), [], "the folder")
 
 
 class _Trap:
@@ -150,7 +139,7 @@ class _Trap:
 @scenario
 def loading_runs_no_code_from_the_files(kit: Kit, folder: Path) -> None:
     state = {"scalar": np.float32(0.5), "tensor": kit.tensor(np.ones(2, "f4"))}
-    checkpoint, hook = _saved(kit, folder, _Keeps(state)), _Keeps(None)
+    checkpoint, hook = _saved(kit, folder, Keeps(state)), Keeps(None)
     trainer, trap = dot_trainer(kit, hook, work_dir=folder), _Trap(folder / "sprung")
     refuse = mock.Mock(side_effect=AssertionError("Plain pickle was used."))
     with mock.patch.multiple(pickle, load=refuse, loads=refuse):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
-from hookcore._config import HOOKS, build_hooks
+from hookcore import HOOKS, build_hooks
 from hookcore.conformance._expect import close, equal
 from hookcore.conformance._fixtures import On, dot_trainer, ones, rows, w_of
 from hookcore.conformance._kit import Kit

@@ -103,9 +103,7 @@ class _Shuffled:
 class _Resumable:
     """A loader that knows its place, and refuses to give a batch twice."""
 
-    def __init__(self) -> None:
-        self.given = 0
-        self.starts_at = 0
+    given = starts_at = 0
 
     def __iter__(self) -> Iterator[Any]:
         start, self.starts_at = self.starts_at, 0

@@ -33,10 +33,10 @@ from hookcore.hooks import BackwardHook, CheckpointHook, EvalHook, LogHook, LrHo
 Step = Callable[[BaseTrainer], float]
 
 
-def _descend(trainer: BaseTrainer) -> float:
-    """SGD on a `dot` model, outside the trainer. It returns the loss."""
+def _descend(trainer: BaseTrainer, direction: Callable[[float], float] = float) -> float:
+    """Step a `dot` model along `direction(gradient)`, outside the trainer. Return the loss."""
     gradient, w = float(np.mean(trainer.to_numpy(trainer.batch))), w_of(trainer)
-    trainer.set_weights({"w": np.array([w - (trainer.lr or 0) * gradient], np.float32)})
+    trainer.set_weights({"w": np.array([w - (trainer.lr or 0) * direction(gradient)], np.float32)})
     return w * gradient
 
 
@@ -95,24 +95,18 @@ class _NoisyMomentum(Saves):
     saved = ("velocity",)
     velocity = 0.0
 
-    def __call__(self, trainer: BaseTrainer) -> float:
-        gradient, w = float(np.mean(trainer.to_numpy(trainer.batch))), w_of(trainer)
+    def __call__(self, gradient: float) -> float:
         self.velocity = 0.9 * self.velocity + gradient + np.random.normal()
-        trainer.set_weights({"w": np.array([w - (trainer.lr or 0) * self.velocity], np.float32)})
-        return w * gradient
+        return self.velocity
 
 
 def _check_every_boundary(kit: Kit, folder: Path, loop: Any, make_data: Callable[[], Any]) -> None:
     def run(work_dir: Path, *more: Hook, seed: int) -> Any:
-        diary, step = Diary(lambda it: (it.lr, w_of(it))), _NoisyMomentum()
-        hooks = [
-            LrHook(factor=lambda t: 0.9**t),
-            LogHook(1),
-            CheckpointHook(None, background=False),
-        ]
+        diary, momentum = Diary(lambda it: (it.lr, w_of(it))), _NoisyMomentum()
+        hooks = LrHook(factor=lambda t: 0.9**t), LogHook(1), CheckpointHook(None, background=False)
         trainer = dot_trainer(kit, diary, *hooks, *more, work_dir=work_dir, seed=seed)
-        trainer.register_state("momentum", step)
-        loop(trainer, make_data(), ones(1), step, max_epochs=2)
+        trainer.register_state("momentum", momentum)
+        loop(trainer, make_data(), ones(1), lambda it: _descend(it, momentum), max_epochs=2)
         return diary.entries, w_of(trainer), dict(trainer.history), logged_rows(work_dir)
 
     boundaries = KeepEveryBoundary(folder / "boundaries")

@@ -8,15 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from hookcore import BaseTrainer, UnsupportedError
-from hookcore._probes import ProbeData
+from hookcore import BaseTrainer, ProbeData, UnsupportedError
 from hookcore.conformance._expect import close, equal, raises
 from hookcore.conformance._fixtures import Crash, On, crash_after, dot_trainer, ones, rows
 from hookcore.conformance._kit import Kit
 from hookcore.conformance._ranks import on_ranks
 from hookcore.conformance._scenario import scenario
-from hookcore.hooks import CheckpointHook
-from hookcore.hooks._probe import ProbeDataHook
+from hookcore.hooks import CheckpointHook, ProbeDataHook
 
 
 def _probes(folder: Path) -> Any:
@@ -35,6 +33,10 @@ def _with_outputs(model: Any, batch: Any) -> dict[str, Any]:
     return {"loss": model(batch).mean(), "each": model(batch), "input": batch}
 
 
+def _trainer(kit: Kit, folder: Path, *hooks: Any, **options: Any) -> BaseTrainer:
+    return dot_trainer(kit, *hooks, loss_fn=_with_outputs, work_dir=folder, **options)
+
+
 @scenario
 def tensors_are_written_as_they_were_when_offered(kit: Kit, folder: Path) -> None:
     def offer(trainer: BaseTrainer) -> None:
@@ -42,9 +44,8 @@ def tensors_are_written_as_they_were_when_offered(kit: Kit, folder: Path) -> Non
         trainer.probe("nested", {"step": trainer.step, "text": "é", "half": kit.tensor(0.5)})
 
     hook = ProbeDataHook(every=2, save_last=True)
-    dot_trainer(kit, On(before_train_iter=offer), hook, work_dir=folder / "run").fit(
-        ones(5), max_epochs=1
-    )
+    trainer = dot_trainer(kit, On(before_train_iter=offer), hook, work_dir=folder / "run")
+    trainer.fit(ones(5), max_epochs=1)
     written = (folder / "run").rename(folder / "moved") / "train_probe"
     equal(_names(written), ["step-2", "step-4", "step-last"], "the folders")
     close(_array(written / "step-2", "w"), [-0.1], "w before update 2")
@@ -55,9 +56,7 @@ def tensors_are_written_as_they_were_when_offered(kit: Kit, folder: Path) -> Non
 @scenario
 def a_probe_that_is_not_due_is_not_transferred(kit: Kit, folder: Path) -> None:
     offer = On(after_train_iter=lambda it: it.probe("batch", ProbeData([it.batch])))
-    trainer = dot_trainer(
-        kit, offer, ProbeDataHook(every=4), loss_fn=_with_outputs, work_dir=folder
-    )
+    trainer = _trainer(kit, folder, offer, ProbeDataHook(every=4))
     to_numpy, steps = trainer.to_numpy, set()
 
     def counting(value: Any) -> Any:
@@ -71,9 +70,7 @@ def a_probe_that_is_not_due_is_not_transferred(kit: Kit, folder: Path) -> None:
 
 @scenario
 def outputs_become_probes(kit: Kit, folder: Path) -> None:
-    trainer = dot_trainer(
-        kit, ProbeDataHook(every=2), w=[1.0], loss_fn=_with_outputs, work_dir=folder
-    )
+    trainer = _trainer(kit, folder, ProbeDataHook(every=2), w=[1.0])
     trainer.fit(rows(1, 2, size=2), rows(3, 4, size=2), max_epochs=1)
     trainer.evaluate(rows(5, size=2), name="test")
     equal(sorted(_probes(folder / "train_probe/step-2")), ["each", "input"], "the probes")
@@ -96,7 +93,7 @@ def an_output_can_be_an_image(kit: Kit, folder: Path) -> None:
     except ModuleNotFoundError:
         raise UnsupportedError("Images need the extra 'probes'.") from None
     hook = ProbeDataHook(every=1, outputs={"input": "image"})
-    trainer = dot_trainer(kit, hook, w=[0.0, 0.0], loss_fn=_with_outputs, work_dir=folder)
+    trainer = _trainer(kit, folder, hook, w=[0.0, 0.0])
     trainer.fit([np.array([[0, 0.2], [1, 7]], np.float32)], max_epochs=1)
     written = folder / "train_probe/step-1"
     equal(list(_probes(written)), ["input"], "the probes")
@@ -110,8 +107,7 @@ def counts_and_files_survive_a_resume(kit: Kit, folder: Path) -> None:
         offer = On(after_train_iter=lambda trainer: trainer.probe(name, trainer.batch))
         probes = ProbeDataHook(every=2, save_last=True, outputs={"input": "counts"})
         hooks = offer, probes, CheckpointHook(every=3, background=False), *more
-        trainer = dot_trainer(kit, *hooks, loss_fn=_with_outputs, work_dir=folder)
-        trainer.fit(rows(1, 1, 2, 1, 3, 1, size=2), max_epochs=1)
+        _trainer(kit, folder, *hooks).fit(rows(1, 1, 2, 1, 3, 1, size=2), max_epochs=1)
 
     with raises(Crash):
         run("first", crash_after(5))
@@ -130,8 +126,7 @@ def _offer_by_rank(kit: Kit, rank: int, folder: Path) -> None:
         trainer.probe("seen", ProbeData(["both", rank], view_distribute=True))
 
     hook = ProbeDataHook(every=2, outputs={"each": "array", "input": "counts"})
-    hooks = On(after_train_iter=offer), hook
-    trainer = dot_trainer(kit, *hooks, lr=0.0, w=[2.0], loss_fn=_with_outputs, work_dir=folder)
+    trainer = _trainer(kit, folder, On(after_train_iter=offer), hook, lr=0.0, w=[2.0])
     trainer.fit(rows(1, 2, 3, 4), rows(5), max_epochs=1)
 
 

@@ -12,7 +12,7 @@ from hookcore.conformance._expect import close, equal, expect, raises
 from hookcore.conformance._fixtures import Crash, crash_after, dot_trainer, ones, rows
 from hookcore.conformance._kit import Kit
 from hookcore.conformance._scenario import scenario
-from hookcore.hooks._profiler import ProfilerHook
+from hookcore.hooks import ProfilerHook
 
 
 class _Watched:

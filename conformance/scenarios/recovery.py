@@ -11,6 +11,8 @@ from hookcore import ArrayLoader, BaseTrainer, Hook, NonFiniteError
 from hookcore.conformance._expect import close, equal, raises
 from hookcore.conformance._fixtures import (
     Crash,
+    On,
+    crash,
     crash_after,
     dot_trainer,
     logged_rows,
@@ -47,14 +49,10 @@ def the_run_equals_one_without_the_bad_batch(kit: Kit, folder: Path) -> None:
 
 @scenario
 def the_record_survives_a_kill(kit: Kit, folder: Path) -> None:
-    class CrashOnReturn(Hook):
-        def before_train_iter(self, trainer: BaseTrainer) -> None:
-            if trainer.resume_step is not None:
-                raise Crash
-
+    on_return = On(before_train_iter=lambda it: it.resume_step is None or crash(it))
     data = _clean_and_spoilt(7, np.nan)[1]
     with raises(Crash):
-        _trainer(kit, folder, RollbackHook(lr_factor=0.5), CrashOnReturn()).fit(data, max_epochs=1)
+        _trainer(kit, folder, RollbackHook(lr_factor=0.5), on_return).fit(data, max_epochs=1)
     rollback = RollbackHook(1, lr_factor=0.5)
     trainer = _trainer(kit, folder, rollback, crash_after(99))
     trainer.fit(data, max_epochs=1)

@@ -21,8 +21,7 @@ from hookcore.conformance._fixtures import (
 from hookcore.conformance._kit import Kit
 from hookcore.conformance._ranks import on_ranks
 from hookcore.conformance._scenario import scenario
-from hookcore.hooks import CheckpointHook, LogHook
-from hookcore.hooks._val_loss import ValLossHook
+from hookcore.hooks import CheckpointHook, LogHook, ValLossHook
 
 
 def _on_x(model: Any, batch: Any) -> Any:
