@@ -4,6 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from hookcore._report import write_report
+
 
 def add_commands(commands: Any) -> None:
     summary = "Draw one or more runs on a self-contained HTML page."
@@ -28,7 +30,5 @@ def add_commands(commands: Any) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from hookcore._report import write_report
-
     write_report(options.runs, options.output, options.media_mb)
     print(options.output)

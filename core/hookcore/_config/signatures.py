@@ -16,6 +16,7 @@ _SAME_AS = {
     **dict.fromkeys(("Path", "PathLike", "PosixPath"), "path"),
     "NoneType": "None",
 }
+_BY_DEFAULT: dict[type, str] = {bool: "bool | int | None", int: "int | Any", float: "float | Any"}
 _COMMON = {
     "priority": "Lower runs first: a number, or a name from HIGHEST to LOWEST.",
     "name": "The key of the hook's state in a checkpoint.",
@@ -78,12 +79,7 @@ def _option(parameter: inspect.Parameter, doc: str) -> Option:
     annotation, default = parameter.annotation, parameter.default
     if annotation is REQUIRED:
         # The default is only a hint: an untyped `every=1` may well take 0.5 or "2 epochs".
-        by_default: dict[type, str] = {
-            bool: "bool | int | None",
-            int: "int | Any",
-            float: "float | Any",
-        }
-        annotation = by_default.get(type(default), "Any")
+        annotation = _BY_DEFAULT.get(type(default), "Any")
     if not isinstance(annotation, str):
         annotation = inspect.formatannotation(annotation)
     try:  # Annotations are read, not evaluated: they may name what only a type checker imports.

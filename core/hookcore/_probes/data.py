@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypedDict
 
 from hookcore._contracts.errors import ConfigError, real_number
+
+
+class Report(TypedDict):
+    value: Any
+    files: list[dict[str, Any]]
+    contents: list[bytes]
+    gallery: bool
 
 
 class ProbeData:

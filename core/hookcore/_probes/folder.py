@@ -7,13 +7,11 @@ import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from hookcore._probes.data import Report
 from hookcore._probes.files import by_step, safe_name, write_json
 from hookcore._probes.gallery import gallery
-
-if TYPE_CHECKING:
-    from hookcore._probes.report import Report
 
 
 def write_step(

@@ -7,25 +7,18 @@ import numbers
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 
 from hookcore._contracts.errors import ConfigError
 from hookcore._probes import media
-from hookcore._probes.data import ProbeData
+from hookcore._probes.data import ProbeData, Report
 
 _DEEPEST = 32
 _PLAIN, _IMAGE = ProbeData(None), ProbeData(None, is_image=True)
 
 ToHost = Callable[[Any], Any]
-
-
-class Report(TypedDict):
-    value: Any
-    files: list[dict[str, Any]]
-    contents: list[bytes]
-    gallery: bool
 
 
 class Reporter:

@@ -5,17 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hookcore import BaseTrainer, ConfigError, Every, PeriodicHook
-from hookcore._probes import ProbeData
+from hookcore._probes.data import ProbeData, Report
 from hookcore._probes.files import safe_name
 from hookcore._probes.folder import link_last, remove_after, write_step
 from hookcore.checks import one_of, suggest, warn
 from hookcore.engine import map_batch
-
-if TYPE_CHECKING:
-    from hookcore._probes.report import Report
 
 Counts = dict[str, Counter[str]]
 
