@@ -3,8 +3,6 @@
 They are kept between scenarios, since starting a framework takes longer than any scenario.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import itertools

@@ -1,7 +1,5 @@
 """Resuming a run from each of its boundaries."""
 
-from __future__ import annotations
-
 import random
 import shutil
 from collections.abc import Callable

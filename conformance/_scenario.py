@@ -1,7 +1,5 @@
 """Finding the scenarios, and running one."""
 
-from __future__ import annotations
-
 import importlib
 import logging
 import pkgutil

@@ -1,7 +1,5 @@
 """Running trackers offline, and reading back what they hold."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Watching what one hook holds, and which of it the hook uses, stage by stage."""
 
-from __future__ import annotations
-
 import random
 import sys
 import sysconfig

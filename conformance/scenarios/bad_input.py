@@ -1,7 +1,5 @@
 """Mistakes get an error that names the cause, before training where that is possible."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

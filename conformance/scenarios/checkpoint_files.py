@@ -1,7 +1,5 @@
 """Which checkpoints are kept and chosen, what a write may not do, and weights alone."""
 
-from __future__ import annotations
-
 import errno
 import math
 import os

@@ -1,7 +1,5 @@
 """Checkpoints that are damaged, unsafe or another run's, and state that cannot be saved."""
 
-from __future__ import annotations
-
 import json
 import os
 import pickle

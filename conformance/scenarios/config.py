@@ -1,7 +1,5 @@
 """Hooks that are built from a file."""
 
-from __future__ import annotations
-
 import math
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """More than one loss and one optimizer."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

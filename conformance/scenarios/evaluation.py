@@ -1,7 +1,5 @@
 """Metrics, evaluation, prediction and the moving average."""
 
-from __future__ import annotations
-
 import random
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """`check_hook` tells a hook that resumes from one that does not."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from hookcore import BaseTrainer, Hook

@@ -1,7 +1,5 @@
 """The position in the data comes back, with the loaders that people have."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -1,7 +1,5 @@
 """Loggers and trackers: each step appears once, whatever happens to the run."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json

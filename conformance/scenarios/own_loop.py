@@ -1,7 +1,5 @@
 """Hooks in a loop that the user keeps, through `trainer.drive`."""
 
-from __future__ import annotations
-
 import signal
 from collections.abc import Callable
 from copy import deepcopy

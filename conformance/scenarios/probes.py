@@ -1,7 +1,5 @@
 """Probes: what is written, when, and what it costs when nothing is."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

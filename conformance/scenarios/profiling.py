@@ -1,7 +1,5 @@
 """The framework's profiler over a window, and the timer."""
 
-from __future__ import annotations
-
 import gzip
 import json
 from pathlib import Path

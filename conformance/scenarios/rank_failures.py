@@ -1,7 +1,5 @@
 """Trouble on one rank never hangs the other."""
 
-from __future__ import annotations
-
 import os
 import signal
 import threading

@@ -1,7 +1,5 @@
 """Two processes train, evaluate and resume as one would."""
 
-from __future__ import annotations
-
 import time
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """A resumed run equals the unbroken run."""
 
-from __future__ import annotations
-
 import random
 import shutil
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Learning rates, and the hooks that follow a metric."""
 
-from __future__ import annotations
-
 import math
 from pathlib import Path
 from typing import Any

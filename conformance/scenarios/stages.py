@@ -1,7 +1,5 @@
 """The order of stages and hooks, the counters, and what happens on an error."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Backward and step: accumulation, clipping, skipping and precision."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

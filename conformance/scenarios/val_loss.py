@@ -1,7 +1,5 @@
 """The loss on fixed data with fixed noise."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

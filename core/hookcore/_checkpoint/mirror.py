@@ -1,7 +1,5 @@
 """Keeping a remote copy of the committed checkpoints, on a thread of its own."""
 
-from __future__ import annotations
-
 import logging
 import os
 import shutil

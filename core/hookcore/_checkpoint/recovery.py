@@ -1,7 +1,5 @@
 """Choosing the checkpoint to resume from among those of the local folder and of its mirror."""
 
-from __future__ import annotations
-
 import logging
 import shutil
 from collections.abc import Callable

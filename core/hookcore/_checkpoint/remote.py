@@ -3,8 +3,6 @@
 A folder counts only while it has its manifest, so that is written last and removed first.
 """
 
-from __future__ import annotations
-
 import itertools
 import posixpath
 import re

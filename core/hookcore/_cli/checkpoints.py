@@ -1,7 +1,5 @@
 """`hookcore inspect`, `verify` and `export`. None of them changes a run, or takes its lock."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import pkgutil

@@ -1,7 +1,5 @@
 """The folders `{mode}_probe/{prefix}-{step}`, which only rank 0 touches."""
 
-from __future__ import annotations
-
 import json
 import shutil
 from collections import Counter

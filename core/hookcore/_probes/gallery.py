@@ -1,7 +1,5 @@
 """A page that shows one probe's files, with their labels."""
 
-from __future__ import annotations
-
 from html import escape
 from itertools import groupby
 from typing import Any

@@ -1,7 +1,5 @@
 """Arrays as the bytes of image, video and .npy files."""
 
-from __future__ import annotations
-
 import importlib
 import io
 import tempfile

@@ -1,7 +1,5 @@
 """One rank's value for one probe, as plain data that can be sent to another rank or saved."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import sys
