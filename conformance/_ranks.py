@@ -48,13 +48,13 @@ class Ranks:
         environments = [kit.rank_environment(rank, world_size, ports) for rank in range(world_size)]
         self._output = tempfile.TemporaryFile()  # noqa: SIM115  # it lives as long as they do
         self._pipes, self._processes = [], []
-        for environment in environments:
+        for rank, environment in enumerate(environments):
             ours, theirs = Pipe()
             with theirs:
-                self._processes.append(self._start(kit.name, environment, theirs.fileno()))
+                self._processes.append(self._start(kit.name, rank, environment, theirs.fileno()))
             self._pipes.append(ours)
 
-    def _start(self, backend: str, environment: dict[str, str], pipe: int) -> Any:
+    def _start(self, backend: str, rank: int, environment: dict[str, str], pipe: int) -> Any:
         return subprocess.Popen(
             [sys.executable, "-m", __name__, backend, str(pipe)],
             env={**os.environ, "OMP_NUM_THREADS": "1", **environment},
