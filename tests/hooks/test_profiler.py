@@ -14,7 +14,7 @@ def windows(folder):
 
 def test_the_costs_follow_the_clock(any_kit, monkeypatch):
     now = [0.0]
-    for module in ("_clock", "_loop"):
+    for module in ("_state.progress", "_run.training", "_run.boundary"):
         monkeypatch.setattr(f"hookcore.{module}.perf_counter", lambda: now[0])
 
     def spend(seconds):
