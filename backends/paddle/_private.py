@@ -1,5 +1,7 @@
 """Every use of Paddle's private API. A test in tests/backends pins each."""
 
+import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -53,6 +55,44 @@ def forget_optimizer_slots(optimizer: Any) -> None:
     for name in ("_accumulators", "_accumulators_holder", "_master_weights"):
         getattr(optimizer, name, {}).clear()
     getattr(optimizer, "_already_create_accumulator", set()).clear()
+
+
+def keeps_all_in_slots(optimizer: Any) -> bool:
+    is_stock = type(optimizer).__module__.startswith("paddle.optimizer.")
+    return is_stock and not isinstance(optimizer, paddle.optimizer.LBFGS)
+
+
+@functools.cache
+def _base_attributes() -> frozenset[str]:
+    with paddle.utils.unique_name.guard():
+        plain = paddle.optimizer.Adam(parameters=[paddle.zeros([1])])
+    return frozenset(vars(plain)) | {"helper"}
+
+
+def is_base_attribute(holder: Any, name: str, value: Any) -> bool:
+    """Whether it is one of those that hold the slots, the rate or Paddle's own bookkeeping."""
+    return isinstance(holder, paddle.optimizer.Optimizer) and name in _base_attributes()
+
+
+def options_of(optimizer: Any) -> dict[str, Any]:
+    """Its numeric options, under the names that they have in its constructor."""
+    held = {name.lstrip("_"): it for name, it in vars(optimizer).items()}
+    decay = held.get("regularization")
+    found = {
+        **{name: held.get(name) for name in inspect.signature(type(optimizer)).parameters},
+        "grad_clip": getattr(held.get("grad_clip"), "clip_norm", 0.0),
+        "weight_decay": held.get("regularization_coeff")
+        or getattr(decay, "_coeff", decay)
+        or held.get("weight_decay")
+        or 0.0,
+    }
+    found.pop("learning_rate", None)
+    return {name: it for name, it in found.items() if type(it) in (bool, int, float)}
+
+
+def set_tracer_mode(*, training: bool) -> None:
+    tracer = paddle.base.framework._dygraph_tracer()
+    tracer.train_mode() if training else tracer.eval_mode()
 
 
 def generator_state_to_plain(state: Any) -> tuple[Any, ...]:

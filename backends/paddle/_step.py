@@ -9,11 +9,19 @@ from typing import Any
 import paddle
 
 from hookcore import ConfigError
-from hookcore.backends.paddle import _optimizer, _private
+from hookcore.backends.paddle import _private
+from hookcore.backends.paddle._optimizer import OptimizerState
 from hookcore.backends.paddle._replicas import PaddleReplicas, is_replicated
 from hookcore.backends.paddle._tensors import PaddleTensors
 from hookcore.backends.paddle._weights import PaddleWeights
-from hookcore.engine import Communicator, EagerStep, Scheduler, plateau_scheduler, wrong_framework
+from hookcore.engine import (
+    Communicator,
+    EagerStep,
+    Scheduler,
+    Schedulers,
+    plateau_scheduler,
+    wrong_framework,
+)
 
 
 class PaddleStep(EagerStep):
@@ -30,7 +38,15 @@ class PaddleStep(EagerStep):
     ) -> None:
         super().__init__(optimizer, weights, tensors, ranks, scales_loss=scales_loss)
         self.refuse_closure(loss_fn)
-        self._parameters = _private.optimizer_parameters(optimizer)
+        self._states = [OptimizerState(it, tensors, self.parameter_names) for it in self.optimizers]
+        self._parameters = [it for own in self._states for it in own.parameters]
+        for own in self._states:
+            own.watch()
+        self._is_scheduled = False
+        self._clears_itself = any(
+            type(it).clear_grad is not paddle.optimizer.Optimizer.clear_grad
+            for it in self.optimizers
+        )
         self.forward = partial(loss_fn, weights.model) if loss_fn else self.no_loss
         if weights.wrapper is not None:
             self.rely_on_users_wrapper([it for it in weights.root.parameters() if it.trainable])
@@ -51,8 +67,9 @@ class PaddleStep(EagerStep):
 
     def zero_gradients(self) -> None:
         # Zeroed gradients would let AdamW go on moving parameters that the loss did not use.
-        if type(self.optimizer).clear_grad is not paddle.optimizer.Optimizer.clear_grad:
-            self.optimizer.clear_grad(set_to_zero=False)
+        if self._clears_itself:
+            for optimizer in self.optimizers:
+                optimizer.clear_grad(set_to_zero=False)
             return
         for parameter in self._parameters:  # the same, without sorting out the groups each time
             parameter.clear_gradient(False)
@@ -88,44 +105,66 @@ class PaddleStep(EagerStep):
                     gradient.clip_(-limit, limit)
 
     def get_lrs(self) -> list[float]:
-        """One rate: Paddle's groups hold multipliers of it, not rates of their own."""
-        return [float(self.optimizer.get_lr())]
+        """One for each optimizer: Paddle's groups hold multipliers, not rates of their own."""
+        return [float(it.rated.get_lr()) for it in self._states]
 
     def set_lrs(self, rates: list[float]) -> None:
-        scheduler = _private.owned_scheduler(self.optimizer)
-        if scheduler is None:
-            self.optimizer.set_lr(rates[0])
-        else:  # set_lr would refuse; this is what the optimizer reads at each step
-            scheduler.last_lr = rates[0]
+        for own, rate in zip(self._states, rates, strict=True):
+            own.set_lr(rate)
 
     def scheduler(self, native: Any) -> Scheduler | None:
-        owned = _private.owned_scheduler(self.optimizer)
-        scheduler = owned if native is None else native
-        if scheduler is None:
-            return None
-        if isinstance(scheduler, paddle.optimizer.lr.ReduceOnPlateau):
-            raise plateau_scheduler(scheduler)
-        if not isinstance(scheduler, paddle.optimizer.lr.LRScheduler):
-            raise wrong_framework("scheduler", scheduler, "paddle", "a paddle LRScheduler")
-        if owned is None:
-            self.optimizer.set_lr_scheduler(scheduler)
-        elif owned is not scheduler:
+        given = (
+            list(native) if isinstance(native, list | tuple) else [native] * (native is not None)
+        )
+        for at, scheduler in enumerate(given):
+            if not isinstance(scheduler, paddle.optimizer.lr.LRScheduler):
+                raise wrong_framework("scheduler", scheduler, "paddle", "a paddle LRScheduler")
+            if scheduler not in self._owned():
+                self._give(scheduler, at if len(given) == len(self._states) else None)
+        for scheduler in self._owned():
+            if isinstance(scheduler, paddle.optimizer.lr.ReduceOnPlateau):
+                raise plateau_scheduler(scheduler)
+        # Two optimizers may share one, which must step once.
+        adapted = {
+            id(own): it.scheduler() for own, it in zip(self._owned(), self._states, strict=True)
+        }
+        each = [it.check() for it in adapted.values() if it is not None]
+        self._is_scheduled = bool(each)
+        return Schedulers(each) if each[1:] else next(iter(each), None)
+
+    def _owned(self) -> list[Any]:
+        return [_private.owned_scheduler(it.rated) for it in self._states]
+
+    def _give(self, scheduler: Any, at: int | None) -> None:
+        if at is None:
+            raise ConfigError("Give LrHook one scheduler for each optimizer, in their order.")
+        if self._owned()[at] is not None:
             raise ConfigError(
                 "The learning rate has two owners: LrHook's scheduler and the one that the "
                 "optimizer was built with. Keep one of them."
             )
-        return _Scheduler(scheduler)
+        if isinstance(scheduler, paddle.optimizer.lr.ReduceOnPlateau):
+            raise plateau_scheduler(scheduler)
+        self._states[at].rated.set_lr_scheduler(scheduler)
+
+    def has_schedule(self) -> bool:
+        return any(self._owned())
+
+    def idle_scheduler(self) -> str | None:
+        idle = (it for it in self._owned() if it and it.last_epoch <= 0 and not self._is_scheduled)
+        return next((type(it).__name__ for it in idle), None)
+
+    def settings(self) -> dict[str, Any]:
+        each = zip(self.prefixes(), self._states, strict=True)
+        return {prefix + key: it for prefix, own in each for key, it in own.settings().items()}
 
     def optimizer_state(self) -> dict[str, Any]:
-        return _optimizer.save(self.optimizer, self.parameter_names())
+        return self.for_each([it.state_dict() for it in self._states])
 
     def check_optimizer_state(self, state: dict[str, Any]) -> None:
-        _optimizer.check(self.parameter_names(), state)
+        for own, saved in zip(self._states, self.each_of(state), strict=True):
+            own.check(saved)
 
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
-        _optimizer.load(self.optimizer, self.parameter_names(), state, self.tensors)
-
-
-class _Scheduler(_optimizer.LayerState):
-    def step(self) -> None:
-        self._thing.step()
+        for own, saved in zip(self._states, self.each_of(state), strict=True):
+            own.load_state_dict(saved)

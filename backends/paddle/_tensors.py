@@ -120,6 +120,13 @@ class PaddleTensors(EagerTensors):
     def join(self, scalars: list[Any]) -> Any:
         return paddle.stack([it.to(self.device).astype("float64") for it in scalars])
 
+    def norm_of(self, tensor: Any) -> Any:
+        if tensor.is_selected_rows():
+            raise ConfigError("Paddle's sparse gradients cannot be measured; use sparse=False.")
+        values = tensor.abs() if tensor.is_complex() else tensor
+        wide = values if values.dtype == paddle.float64 else values.astype("float32")
+        return wide.square().sum().sqrt()
+
     def synchronize(self) -> None:
         if not self.is_on_host:
             paddle.device.synchronize(self.device)

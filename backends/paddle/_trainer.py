@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 
 from hookcore import BaseTrainer
+from hookcore.backends.paddle._compiling import compiled
 from hookcore.backends.paddle._data import source_for
 from hookcore.backends.paddle._optimizer import LayerState, OptimizerState
 from hookcore.backends.paddle._profiler import PaddleProfiler
@@ -23,6 +24,7 @@ from hookcore.engine import (
     Engine,
     EngineOptions,
     Profiler,
+    SchedulerState,
     Source,
     Stateful,
     Step,
@@ -45,7 +47,7 @@ class PaddleEngine(EagerEngine):
     def __init__(self, model: Any, options: EngineOptions) -> None:
         if not isinstance(model, paddle.nn.Layer):
             raise wrong_framework("model", model, self.name, "a paddle.nn.Layer")
-        self.options = options
+        self.take_options(options)
         self.ranks = join_ranks()
         device = choose_device(options)
         keeps_float64 = any(it.dtype == paddle.float64 for it in model.parameters())
@@ -58,11 +60,12 @@ class PaddleEngine(EagerEngine):
         return at_precision(fn, self.options.precision)
 
     def step(self, optimizer: Any, loss_fn: Any, trains: tuple[str, ...] | None) -> Step:
-        if not isinstance(optimizer, paddle.optimizer.Optimizer):
-            raise wrong_framework("optimizer", optimizer, self.name, "a paddle.optimizer.Optimizer")
+        for it in optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
+            if not isinstance(it, paddle.optimizer.Optimizer):
+                raise wrong_framework("optimizer", it, self.name, "a paddle.optimizer.Optimizer")
         if loss_fn is not None:
-            compiled = paddle.jit.to_static(loss_fn) if self.options.compile else loss_fn
-            loss_fn = self.at_precision(compiled)
+            static = compiled(loss_fn, self.weights.root) if self.options.compile else None
+            loss_fn = self.at_precision(self.with_arguments(loss_fn, train=True, compiled=static))
         scales_loss = self.options.precision == "fp16"
         step = PaddleStep(optimizer, loss_fn, self.weights, self.tensors, self.ranks, scales_loss)
         step.check_parameters(trains)
@@ -73,7 +76,11 @@ class PaddleEngine(EagerEngine):
 
     def stateful(self, thing: Any) -> Stateful | None:
         if isinstance(thing, paddle.optimizer.Optimizer):
-            return OptimizerState(thing, self.tensors)
+            state = OptimizerState(thing, self.tensors)
+            state.watch()
+            return state
+        if isinstance(thing, paddle.optimizer.lr.LRScheduler):
+            return SchedulerState(thing, self.tensors)
         return LayerState(thing) if hasattr(thing, "set_state_dict") else None
 
     def profiler(self, folder: Path) -> Profiler:

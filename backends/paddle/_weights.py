@@ -12,6 +12,8 @@ from hookcore.backends.paddle import _private
 from hookcore.backends.paddle._tensors import PaddleTensors
 from hookcore.engine import Average, EagerAverage, EagerWeights
 
+_COMPLEX = (paddle.complex64, paddle.complex128)
+
 
 def _is_statistic(name: str, parameter: Any) -> bool:
     """Paddle's normalisation layers keep their running statistics as frozen parameters."""
@@ -38,9 +40,44 @@ class PaddleWeights(EagerWeights):
     def parameters(self) -> dict[str, Any]:
         return dict(self.root.named_parameters())
 
-    def parameter_names(self) -> set[str]:
+    def named_parameters(self) -> dict[str, Any]:
         own = {id(it) for name, it in self.root.named_parameters() if not _is_statistic(name, it)}
-        return {name for name, tensor in self.tensors().items() if id(tensor) in own}
+        return {name: tensor for name, tensor in self.tensors().items() if id(tensor) in own}
+
+    def parameter_names(self) -> set[str]:
+        return set(self.named_parameters())
+
+    def is_trainable(self, parameter: Any) -> bool:
+        return not parameter.stop_gradient
+
+    def freeze(self, parameter: Any, is_frozen: bool) -> None:
+        if is_frozen:
+            parameter.clear_gradient(False)
+        parameter.stop_gradient = is_frozen
+
+    def named_modules(self) -> dict[str, Any]:
+        return dict(self.root.named_sublayers(include_self=True))
+
+    def switch(self, module: Any, training: bool) -> None:
+        super().switch(module, training)
+        if module is not self.model:  # each layer's call also sets a flag for the whole process
+            _private.set_tracer_mode(training=self.model.training)
+
+    def has_own_modes(self) -> bool:
+        base = paddle.nn.Layer
+        return any(
+            type(it).train is not base.train or type(it).eval is not base.eval
+            for it in self.modules()
+        )
+
+    def replace_buffer(self, name: str, value: Any) -> None:
+        parent, _, own = name.rpartition(".")
+        layer = self.named_modules()[parent]
+        if hasattr(layer, own):
+            delattr(layer, own)
+        layer.register_buffer(
+            own, None if value is None else value.to(self._tensors.device).clone()
+        )
 
     def buffers(self) -> list[Any]:
         statistics = [it for name, it in self.root.named_parameters() if _is_statistic(name, it)]
@@ -80,4 +117,7 @@ class _PaddleAverage(EagerAverage):
             shares = {it: paddle.full([], 1 - decay, it) for it in {it.dtype for it in averages}}
             for average, weight in zip(averages, weights, strict=True):
                 target = weight.astype(average.dtype) if self.widens else weight
-                average.lerp_(target, shares[average.dtype])
+                if average.dtype in _COMPLEX:  # for which there is no lerp
+                    paddle.assign(average + (target - average) * (1 - decay), average)
+                else:
+                    average.lerp_(target, shares[average.dtype])

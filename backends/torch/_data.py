@@ -79,9 +79,23 @@ class _LoaderSource(IndexedSource):
         if self._workers is None:
             self._jobs = _Jobs()
             self._workers = self._start_workers(SeededBatches(self, load, _seed))
+            if loader.persistent_workers and self.epoch:
+                self._start_as_in_first_epoch(self._workers)
         self._jobs.current = jobs
         self._workers.generator.manual_seed(self.worker_seed)
         return iter(self._workers)
+
+    def _start_as_in_first_epoch(self, workers: DataLoader[Any]) -> None:
+        """Persistent workers keep the dataset as it was when the unbroken run started them."""
+        told = [it for it in parts_of(self.loader.dataset) if hasattr(it, "set_epoch")]
+        if told:
+            for part in told:
+                part.set_epoch(0)
+            self._jobs.current = iter(())
+            workers.generator.manual_seed(self.worker_seed)
+            list(workers)
+            for part in told:
+                part.set_epoch(self.epoch)
 
     def _start_workers(self, dataset: Any) -> DataLoader[Any]:
         loader = self.loader

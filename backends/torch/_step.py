@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import gc
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from hookcore import ConfigError
-from hookcore.backends.torch import _optimizer, _private
+from hookcore.backends.torch import _private
+from hookcore.backends.torch._optimizer import OptimizerState, load_in_place
 from hookcore.backends.torch._replicas import TorchReplicas
 from hookcore.backends.torch._sharding import is_sharded, local, whole
 from hookcore.backends.torch._tensors import TorchTensors
 from hookcore.backends.torch._weights import TorchWeights
-from hookcore.engine import Communicator, EagerStep, Scheduler, plateau_scheduler, wrong_framework
+from hookcore.engine import (
+    Communicator,
+    EagerScheduler,
+    EagerStep,
+    Scheduler,
+    Schedulers,
+    plateau_scheduler,
+    wrong_framework,
+)
 
 
 class TorchStep(EagerStep):
@@ -25,7 +35,7 @@ class TorchStep(EagerStep):
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Any,
         loss_fn: Any,
         weights: TorchWeights,
         tensors: TorchTensors,
@@ -34,8 +44,15 @@ class TorchStep(EagerStep):
     ) -> None:
         super().__init__(optimizer, weights, tensors, ranks, scales_loss=scales_loss)
         self.refuse_closure(loss_fn)
-        if optimizer.state and not weights.is_sharded:  # the model may just have moved
-            optimizer.load_state_dict(optimizer.state_dict())
+        self._states = [OptimizerState(it, tensors, self.by_name) for it in self.optimizers]
+        self._is_scheduled = False
+        for it in self.optimizers:  # the model may just have moved
+            if (
+                isinstance(it, torch.optim.Optimizer)
+                and _lies_elsewhere(it)
+                and not weights.is_sharded
+            ):
+                load_in_place(it, it.state_dict())
         self.forward = partial(loss_fn, weights.model) if loss_fn else self.no_loss
         if weights.wrapper is not None:
             self.rely_on_users_wrapper([it for it in weights.root.parameters() if it.requires_grad])
@@ -54,7 +71,10 @@ class TorchStep(EagerStep):
         ]
 
     def parameters(self) -> list[Any]:
-        return [it for group in self.optimizer.param_groups for it in group["params"]]
+        return [it for group in self._groups() for it in group["params"]]
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for it in self.optimizers for group in it.param_groups]
 
     def backpropagate(self, loss: Any) -> None:
         if not loss.requires_grad:
@@ -77,20 +97,30 @@ class TorchStep(EagerStep):
                 module.set_requires_gradient_sync(True, recurse=False)
 
     def zero_gradients(self) -> None:
-        if type(self.optimizer).zero_grad is not torch.optim.Optimizer.zero_grad:
-            self.optimizer.zero_grad()
-            return
-        for group in self.optimizer.param_groups:  # the same, without its profiler annotation
-            for parameter in group["params"]:
-                parameter.grad = None
+        for optimizer in self.optimizers:
+            if type(optimizer).zero_grad is not torch.optim.Optimizer.zero_grad:
+                optimizer.zero_grad()
+                continue
+            for group in optimizer.param_groups:  # the same, without its profiler annotation
+                for parameter in group["params"]:
+                    parameter.grad = None
 
     def _gradients(self) -> list[torch.Tensor]:
         return [it.grad for it in self.parameters() if it.grad is not None]
 
     def scale_gradients(self, factor: Any) -> None:
-        gradients = self._gradients()
-        if gradients:
-            _private.multiply_all_(list(map(local, gradients)), factor)
+        by_device: dict[torch.device, list[torch.Tensor]] = {}
+        for gradient in map(local, self._gradients()):
+            by_device.setdefault(gradient.device, []).append(gradient)
+        for device, gradients in by_device.items():
+            own = factor.to(device) if isinstance(factor, torch.Tensor) else factor
+            _private.multiply_all_(gradients, own)
+
+    def replace_gradient(self, gradient: Any, new: Any) -> None:
+        if not gradient.is_sparse:
+            super().replace_gradient(gradient, new)
+        elif new is not gradient:
+            gradient.copy_(new if new.is_sparse else new.to_sparse(gradient.sparse_dim()))
 
     def norm(self) -> Any:
         dense = [it.coalesce().values() if it.is_sparse else it for it in self._gradients()]
@@ -100,17 +130,23 @@ class TorchStep(EagerStep):
         if self.options.clip_norm is not None:
             self.scale_gradients((self.options.clip_norm / (self.norm() + 1e-6)).clamp(max=1.0))
         if (limit := self.options.clip_value) is not None:
-            for gradient in self._gradients():
-                local(gradient).clamp_(-limit, limit)
+            for it in self.parameters():
+                if it.grad is not None and it.grad.is_sparse:
+                    it.grad = it.grad.coalesce()  # a row's parts must be added up first
+                    it.grad.values().clamp_(-limit, limit)
+                elif it.grad is not None:
+                    gradient = local(it.grad)
+                    real = torch.view_as_real(gradient) if gradient.is_complex() else gradient
+                    real.clamp_(-limit, limit)
 
     def get_lrs(self) -> list[float]:
         try:
-            return [float(group["lr"]) for group in self.optimizer.param_groups]
+            return [float(group["lr"]) for group in self._groups()]
         except (KeyError, TypeError):  # an optimizer that chooses its own step size
             return []
 
     def set_lrs(self, rates: list[float]) -> None:
-        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+        for group, rate in zip(self._groups(), rates, strict=True):
             if isinstance(group["lr"], torch.Tensor):
                 group["lr"].fill_(rate)
             else:
@@ -119,19 +155,59 @@ class TorchStep(EagerStep):
     def scheduler(self, native: Any) -> Scheduler | None:
         if native is None:
             return None
+        self._is_scheduled = True
+        if isinstance(native, list | tuple):
+            return Schedulers([self._adapted(it) for it in native])
+        return self._adapted(native)
+
+    def _adapted(self, native: Any) -> Scheduler:
         if isinstance(native, ReduceLROnPlateau):
             raise plateau_scheduler(native)
         if not all(hasattr(native, it) for it in ("step", "state_dict", "load_state_dict")):
             raise wrong_framework("scheduler", native, "torch", "a torch LRScheduler")
-        if getattr(native, "optimizer", self.optimizer) is not self.optimizer:
+        theirs = getattr(native, "optimizer", self.optimizers[0])
+        if not any(group is own for group in theirs.param_groups for own in self._groups()):
             raise ConfigError("The scheduler was built for another optimizer than the trainer's.")
-        return native  # type: ignore[no-any-return]
+        return EagerScheduler(native, self.tensors).check()
+
+    def has_schedule(self) -> bool:
+        return any("initial_lr" in group for group in self._groups())
+
+    def idle_scheduler(self) -> str | None:
+        if self._is_scheduled or not self.has_schedule():
+            return None
+        # An optimizer does not know its schedulers, and a hook may be stepping one.
+        found = [it for it in gc.get_objects() if issubclass(type(it), LRScheduler)]
+        own = [it for it in found if getattr(it, "optimizer", None) in self.optimizers]
+        is_idle = own and all(getattr(it, "last_epoch", 1) <= 0 for it in own)
+        return type(own[0]).__name__ if is_idle else None
+
+    def settings(self) -> dict[str, Any]:
+        each = zip(self.prefixes(), self._states, strict=True)
+        return {prefix + key: it for prefix, own in each for key, it in own.settings().items()}
+
+    def set_settings(self, settings: Mapping[str, Any]) -> None:
+        for prefix, own in zip(self.prefixes(), self._states, strict=True):
+            own.set_settings(
+                {k[len(prefix) :]: it for k, it in settings.items() if k.startswith(prefix)}
+            )
 
     def optimizer_state(self) -> dict[str, Any]:
-        return _optimizer.save(self.optimizer, self.parameter_names())
+        return self.for_each([it.save() for it in self._states])
 
     def check_optimizer_state(self, state: dict[str, Any]) -> None:
-        _optimizer.check(self.optimizer, self.parameter_names(), state)
+        for own, saved in zip(self._states, self.each_of(state), strict=True):
+            own.check(saved)
 
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
-        _optimizer.load(self.optimizer, self.parameter_names(), state)
+        for own, saved in zip(self._states, self.each_of(state), strict=True):
+            own.load(saved)
+
+
+def _lies_elsewhere(optimizer: torch.optim.Optimizer) -> bool:
+    return any(
+        isinstance(it, torch.Tensor) and it.ndim and it.device != parameter.device
+        for parameter, state in getattr(optimizer, "state", {}).items()
+        if isinstance(state, dict) and isinstance(parameter, torch.Tensor)
+        for it in state.values()
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from hookcore import ConfigError, UnsupportedError
-from hookcore.backends.torch._sharding import like, whole
+from hookcore.backends.torch._sharding import like, local, whole
 from hookcore.engine import EagerTensors, EngineOptions, map_batch
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -74,6 +74,11 @@ def from_numpy(array: NDArray[Any]) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
+def _moves_itself(container: Any) -> bool:
+    """Packed sequences and batches of graphs know which of their parts must stay on the CPU."""
+    return not isinstance(container, Mapping) and callable(getattr(container, "to", None))
+
+
 class TorchTensors(EagerTensors):
     framework = torch
 
@@ -95,19 +100,21 @@ class TorchTensors(EagerTensors):
                     break
             else:
                 return batch
-        return map_batch(self._leaf_to_device, batch)
+        return map_batch(self._leaf_to_device, batch, None if self.is_on_host else _moves_itself)
 
     def _leaf_to_device(self, leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
             leaf = from_numpy(self.narrowed(leaf))
         if not isinstance(leaf, torch.Tensor):
-            # Containers such as PackedSequence and graph batches move themselves.
-            movable = not self.is_on_host and callable(getattr(leaf, "to", None))
-            return leaf.to(self.device) if movable else leaf
+            if self.is_on_host or not _moves_itself(leaf):
+                return leaf
+            moved = leaf.to(self.device)
+            return leaf if moved is None else moved
         if leaf.device == self.device:
             return leaf
         if self.device.type == "cuda" and leaf.is_cpu and not leaf.is_sparse:
-            return leaf.pin_memory().to(self.device, non_blocking=True)
+            # Pinning keeps the strides, and so would copy all that a slice lies in.
+            return leaf.contiguous().pin_memory().to(self.device, non_blocking=True)
         return leaf.to(self.device)
 
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
@@ -137,7 +144,17 @@ class TorchTensors(EagerTensors):
 
     def join(self, scalars: list[Any]) -> Any:
         exact = torch.float32 if self.device.type == "mps" else torch.float64
+        if len({it.dtype for it in scalars}) > 1:  # stacking would narrow integers to a half type
+            scalars = [it.to(exact) for it in scalars]
         return torch.stack([whole(it).to(self.device) for it in scalars]).to(exact)
+
+    def norm_of(self, tensor: Any) -> Any:
+        values = tensor.coalesce().values() if tensor.is_sparse else tensor
+        is_wide = values.dtype in (torch.float32, torch.float64) or values.is_complex()
+        return whole(torch.linalg.vector_norm(values if is_wide else values.float()))
+
+    def own_part(self, tensor: Any) -> Any:
+        return local(tensor)
 
     def synchronize(self) -> None:
         if not self.is_on_host:

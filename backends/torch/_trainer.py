@@ -10,6 +10,7 @@ import torch
 
 from hookcore import BaseTrainer
 from hookcore.backends.torch._data import source_for
+from hookcore.backends.torch._optimizer import RegisteredOptimizer, is_optimizer
 from hookcore.backends.torch._profiler import TorchProfiler
 from hookcore.backends.torch._random import GeneratorState, TorchRandom
 from hookcore.backends.torch._ranks import join_ranks
@@ -22,6 +23,7 @@ from hookcore.engine import (
     Engine,
     EngineOptions,
     Profiler,
+    SchedulerState,
     Source,
     Stateful,
     Step,
@@ -44,7 +46,7 @@ class TorchEngine(EagerEngine):
     def __init__(self, model: Any, options: EngineOptions) -> None:
         if not isinstance(model, torch.nn.Module):
             raise wrong_framework("model", model, self.name, "a torch.nn.Module")
-        self.options = options
+        self.take_options(options)
         device = choose_device(model, options)
         self.ranks = join_ranks(device)
         keeps_float64 = any(it.dtype == torch.float64 for it in model.parameters())
@@ -57,10 +59,12 @@ class TorchEngine(EagerEngine):
         return at_precision(fn, self.tensors.device, self.options.precision)
 
     def step(self, optimizer: Any, loss_fn: Any, trains: tuple[str, ...] | None) -> Step:
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise wrong_framework("optimizer", optimizer, self.name, "a torch.optim.Optimizer")
+        for it in optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
+            if not is_optimizer(it):
+                raise wrong_framework("optimizer", it, self.name, "a torch.optim.Optimizer")
         if loss_fn is not None:
-            loss_fn = self.at_precision(torch.compile(loss_fn) if self.options.compile else loss_fn)
+            compiled = torch.compile(loss_fn) if self.options.compile else None
+            loss_fn = self.at_precision(self.with_arguments(loss_fn, train=True, compiled=compiled))
         scales_loss = self.options.precision == "fp16"
         step = TorchStep(optimizer, loss_fn, self.weights, self.tensors, self.ranks, scales_loss)
         step.check_parameters(trains)
@@ -68,6 +72,12 @@ class TorchEngine(EagerEngine):
 
     def source(self, data: Any, *, training: bool, shard: bool) -> Source | None:
         return source_for(data, self, training=training, shard=shard)
+
+    def stateful(self, thing: Any) -> Stateful | None:
+        if isinstance(thing, torch.optim.Optimizer):
+            return RegisteredOptimizer(thing)
+        is_scheduler = isinstance(thing, torch.optim.lr_scheduler.LRScheduler)
+        return SchedulerState(thing, self.tensors) if is_scheduler else None
 
     def generator(self, thing: Any) -> Stateful | None:
         return GeneratorState(thing) if isinstance(thing, torch.Generator) else None

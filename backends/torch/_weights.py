@@ -69,9 +69,40 @@ class TorchWeights(EagerWeights):
         named = self.root.named_parameters()
         return {_private.without_compile_prefix(name): value for name, value in named}
 
+    def named_parameters(self) -> dict[str, Any]:
+        # By the `state_dict`, since a wrapper may take itself out of the names there.
+        named = self.root.state_dict(keep_vars=True).items()
+        plain = _private.without_compile_prefix
+        return {plain(name): it for name, it in named if isinstance(it, torch.nn.Parameter)}
+
     def parameter_names(self) -> set[str]:
-        named = self.root.named_parameters(remove_duplicate=False)
-        return {_private.without_compile_prefix(name) for name, _ in named} & self._state().keys()
+        return set(self.named_parameters())
+
+    def freeze(self, parameter: Any, is_frozen: bool) -> None:
+        if not is_frozen and not (parameter.is_floating_point() or parameter.is_complex()):
+            raise ConfigError(f"A parameter of the type {parameter.dtype} cannot be trained.")
+        if is_frozen and self.wrapper is not None and not self.wrapper.find_unused_parameters:
+            raise ConfigError(
+                "Your DistributedDataParallel would wait for ever for a frozen parameter's "
+                "gradient. Give the trainer the plain model, or set find_unused_parameters=True."
+            )
+        super().freeze(parameter, is_frozen)
+
+    def named_modules(self) -> dict[str, Any]:
+        plain = _private.without_compile_prefix
+        return {plain(f"{name}.")[:-1]: it for name, it in self.root.named_modules()}
+
+    def has_own_modes(self) -> bool:
+        return any(type(it).train is not torch.nn.Module.train for it in self.modules())
+
+    def replace_buffer(self, name: str, value: Any) -> None:
+        parent, _, own = name.rpartition(".")
+        module = _private.uncompiled(self.root.get_submodule(parent))
+        if value is not None:
+            value = value.to(self._tensors.device, copy=True)
+        if own in vars(module):  # a plain None until the first batch
+            delattr(module, own)
+        module.register_buffer(own, value)
 
     def buffers(self) -> list[Any]:
         return list(self.root.buffers())

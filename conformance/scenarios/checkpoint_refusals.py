@@ -93,8 +93,8 @@ def a_manifest_from_the_future_or_pointing_outside_is_refused(kit: Kit, folder: 
         files = {**manifest["files"], name: manifest["files"]["state.json"]}
         (checkpoint / MANIFEST).write_text(json.dumps({**manifest, "files": files}))
         _refused(trainer, "points outside its folder", "outside.json")
-    (checkpoint / MANIFEST).write_text(json.dumps({**manifest, "format_version": 2}))
-    _refused(trainer, "format version 2", "Upgrade hookcore")
+    (checkpoint / MANIFEST).write_text(json.dumps({**manifest, "format_version": 9}))
+    _refused(trainer, "format version 9", "Upgrade hookcore")
     (checkpoint / MANIFEST).write_bytes(good)
     (checkpoint / "state.json").unlink()
     (checkpoint / "state.json").symlink_to(outside)
@@ -120,8 +120,8 @@ def another_models_optimizers_or_backends_checkpoint_is_refused(kit: Kit, folder
 def state_that_cannot_be_stored_is_reported_with_hook_and_key(kit: Kit, folder: Path) -> None:
     hook = Keeps({"fine": 1, "parts": [0, {"handle": object()}]})
     with raises(CheckpointError, "hook Keeper", r"\['parts'\]\[1\]\['handle'\] is an? object"):
-        dot_trainer(kit, hook, work_dir=folder).fit(ones(9), max_iters=1)
-    equal(listed(folder), [], "the folder")
+        (trainer := dot_trainer(kit, hook, work_dir=folder)).fit(ones(9), max_iters=1)
+    equal((trainer.step, trainer.checkpoint_steps()), (0, []), "it is said before any update")
 
 
 class _Trap:

@@ -30,6 +30,7 @@ if _typing.TYPE_CHECKING:
     from hookcore._probes import ProbeData
     from hookcore._run.driver import Driver
     from hookcore._state.metrics import Metrics
+    from hookcore._state.weights import Parameter
     from hookcore._trainer import BaseTrainer
 else:
     _MODULE_OF = {
@@ -39,6 +40,7 @@ else:
         "Driver": "_run.driver",
         "HOOKS": "_config",
         "Metrics": "_state.metrics",
+        "Parameter": "_state.weights",
         "PerRank": "_data.sources",
         "ProbeData": "_probes",
         "UpdateOptions": "_contracts.options",
@@ -73,6 +75,7 @@ __all__ = [
     "Metrics",
     "MonitorHook",
     "NonFiniteError",
+    "Parameter",
     "PerRank",
     "PeriodicHook",
     "Preempted",

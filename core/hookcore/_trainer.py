@@ -22,6 +22,7 @@ from hookcore._run.run import Run
 from hookcore._run.session import Host, Session
 from hookcore._run.training import Training
 from hookcore._run.updater import Updater
+from hookcore._state.config import plain_config
 from hookcore._state.history import History
 from hookcore._state.optimizers import MAIN
 from hookcore._state.registry import Part
@@ -37,9 +38,11 @@ class BaseTrainer(TrainerView):
 
     Args:
         model: The framework's own model.
-        optimizer: The framework's own optimizer; None to evaluate and predict only.
+        optimizer: The framework's own optimizer, or a list of them for one backward pass; None
+            to evaluate and predict only.
         loss_fn: `loss_fn(model, batch)` returns the batch's mean loss, or a dict with "loss"
             and more. Scalars become metrics; "weight" replaces the batch's size as its weight.
+            It also gets `train` and `values`, and on JAX `state` and `key`, if it declares them.
         eval_fn: Like `loss_fn`, for evaluation. It defaults to `loss_fn`.
         hooks: Hook instances.
         default_hooks: Add each default hook of whose class `hooks` has none.
@@ -51,8 +54,11 @@ class BaseTrainer(TrainerView):
         time_hooks: Have `describe` show where the time goes. It waits for the device.
         step_fn: `step_fn(trainer)` replaces what an iteration does. It may call
             `trainer.update`, and may return metrics.
-        trains: The start of the names of the parameters that `optimizer` trains. An optax
-            transformation has no other way of saying so.
+        trains: The names of the parameters that `optimizer` trains, or of their parents. An
+            optax transformation has no other way of saying so.
+        state: On JAX, the model's state that no gradient trains, such as `batch_stats`.
+        config: Plain data that says which experiment this is. It is saved and logged, and a
+            checkpoint with another is not resumed unasked.
     """
 
     def __init__(
@@ -71,7 +77,9 @@ class BaseTrainer(TrainerView):
         compile: bool = False,
         time_hooks: bool = False,
         step_fn: Callable[[Any], Any] | None = None,
-        trains: str | Sequence[str] | None = None,
+        trains: Any = None,
+        state: Any = None,
+        config: Any = None,
     ) -> None:
         from hookcore.hooks._defaults import with_defaults
 
@@ -84,15 +92,17 @@ class BaseTrainer(TrainerView):
         self.precision = one_of("precision", precision, ("fp32", "bf16", "fp16"))
         seed = None if seed is None else whole_number("seed", seed, minimum=0)
         folder = None if work_dir is None else Path(work_dir).expanduser().absolute()
-        state = RunState(self.make_engine(model, EngineOptions(device, precision, compile)), seed)
-        super().__init__(state, folder, time_hooks=time_hooks)
-        state.seed_random_state()
+        config = plain_config(config)
+        engine = self.make_engine(model, EngineOptions(device, precision, compile, state))
+        owners = RunState(engine, seed, config)
+        super().__init__(owners, folder, time_hooks=time_hooks)
+        owners.seed_random_state()
         self._run = Run(
-            state,
+            owners,
             self._dispatcher,
-            Updater(state, self._dispatcher, step_fn and partial(step_fn, self)),
-            state.registry(self._dispatcher.parts, {hook.name for hook in self.hooks}),
-            cache(partial(_evaluator, state.engine, eval_fn or loss_fn)),
+            Updater(owners, self._dispatcher, step_fn and partial(step_fn, self)),
+            owners.registry(self._dispatcher.parts, set(self._dispatcher.keys.values())),
+            cache(partial(_evaluator, engine, eval_fn or loss_fn)),
             folder,
         )
         self._can_train = step_fn is not None or (optimizer is not None and loss_fn is not None)
@@ -100,6 +110,7 @@ class BaseTrainer(TrainerView):
             self.add_optimizer(MAIN, optimizer, loss_fn, trains=trains)
         self._run.check_ranks_agree("hooks", [(it.name, type(it).__name__) for it in self.hooks])
         self._dispatcher.fire("after_init")
+        self._dispatcher.is_building = False
         self._dispatcher.refresh()
 
     def __hookcore_run__(self) -> Run:
@@ -120,9 +131,11 @@ class BaseTrainer(TrainerView):
     ) -> History:
         """Train until a limit is reached or a hook stops the run.
 
-        The limits are totals, so a finished run goes on when they are raised. `resume` is
-        "auto" (the newest good checkpoint, or else where this trainer is), "best", the path of
-        a checkpoint or of a run, or False to start at step 0.
+        The limits are totals, so a finished run goes on when they are raised. `val_data` may
+        be a dict of sets, whose names are the prefixes of their metrics. `resume` is "auto" (the
+        newest good checkpoint, or else where this trainer is), "latest" (the same, even with
+        another `config`), "best", the path of a checkpoint or of a run, "restart" (step 0, once
+        the folder's run has been moved aside), or False (step 0, in a folder without a run).
         """
         if not self._can_train:
             raise ConfigError("fit needs an optimizer and a loss_fn, or else a step_fn.")
@@ -174,13 +187,12 @@ class BaseTrainer(TrainerView):
     ) -> dict[str, float]:
         """Return the weighted means over `data`, as `{name}/loss` and so on.
 
+        With them comes what hooks log under that prefix. A dict of sets gives each its own.
         `seed` fixes the random draws. A hook may call this during `fit`, on all ranks.
         """
-        passes.check_name(name)
-        self._run.evaluator()
-        source = source_for(data, "The data to evaluate", self._engine, training=False)
+        evaluation = passes.evaluate_for_user(self._run, data, name, seed)
         with self._call_unless_nested("evaluate"):
-            return passes.evaluate(self._run, data, source, name, seed)
+            return evaluation()
 
     def predict(
         self, data: Any, fn: Callable[..., Any] | None = None, *, seed: int | None = None
@@ -188,7 +200,7 @@ class BaseTrainer(TrainerView):
         """Return `fn(model, batch)` for each batch, with its tensors as NumPy arrays.
 
         Without `fn`, the model gets the batch, its first item if it is a tuple or a list, or
-        its items as keywords if it is a dict. Every rank gets all results, in order.
+        its items as keywords if it is a mapping. Every rank gets all results, in order.
         """
         source = source_for(data, "The data to predict", self._engine, training=False)
         with self._call_unless_nested("predict"):
@@ -206,7 +218,7 @@ class BaseTrainer(TrainerView):
         optimizer: Any,
         loss_fn: Callable[..., Any] | None,
         *,
-        trains: str | Sequence[str] | None = None,
+        trains: Any = None,
     ) -> None:
         """Train a part of the model with another optimizer and loss, as in a GAN.
 
@@ -215,7 +227,10 @@ class BaseTrainer(TrainerView):
         """
         if name in self._optimizers.steps or self.task is not None:
             raise ConfigError(f"Add the optimizer {name!r} once, under a new name, before fit.")
-        prefixes = (trains,) if isinstance(trains, str) else tuple(trains or ())
+        if isinstance(optimizer, list) and not optimizer:
+            raise ConfigError("The list of optimizers is empty.")
+        is_several = isinstance(trains, Iterable) and not isinstance(trains, str | type)
+        prefixes = tuple(trains) if is_several else () if trains is None else (trains,)
         self._optimizers.add(name, self._engine.step(optimizer, loss_fn, prefixes or None))
 
     def update(self, name: str = MAIN, batches: Sequence[Any] | None = None) -> dict[str, Any]:
@@ -252,6 +267,6 @@ def _call_model(model: Any, batch: Any) -> Any:
         raise ConfigError(
             "The model cannot be called, so predict needs fn=lambda model, batch: ..."
         )
-    if isinstance(batch, dict):
+    if isinstance(batch, Mapping):
         return model(**batch)
     return model(batch[0] if isinstance(batch, tuple | list) else batch)

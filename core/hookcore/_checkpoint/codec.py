@@ -25,8 +25,8 @@ _DEEPEST = 100
 class Encoder:
     """Turns values into JSON trees that share nothing with them, except `tensors`."""
 
-    def __init__(self, tensors: Tensors | None = None) -> None:
-        self._native = tensors
+    def __init__(self, tensors: Tensors | None = None, *, copies_arrays: bool = True) -> None:
+        self._native, self._copies_arrays = tensors, copies_arrays
         self.arrays: dict[str, Any] = {}
         self.tensors: dict[str, Any] = {}
 
@@ -82,7 +82,7 @@ class Encoder:
             self.tensors[key] = value
             return {_TAG: "tensor", "key": key, "placement": self._native.placement(value)}
         if type(value) is np.ndarray or isinstance(value, np.generic):
-            array = np.array(value, order="C")
+            array = np.array(value, order="C") if self._copies_arrays else np.asarray(value)
             if not array.dtype.hasobject and array.dtype.names is None:
                 key = str(len(self.arrays))
                 node = {_TAG: "array", "key": key, "scalar": isinstance(value, np.generic)}

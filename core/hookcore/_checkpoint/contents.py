@@ -6,26 +6,54 @@ There are three sets of files: `model` (the weights), `state` (what all ranks sh
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from hookcore._checkpoint.codec import Encoder, decode, read_plain, write_plain
-from hookcore._checkpoint.manifest import Manifest, read_manifest
-from hookcore._contracts.contents import WEIGHTS, Contents, Members
+from hookcore._checkpoint.manifest import WEIGHT_STEMS, Manifest, is_safe, read_manifest
+from hookcore._contracts.contents import EVALUATION_WEIGHTS, WEIGHTS, Contents, Members
 from hookcore._contracts.errors import CheckpointError, HookcoreError, NonFiniteError
 from hookcore._contracts.protocols import Engine, PendingWrite, Tensors, Writer
+
+_RESERVED = re.compile(
+    r"manifest\.json|(state|rank-\d{5}|hookcore-model)(\.(json|npz|safetensors|pdparams))?"
+)
 
 
 def _rank_stem(rank: int) -> str:
     return f"rank-{rank:05d}"
 
 
+def _hooks_files(folder: Path) -> list[tuple[str, bool]]:
+    return [(it.relative_to(folder).as_posix(), it.is_symlink()) for it in folder.rglob("*")]
+
+
+def _free_stem(files: list[tuple[str, bool]]) -> str:
+    """A name for the weights that none of the files from `before_checkpoint` has."""
+    for name, is_link in files:
+        if is_link or not is_safe(name) or _RESERVED.fullmatch(name):
+            raise CheckpointError(
+                f"A hook has written {name!r} in before_checkpoint, which cannot be part of a "
+                "checkpoint: it is a link, has : or \\ in it, or has a name that hookcore uses."
+            )
+    return WEIGHT_STEMS[any(name.partition(".")[0] == WEIGHT_STEMS[0] for name, _ in files)]
+
+
+def check_storable(states: dict[str, Any], engine: Engine) -> None:
+    for label, state in states.items():
+        Encoder(engine.tensors, copies_arrays=False).encode(state, label)
+
+
 class Snapshot:
     """A run's state at one boundary, which training can no longer change."""
 
     def __init__(self, contents: Contents, step: int, engine: Engine, folder: Path) -> None:
+        # Looked at by one rank, before any other can have begun to write.
+        theirs = engine.ranks.broadcast(_hooks_files(folder) if engine.ranks.rank == 0 else [])
+        self.weights_stem = _free_stem(theirs)
         self._folder, self._step = folder, step
         self._plain: list[tuple[str, Any, dict[str, Any]]] = []
         self._tensors: list[PendingWrite] = []
@@ -34,7 +62,7 @@ class Snapshot:
         self._add(engine, "state", shared, shared=True)
         self._add(engine, _rank_stem(engine.ranks.rank), contents.own, shared=False)
         self._parameters: Collection[str] = engine.weights.parameter_names()
-        self._model = engine.writer.snapshot(folder, "model", weights, shared=True)
+        self._model = engine.writer.snapshot(folder, self.weights_stem, weights, shared=True)
 
     def _add(self, engine: Engine, stem: str, part: dict[str, Any], *, shared: bool) -> None:
         encoder = Encoder(engine.tensors)
@@ -92,7 +120,9 @@ def read_part(
 
     # Optimizers place their own state; doing it here too would hold it on the device twice.
     return {
-        section: decode(node, arrays, on_host if section == "optimizers" else in_place)
+        section: decode(
+            node, arrays, on_host if section in ("optimizers", EVALUATION_WEIGHTS) else in_place
+        )
         for section, node in tree.items()
         if not only or section in only
     }
@@ -111,10 +141,11 @@ def check_backend(folder: Path, engine: Engine) -> Manifest:
 
 def read_contents(folder: Path, engine: Engine) -> tuple[Contents, int]:
     """A verified checkpoint's parts, and its world size. A new rank gets a copy of rank 0's."""
-    world_size: int = check_backend(folder, engine)["world_size"]
+    manifest = check_backend(folder, engine)
+    world_size: int = manifest["world_size"]
     rank = engine.ranks.rank if engine.ranks.rank < world_size else 0
     with reading(folder):
-        weights = engine.writer.read(folder, "model")
+        weights = engine.writer.read(folder, manifest.get("weights", "model"))
         shared = read_part(folder, "state", engine.writer, engine.tensors)
         own = read_part(folder, _rank_stem(rank), engine.writer, engine.tensors)
     return Contents({**shared, WEIGHTS: weights}, own), world_size

@@ -10,8 +10,11 @@ from typing import Any
 
 from hookcore._contracts.errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_VERSIONS = range(1, FORMAT_VERSION + 1)
 MANIFEST = "manifest.json"
+WEIGHT_STEMS = ("model", "hookcore-model")
+"""The second is for when a hook has written a `model` of its own."""
 _FIELDS = {"backend": str, "step": int, "epoch": int, "world_size": int, "files": dict}
 
 Manifest = dict[str, Any]
@@ -64,24 +67,24 @@ def parse_manifest(content: bytes, where: str, step: int | None = None) -> Manif
         raise Damaged(f"{where} is damaged: {MANIFEST} is not valid JSON ({error}).") from None
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
-        as_ours = re.sub(rb'(?<="format_version": )\d', b"%d" % FORMAT_VERSION, content, count=1)
-        if as_ours == _serialised(_facts({**manifest, "format_version": FORMAT_VERSION})):
-            # A flipped bit, which must not stand in the way of falling back.
-            raise Damaged(
-                f"{where} is damaged: {MANIFEST} claims the newer format version {version}, but "
-                f"has the checksum of version {FORMAT_VERSION}."
-            )
+        for ours in _VERSIONS:
+            as_ours = re.sub(rb'(?<="format_version": )\d', b"%d" % ours, content, count=1)
+            if as_ours == _serialised(_facts({**manifest, "format_version": ours})):
+                # A flipped bit, which must not stand in the way of falling back.
+                raise Damaged(
+                    f"{where} is damaged: {MANIFEST} claims the newer format version {version}, "
+                    f"but has the checksum of version {ours}."
+                )
         raise CheckpointError(
             f"{where} has format version {version}, which is newer than this hookcore's "
             f"({FORMAT_VERSION}). Upgrade hookcore to load it."
         )
-    if version != FORMAT_VERSION or not all(
+    if version not in _VERSIONS or not all(
         isinstance(manifest.get(field), kind) for field, kind in _FIELDS.items()
     ):
         raise Damaged(f"{where} is damaged: {MANIFEST} lacks its version or another field.")
     for name in manifest["files"]:
-        path = PurePosixPath(name)
-        if path.is_absolute() or ".." in path.parts or re.search(r"[\\:\0]", name):
+        if not is_safe(name):
             raise Damaged(f"{where} is unsafe: {MANIFEST} points outside its folder, at {name!r}.")
     facts = _facts(manifest)
     if content != _serialised(facts):
@@ -91,6 +94,11 @@ def parse_manifest(content: bytes, where: str, step: int | None = None) -> Manif
     if step not in (None, facts["step"]):
         raise Damaged(f"{where} is damaged: {MANIFEST} is that of step {facts['step']}.")
     return facts
+
+
+def is_safe(name: str) -> bool:
+    path = PurePosixPath(name)
+    return not (path.is_absolute() or ".." in path.parts or re.search(r"[\\:\0]", name))
 
 
 def _facts(manifest: Manifest) -> Manifest:
@@ -109,12 +117,19 @@ def _is_well_formed(manifest: Manifest) -> bool:
             return False
     files = manifest["files"]
     folders = {str(parent) for name in files for parent in PurePosixPath(name).parents}
-    return "state.json" in files and all(
-        name == str(PurePosixPath(name))
-        and name not in folders
-        and isinstance(entry, dict)
-        and entry.keys() == {"size", "crc32"}
-        for name, entry in files.items()
+    is_known = manifest.get("weights", "model") in WEIGHT_STEMS and isinstance(
+        manifest.get("config") or {}, dict
+    )
+    return (
+        is_known
+        and "state.json" in files
+        and all(
+            name == str(PurePosixPath(name))
+            and name not in folders
+            and isinstance(entry, dict)
+            and entry.keys() == {"size", "crc32"}
+            for name, entry in files.items()
+        )
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ from hookcore._checkpoint.lock import locked
 from hookcore._checkpoint.mirror import Mirror
 from hookcore._checkpoint.recovery import Recovery
 from hookcore._checkpoint.remote import Remote
+from hookcore._checkpoint.restart import move_aside
 from hookcore._checkpoint.store import Store, locate
 from hookcore._contracts.errors import CheckpointError, ConfigError, Preempted
 
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from hookcore._contracts.protocols import Communicator
 
 T = TypeVar("T")
+
+RUN_CONFIG = "run-config.json"
 
 Resume = str | os.PathLike[str] | bool
 
@@ -58,7 +62,10 @@ class RunFolder:
     def open(self, resume: Resume, cleanup: ExitStack) -> Path | None:
         """Take the folder until `cleanup` closes, and return the checkpoint that `resume` means."""
         if not isinstance(resume, str | os.PathLike | bool):
-            raise ConfigError(f'resume must be "auto", "best", False or a path, not {resume!r}.')
+            raise ConfigError(
+                'resume must be "auto", "latest", "best", "restart", False or a path, '
+                f"not {resume!r}."
+            )
 
         def take_and_choose() -> Path | None:
             self._take(cleanup)
@@ -68,6 +75,13 @@ class RunFolder:
         if self.store:
             cleanup.callback(setattr, self.store, "is_held", False)
         return checkpoint
+
+    def holds(self, checkpoint: Path | None) -> bool:
+        return bool(self.store and checkpoint and checkpoint.parent == self.store.root)
+
+    def note_config(self, config: dict[str, Any] | None) -> None:
+        if config is not None and self._work_dir and self._ranks.rank == 0:
+            (self._work_dir / RUN_CONFIG).write_text(json.dumps(config, indent=1) + "\n")
 
     @contextmanager
     def mirroring(
@@ -124,6 +138,10 @@ class RunFolder:
                 raise ConfigError(f"remote={self._remote.name!r} is this run's own folder.")
 
     def _choose(self, resume: Resume) -> Path | None:
+        if resume in ("latest", "restart") and not os.path.isdir(resume):
+            if resume == "restart" and self._work_dir:
+                move_aside(self._work_dir, self._remote)
+            resume = resume == "latest"
         if resume not in (False, True, "auto", "best"):
             return locate(Path(resume).expanduser().absolute())  # type: ignore[arg-type]
         steps = self.store.steps() if self.store else []

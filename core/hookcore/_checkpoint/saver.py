@@ -56,19 +56,23 @@ class Saver:
         write = self._write
         return (False, False) if write is None else (not write.done, write.error is not None)
 
-    def save(self, contents: Contents, facts: Manifest, policy: CheckpointPolicy) -> None:
-        """Start a write. The one before it must have been waited for."""
+    def save(
+        self, contents: Callable[[Path], Contents], facts: Manifest, policy: CheckpointPolicy
+    ) -> None:
+        """Start a write, once the one before has been waited for. `contents` may add files."""
         self._serial, self._policy, step = self._serial + 1, policy, facts["step"]
         staging = self._store.staging(step, self._serial)
         try:
             staging.mkdir(parents=True, exist_ok=True)
-            snapshot = Snapshot(contents, step, self._engine, staging)
+            snapshot = Snapshot(contents(staging), step, self._engine, staging)
         except BaseException as error:
             shutil.rmtree(staging, ignore_errors=True)
             if isinstance(error, OSError):
                 raise _explained(error, step) from error
             raise
-        self._write = _Write(self._work, snapshot, staging, facts)
+        self._write = _Write(
+            self._work, snapshot, staging, facts | {"weights": snapshot.weights_stem}
+        )
         self._write.start()
         if not policy.background:
             self.wait()

@@ -38,7 +38,11 @@ def best_first(manifests: Mapping[int, Manifest]) -> list[int]:
         return []
     newest = scores[max(scores)]
     sign = 1 if newest["mode"] == "min" else -1
-    comparable = [step for step, score in scores.items() if score["metric"] == newest["metric"]]
+    comparable = [
+        step
+        for step, score in scores.items()
+        if all(score[it] == newest[it] for it in ("metric", "mode"))
+    ]
     return sorted(comparable, key=lambda step: sign * scores[step]["value"])
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from hookcore._checkpoint.manifest import MANIFEST, Manifest, read_manifest, verify
-from hookcore._checkpoint.store import best_first, locate, step_of, store_at
-from hookcore._checkpoint.weights import weights_in, write_weights
+from hookcore._checkpoint.store import best_first, step_of, store_at
+from hookcore._checkpoint.weights import choose, weights_in, write_weights
 from hookcore._contracts.errors import CheckpointError, ConfigError
+from hookcore._state.config import flattened
 from hookcore.engine import Communicator, Writer
 
 _RUN = "a run's work_dir, or one checkpoint"
@@ -33,6 +34,9 @@ def add_commands(commands: Any) -> None:
     )
     parser.add_argument("out", type=Path, metavar="OUT.safetensors")
     parser.add_argument("--ema", action="store_true", help="take ModelEmaHook's average")
+    parser.add_argument(
+        "--best", action="store_true", help="take the weights that earned the run's best score"
+    )
     parser.set_defaults(run=_export)
 
 
@@ -67,6 +71,8 @@ def _inspect(options: argparse.Namespace) -> None:
     elif manifests:
         files = manifests[options.path]["files"]
         notes += [f"{_size(entry['size']):>10}  {name}" for name, entry in files.items()]
+    if config := next(reversed(manifests.values()), {}).get("config"):
+        notes += ["Config:", *(f"  {key}: {it!r}" for key, it in flattened(config).items())]
     if notes:
         print("", *notes, sep="\n")
 
@@ -108,16 +114,18 @@ def _verify(options: argparse.Namespace) -> int:
 def _export(options: argparse.Namespace) -> None:
     with warnings.catch_warnings(record=True) as passed_over:
         warnings.simplefilter("always")
-        folder = locate(options.path.absolute())
+        folder = choose(options.path.absolute(), best=options.best)
     for warning in passed_over:
         print(warning.message)
     manifest, out = read_manifest(folder), options.out
     if out.resolve() in {(folder / name).resolve() for name in (MANIFEST, *manifest["files"])}:
         raise ConfigError(f"{out} is a file of the checkpoint. Write somewhere else.")
     writer = _writer_of(manifest["backend"])
-    weights = weights_in(folder, writer, ema=options.ema)
+    weights, left_out = weights_in(folder, writer, ema=options.ema, best=options.best)
     write_weights(weights, out, writer)
     print(f"Wrote {len(weights)} {'EMA ' * options.ema}tensors of step {manifest['step']} to {out}")
+    if left_out:
+        print(f"The checkpoint leaves out the {len(left_out)} frozen tensors of its base model.")
 
 
 def _writer_of(backend: str) -> Writer:

@@ -4,6 +4,10 @@ from typing import Any, NamedTuple
 
 WEIGHTS = "weights"
 """The shared part that gets a file of its own, which the framework alone can read."""
+LEFT_OUT = "left out"
+"""A checksum for each frozen parameter that is not among the weights."""
+EVALUATION_WEIGHTS = "evaluation weights"
+"""What `load_weights` takes in place of those on which a schedule-free optimizer trains."""
 
 
 class Members(dict[str, Any]):
@@ -21,3 +25,10 @@ class Contents(NamedTuple):
     def merged(self) -> dict[str, Any]:
         both = {it: {**self.shared[it], **self.own[it]} for it in self.own if it in self.shared}
         return self.shared | self.own | both
+
+    def overlaid(self, other: "Contents") -> "Contents":
+        """These, with each part and member that `other` has taken from there."""
+        for own, theirs in zip(self, other, strict=True):
+            for name, part in theirs.items():
+                own[name].update(part) if isinstance(part, Members) else own.update({name: part})
+        return self

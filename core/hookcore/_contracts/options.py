@@ -9,6 +9,7 @@ class EngineOptions(NamedTuple):
     device: Any = "auto"
     precision: str = "fp32"
     compile: bool = False
+    state: Any = None
 
 
 class UpdateOptions(NamedTuple):
@@ -31,3 +32,4 @@ class CheckpointPolicy(NamedTuple):
     remote: str | None = None
     storage_options: dict[str, Any] | None = None
     remote_timeout: float = 120.0
+    save_frozen: bool = True

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from hookcore._contracts.errors import ConfigError, UnsupportedError
+from hookcore._contracts.errors import ConfigError, UnsupportedError, warn
 from hookcore._contracts.options import UpdateOptions
 
 if TYPE_CHECKING:
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 T = TypeVar("T")
+
+SAMPLED = 16
+"""About how many elements `Tensors.sample` takes."""
 
 Row = tuple[tuple[tuple[str, ...], int], Any]
 """`((names, samples), numbers)`: one batch's metrics, perhaps still on the device.
@@ -37,6 +40,7 @@ class Tensors(ABC):
     """Recognising, moving and reading the framework's tensors."""
 
     device: Any
+    _has_asked = False
 
     @abstractmethod
     def is_tensor(self, value: object) -> bool: ...
@@ -68,6 +72,26 @@ class Tensors(ABC):
         """The most bytes ever in use on an accelerator; None on a CPU."""
         return None
 
+    def norms(self, tensors: Sequence[Any]) -> list[float]:
+        """Each one's L2 norm, in one read of the device."""
+        import numpy as np
+
+        return [float(np.linalg.norm(self.to_numpy(it).ravel() * np.float64(1))) for it in tensors]
+
+    def sample(self, tensors: Sequence[Any]) -> list[list[float]]:
+        """A few elements from all over each, the same ones each time, without reading the rest."""
+        flat = [self.to_numpy(it).ravel() for it in tensors]
+        return [it[:: it.size // SAMPLED + 1].tolist() for it in flat]
+
+    def ask_for_weight(self, doubt: str) -> None:
+        """Say once that a batch's size is not certain."""
+        if not self._has_asked:
+            self._has_asked = True
+            warn(
+                f"The number of samples in a batch is not clear: {doubt}. Means and accumulated "
+                'gradients depend on it, so return it with the loss, as {"loss": ..., "weight": n}.'
+            )
+
     def placement(self, tensor: Any) -> Any:
         """Plain data that `place` needs to make a tensor read from a file like `tensor`."""
         return None
@@ -88,7 +112,12 @@ class Average(ABC):
         """The averages by name, valid until the next `update`."""
 
     @abstractmethod
-    def load(self, values: Mapping[str, Any]) -> None: ...
+    def load(self, values: Mapping[str, Any]) -> None:
+        """Take what `own_tensors` gave, here or in an earlier run."""
+
+    def own_tensors(self) -> dict[str, Any]:
+        """`tensors`, without the parameters that no update has moved, of which it has no copy."""
+        return self.tensors()
 
 
 class Weights(ABC):
@@ -137,6 +166,47 @@ class Weights(ABC):
 
     def load_extra_state(self, state: dict[str, Any]) -> None:
         return None
+
+    def as_in_training(self) -> AbstractContextManager[None]:
+        """Inside, the tensors are in the form that they have in training mode."""
+        return nullcontext()
+
+    def aliases(self) -> dict[str, str]:
+        """For each further name of a tied parameter, its first name."""
+        return {}
+
+    def trainable(self) -> dict[str, bool]:
+        """For each of `parameter_names`, in the model's order, whether updates move it."""
+        parameters = self.parameter_names()
+        return {name: True for name in self.tensors() if name in parameters}
+
+    def set_trainable(self, flags: Mapping[str, bool]) -> None:
+        """Names that the model lacks are passed over. Frozen in `before_update`, one stays put."""
+        if flags:
+            raise UnsupportedError("This backend cannot freeze or thaw a parameter.")
+
+    def modes(self) -> dict[str, bool]:
+        """For each layer, whether it is in training mode."""
+        return {}
+
+    def set_modes(self, modes: Mapping[str, bool]) -> None:
+        return None
+
+    def watch_updates(self) -> None:
+        """From now on, `updated` must be right about parameters that are thawed for a while."""
+        return None
+
+    def before_own_update(self) -> None:
+        """A loop or a `step_fn` is about to make an update that no `Step` will see."""
+        return None
+
+    def updated(self) -> set[str]:
+        """The parameters that are trainable, or have been since `watch_updates`."""
+        return {name for name, flag in self.trainable().items() if flag}
+
+    def replace_buffer(self, name: str, value: Any) -> None:
+        """Add a buffer, give it another shape, or with None remove it."""
+        raise UnsupportedError(f"This backend cannot add or resize the buffer {name}.")
 
     @property
     def forward_communicates(self) -> bool:
@@ -197,6 +267,49 @@ class Step(ABC):
 
     @abstractmethod
     def gradients(self) -> dict[str, Any]: ...
+
+    def map_gradients(self, fn: Callable[[str, Any], Any], names: Collection[str]) -> None:
+        """Replace each of these that `gradients` has with `fn(name, gradient)`."""
+        raise UnsupportedError("This backend cannot replace gradients.")
+
+    def trained_names(self) -> Collection[str] | None:
+        """The parameters that this optimizer moves unless they are frozen; None if unknown."""
+        return None
+
+    def keep_window_outputs(self) -> None:
+        """`window_outputs` will be called."""
+        return None
+
+    def window_outputs(self) -> list[dict[str, Any]]:
+        """`outputs` for each batch of the window. Over all ranks, each sample is there once."""
+        return [self.outputs()]
+
+    def training(self) -> AbstractContextManager[None]:
+        """Surrounds the updates, for an optimizer that trains on other weights than it evaluates.
+
+        Afterwards the model has those to evaluate.
+        """
+        return nullcontext()
+
+    def evaluation_weights(self) -> dict[str, Any]:
+        """Inside `training`: the weights to evaluate, where they are not the model's."""
+        return {}
+
+    def settings(self) -> dict[str, Any]:
+        """The optimizer's options as plain data, but for the rates of `get_lrs`."""
+        return {}
+
+    def set_settings(self, settings: Mapping[str, Any]) -> None:
+        """Put back some of `settings`, if `load_state_dict` can overwrite them."""
+        return None
+
+    def has_schedule(self) -> bool:
+        """Whether a native scheduler has been built for the optimizer."""
+        return False
+
+    def idle_scheduler(self) -> str | None:
+        """The name of such a scheduler that nothing has stepped."""
+        return None
 
     @abstractmethod
     def grad_norm(self) -> float: ...
@@ -370,7 +483,8 @@ class Engine(ABC):
     writer: Writer
 
     @abstractmethod
-    def step(self, optimizer: Any, loss_fn: Any, trains: tuple[str, ...] | None) -> Step: ...
+    def step(self, optimizer: Any, loss_fn: Any, trains: tuple[Any, ...] | None) -> Step:
+        """`optimizer` may be a list of optimizers, which share one backward pass."""
 
     @abstractmethod
     def evaluator(self, fn: Any) -> Callable[[Any, int], tuple[dict[str, Any], Row]]:
@@ -381,6 +495,10 @@ class Engine(ABC):
 
     @abstractmethod
     def profiler(self, folder: Path) -> Profiler: ...
+
+    def set_values(self, values: Mapping[str, float]) -> None:
+        """All that functions with the parameter `values` get from now on."""
+        raise UnsupportedError("This backend cannot pass values to the loss function.")
 
     def source(self, data: Any, *, training: bool, shard: bool) -> Source | None:
         """Adapt one of the framework's own loaders; None leaves `data` to the core.

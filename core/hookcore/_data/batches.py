@@ -1,32 +1,57 @@
-"""Batches: arrays nested in tuples, lists and dicts."""
+"""Batches: arrays nested in tuples, lists, mappings and dataclasses."""
 
 from __future__ import annotations
 
 import copy
+import dataclasses
 import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hookcore._contracts.protocols import Tensors
 
 
-def map_batch(function: Callable[[Any], Any], batch: Any) -> Any:
+def map_batch(
+    function: Callable[[Any], Any], batch: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
     """Apply `function` to each leaf of `batch`, keeping the containers' types and order."""
     kind = type(batch)
     if kind is tuple or kind is list:
-        return kind([map_batch(function, item) for item in batch])
+        return kind([map_batch(function, item, is_leaf) for item in batch])
+    if hasattr(kind, "shape") and hasattr(kind, "dtype") and not isinstance(batch, Mapping):
+        return function(batch)
+    if kind is not dict and is_leaf is not None and is_leaf(batch):
+        return function(batch)
     if isinstance(batch, tuple) and hasattr(batch, "_fields"):
-        return kind(*[map_batch(function, item) for item in batch])
+        return tuple.__new__(kind, [map_batch(function, item, is_leaf) for item in batch])
     if isinstance(batch, Mapping):
-        mapped = {key: map_batch(function, item) for key, item in batch.items()}
+        mapped = {key: map_batch(function, item, is_leaf) for key, item in batch.items()}
         if kind is dict or not isinstance(batch, MutableMapping):
             return mapped
         same_kind = copy.copy(batch)
         for key, item in mapped.items():
             same_kind[key] = item
         return same_kind
+    if (fields := fields_of(batch)) is not None:
+        same_kind = copy.copy(batch)
+        for name, item in fields.items():  # round the guard of a frozen dataclass
+            object.__setattr__(same_kind, name, map_batch(function, item, is_leaf))
+        return same_kind
     return function(batch)
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """The fields of a dataclass, an attrs class or a namespace; None for anything else."""
+    kind = type(value)
+    if hasattr(kind, "__dataclass_fields__"):
+        names = [it.name for it in dataclasses.fields(value)]
+    elif hasattr(kind, "__attrs_attrs__"):
+        names = [it.name for it in kind.__attrs_attrs__]
+    else:
+        return vars(value) if isinstance(value, SimpleNamespace) else None
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
 
 def on_host(value: Any, tensors: Tensors) -> Any:
@@ -38,22 +63,10 @@ def leaves(batch: Any) -> Iterator[Any]:
     if isinstance(batch, tuple | list | Mapping):
         for item in batch.values() if isinstance(batch, Mapping) else batch:
             yield from leaves(item)
+    elif (fields := fields_of(batch)) is not None:
+        yield from leaves(fields)
     else:
         yield batch
-
-
-def leading_size(batch: Any) -> int:
-    """The number of samples: the first axis of the first array, or else 1."""
-    try:
-        shape = batch[0].shape if type(batch) in (tuple, list) else batch.shape
-        return int(shape[0])
-    except (AttributeError, IndexError, TypeError):
-        pass
-    for leaf in leaves(batch):
-        if len(shape := getattr(leaf, "shape", ())):
-            return int(shape[0])
-    is_texts = isinstance(batch, list) and batch and isinstance(batch[0], str)
-    return len(batch) if is_texts else 1
 
 
 def fingerprint(batch: Any, tensors: Tensors) -> int | None:

@@ -142,10 +142,10 @@ class Feed:
             "random at start": None if self._ended else self._random_at_start,
             "random before looking ahead": ahead and ahead["random"],
             "source": ahead["source"] if ahead else self._source.state(),
-            "signature": self._signature(),
+            "signature": self.signature(),
         }
 
-    def _signature(self) -> dict[str, Any]:
+    def signature(self) -> dict[str, Any]:
         return {
             "kind": self._source.kind,
             "number of batches": self._length,
@@ -155,7 +155,7 @@ class Feed:
 
     def differences(self, state: dict[str, Any]) -> list[str]:
         """How this data differs from that of the run which saved `state`."""
-        before, now = state["signature"], self._signature()
+        before, now = state["signature"], self.signature()
         return [
             f"the data's {fact} was {before[fact]} and is {now[fact]}"
             for fact in now
@@ -167,7 +167,7 @@ class Feed:
         if self.is_at(state):
             return
         before = state["signature"]
-        usable = same_ranks and before["kind"] == self._signature()["kind"]
+        usable = same_ranks and before["kind"] == self.signature()["kind"]
         source_state = state["source"] if usable else None
         self.begin(state["epoch"])
         self.position, self._ended = state["position"], state["ended"]

@@ -12,7 +12,9 @@ from hookcore._contracts.errors import ConfigError, warn
 from hookcore._contracts.protocols import Engine, Source
 from hookcore._data.arrays import ArrayLoader, ArraySource
 from hookcore._data.batches import fingerprint
-from hookcore._data.parts import Generators, parts_of
+from hookcore._data.generators import Generators
+from hookcore._data.identity import dataset_checksum
+from hookcore._data.parts import parts_of
 
 _log = logging.getLogger("hookcore")
 
@@ -109,6 +111,8 @@ class StreamSource(Source):
         self._data, self._engine, self._training, self._shard = data, engine, training, shard
         self._has_state = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
         self._generators = Generators(parts_of(data), engine)
+        held = [] if self._has_state else parts_of(data, ("dataset", "datasets", "loader"))
+        self._checksum = dataset_checksum(held, engine.tensors)
         self._iterator: Any = None
         self._at_start: dict[str, Any] = {}
         self._first_batch: int | None = None
@@ -179,6 +183,9 @@ class StreamSource(Source):
         if self._has_state and "loader" in state:
             self._data.load_state_dict(state["loader"])
             self._may_be_spent = True
+
+    def signature(self) -> dict[str, Any]:
+        return {} if self._checksum is None else {"checksum of some samples": self._checksum}
 
     def close(self) -> None:
         self._iterator = None

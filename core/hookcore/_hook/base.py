@@ -31,12 +31,15 @@ STAGES = (
     "before_predict_iter",
     "after_predict_iter",
     "after_predict_epoch",
+    "before_checkpoint",
     "after_checkpoint",
     "on_probe",
     "after_run",
     "on_error",
     "teardown",
 )
+
+VAL_STAGES = tuple(stage for stage in STAGES if "_val_" in stage)
 
 FALLS_THROUGH_TO = {
     f"{when}_{mode}_{unit}": f"{when}_{unit}"
@@ -111,6 +114,9 @@ class Hook:
 
     def before_update(self, trainer: BaseTrainer) -> None:
         """Gradients are complete and unscaled, and not yet clipped."""
+
+    def before_checkpoint(self, trainer: BaseTrainer, folder: Path) -> None:
+        """What is written into `folder` becomes part of this checkpoint. All ranks get the same."""
 
     def after_checkpoint(self, trainer: BaseTrainer, path: Path) -> None:
         """The checkpoint at `path` is committed."""

@@ -34,7 +34,12 @@ class Dispatcher:
     def __init__(self, trainer: Any, hooks: Sequence[Hook], *, timed: bool) -> None:
         self._trainer = trainer
         self._hooks = hooks
-        self.is_timed = timed
+        self.is_timed, self.is_building = timed, True
+        self.keys: dict[int, str] = {}
+        """By `id`, each hook's name, numbered if an earlier one has it too."""
+        for at, hook in enumerate(hooks):
+            earlier = sum(it.name == hook.name for it in hooks[:at])
+            self.keys[id(hook)] = f"{hook.name} #{earlier + 1}" if earlier else hook.name
         self._costs: defaultdict[tuple[str, object], _Cost] = defaultdict(_Cost)
         self.calls: dict[str, list[Call]] = {}
         self.refresh()

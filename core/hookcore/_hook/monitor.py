@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from hookcore._contracts.errors import ConfigError, real_number, suggest
+from hookcore._contracts.errors import ConfigError, real_number, suggest, warn
 from hookcore._hook.base import Hook
 from hookcore._hook.priority import Priority
 
@@ -102,10 +103,22 @@ class MonitorHook(Hook):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "wait": self.wait}
+        return {"best": self.best, "wait": self.wait, "follows": [self.monitor, self.mode]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best, self.wait = state["best"], state["wait"]
+        if not self.follows_the_same(state):
+            if self.best is not None and self.monitor is not None:
+                monitor, mode = state["follows"]
+                warn(
+                    f"{self.name} had the monitor {monitor!r} and the mode {mode!r} in the saved "
+                    f"run, and now has {self.monitor!r} and {self.mode!r}, so it starts afresh."
+                )
+            self.best, self.wait = None, 0
+
+    def follows_the_same(self, state: dict[str, Any]) -> bool:
+        """Whether `state` was saved with this monitor and mode, so that its scores still count."""
+        return state.get("follows") in (None, [self.monitor, self.mode])
 
 
 def _is_overdue(trainer: BaseTrainer, metric: str) -> bool:
@@ -114,4 +127,7 @@ def _is_overdue(trainer: BaseTrainer, metric: str) -> bool:
         has_to_wait = trainer.val_data is not None or trainer.train_data is None
         return not has_to_wait or metric.startswith("train/")
     # A hook may log the metric at an epoch's end, so other names get one epoch.
-    return trainer.eval_name == "val" and (metric.startswith("val/") or trainer.finished_epochs > 0)
+    sets = list(trainer.val_data) if isinstance(trainer.val_data, Mapping) else ["val"]
+    if trainer.eval_name in sets and metric.startswith(f"{trainer.eval_name}/"):
+        return True
+    return trainer.eval_name == sets[-1] and trainer.finished_epochs > 0

@@ -16,6 +16,7 @@ hooks of its priority that were given earlier."""
 
 _ARGUMENTS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys((*STAGES, *FALLS_THROUGH_TO.values()), ("trainer",)),
+    "before_checkpoint": ("trainer", "folder"),
     "after_checkpoint": ("trainer", "path"),
     "on_error": ("trainer", "error"),
     "on_probe": ("trainer", "name", "value"),

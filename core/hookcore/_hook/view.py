@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from hookcore._checkpoint.store import Store
-from hookcore._contracts.errors import CheckpointError, ConfigError, abridge, warn
+from hookcore._checkpoint.store import Store, best_first
+from hookcore._contracts.errors import (
+    ConfigError,
+    abridge,
+    one_of,
+    real_number,
+    warn,
+    whole_number,
+)
 from hookcore._contracts.options import CheckpointPolicy, UpdateOptions
-from hookcore._contracts.refusals import check_same_tensors
-from hookcore._data.batches import on_host
 from hookcore._hook.dispatch import Dispatcher
+from hookcore._hook.steering import Steering
 from hookcore._state.optimizers import MAIN
 from hookcore._state.rates import NativeScheduler
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    from hookcore._contracts.protocols import Average, Profiler, Scheduler
+    from hookcore._contracts.protocols import Profiler, Scheduler
     from hookcore._hook.base import Hook
     from hookcore._state.history import History
     from hookcore._state.metrics import Metrics
@@ -37,7 +42,7 @@ def _view(path: str, doc: str) -> Any:
     return property(read, lambda it, value: setattr(attrgetter(owner)(it), name, value), doc=doc)
 
 
-class TrainerView:
+class TrainerView(Steering):
     """The part of every `Trainer` that is meant for hooks. Counters are for reading."""
 
     hooks: tuple[Hook, ...]
@@ -57,7 +62,6 @@ class TrainerView:
     task: str | None = _view("phase.task", 'The running call: "fit", "evaluate" or "predict".')
     mode: str = _view("phase.mode", 'What the current pass does: "train", "val" or "predict".')
     eval_name: str = _view("phase.eval_name", "The prefix of the current evaluation's metrics.")
-    batches: list[Any] = _view("phase.batches", "This iteration's, perhaps not yet on the device.")
     stop_reason: str | None = _view("requests.stop_reason", "Why a hook has stopped the run.")
     rolled_back_from: int | None = _view(
         "requests.rolled_back_from", "While a rollback restores the run, the step it had reached."
@@ -65,11 +69,12 @@ class TrainerView:
     train_data: Any = _view("data.train", "As given to `fit`.")
     val_data: Any = _view("data.val", "As given to `fit`.")
     weights_version: int = _view("weights.version", "How often the weights have been overwritten.")
+    config: dict[str, Any] | None = _view("config", "As given to the trainer, as plain data.")
     seed: int | None = _view("seed", "As given to the trainer.")
 
     def __init__(self, state: RunState, work_dir: Path | None, *, time_hooks: bool) -> None:
-        self._state, self._engine = state, state.engine
-        self._requests, self._optimizers = state.requests, state.optimizers
+        super().__init__(state)
+        self._requests, self._phase = state.requests, state.phase
         self._dispatcher = Dispatcher(self, self.hooks, timed=time_hooks)
         self.backend, self.device = self._engine.name, self._engine.tensors.device
         self.rank, self.world_size = self._engine.ranks.rank, self._engine.ranks.world_size
@@ -102,19 +107,29 @@ class TrainerView:
         return self._optimizers.steps[MAIN].optimizer if MAIN in self._optimizers.steps else None
 
     @property
+    def batches(self) -> list[Any]:
+        """This iteration's, perhaps not yet on the device."""
+        self._phase.was_window_read = True
+        return self._phase.batches
+
+    @batches.setter
+    def batches(self, batches: list[Any]) -> None:
+        self._phase.batches = batches
+
+    @property
     def batch(self) -> Any:
         """The current batch on the device; with accumulation, the last of `batches`.
 
         A hook may replace it before the iteration.
         """
-        if not self.batches:
+        if not (batches := self._phase.batches):
             return None
-        self.batches[-1] = self._engine.tensors.to_device(self.batches[-1])
-        return self.batches[-1]
+        batches[-1] = self._engine.tensors.to_device(batches[-1])
+        return batches[-1]
 
     @batch.setter
     def batch(self, batch: Any) -> None:
-        self.batches[-1] = batch
+        self._phase.batches[-1] = batch
 
     @property
     def outputs(self) -> Any:
@@ -124,6 +139,25 @@ class TrainerView:
         if self.mode != "train" or step is None:
             return own
         return {**step.outputs(), **own} if own else step.outputs()
+
+    @property
+    def all_outputs(self) -> list[Any]:
+        """`outputs` for each of `batches`, given `keep_all_outputs`. No rank has another's."""
+        step, reported = self._optimizers.steps.get(MAIN), self._phase.reported
+        if self.mode != "train" or reported is None:
+            return [self.outputs]
+        own = step.window_outputs() if step else []
+        return (
+            [{**it, **reported[-1]} for it in own]
+            if len(own) == 1 and reported
+            else own or list(reported)
+        )
+
+    def keep_all_outputs(self) -> None:
+        """From `after_init`: keep each batch's outputs when several make one update."""
+        self._phase.reported, self._optimizers.keeps_outputs = [], True
+        for step in self._optimizers.steps.values():
+            step.keep_window_outputs()
 
     @property
     def updates(self) -> int:
@@ -158,28 +192,52 @@ class TrainerView:
 
     def request_eval(self) -> None:
         """Evaluate `val_data`, unless this step has been evaluated."""
-        self._requests.attention = self._requests.evaluation = True
+        self._note_request("request_eval")
+        self._requests.evaluation = True
 
     def request_checkpoint(self) -> None:
-        self._requests.attention = self._requests.checkpoint = True
+        self._note_request("request_checkpoint")
+        self._requests.checkpoint = True
 
     def request_stop(self, reason: str = "a hook asked for it") -> None:
         """End the run normally. The first reason given becomes `stop_reason`."""
-        self._requests.attention = True
+        self._note_request("request_stop")
         self.stop_reason = self.stop_reason or str(reason) or "a hook asked for it"
 
     def request_rollback(self, before_step: int) -> None:
         """Restore the newest checkpoint from before `before_step`, and drop other requests."""
-        self._requests.attention, self._requests.rollback_before = True, before_step
+        step = whole_number("request_rollback's before_step", before_step, minimum=0)
+        self._note_request("request_rollback")
+        earlier = self._requests.rollback_before
+        self._requests.rollback_before = step if earlier is None else min(step, earlier)
+
+    def _note_request(self, tool: str) -> None:
+        self._requests.attention = True
+        if self.task is None:
+            warn(f"trainer.{tool}() has no effect outside a run. Call it from before_run on.")
 
     def exclude_iteration(self, epoch: int, inner_iter: int) -> None:
         """Leave out the batches of one iteration, for the rest of this call of `fit`."""
+        epoch = whole_number("exclude_iteration's epoch", epoch, minimum=0)
+        inner_iter = whole_number("exclude_iteration's inner_iter", inner_iter, minimum=0)
         self._requests.excluded.add((epoch, inner_iter))
 
     def score_checkpoint(self, metric: str, mode: str, value: float) -> None:
         """Give this step's checkpoint the score by which the best are kept."""
+        one_of("score_checkpoint's mode", mode, ("min", "max"))
+        if not isinstance(metric, str):
+            raise ConfigError(f"score_checkpoint's metric must be a name, not {metric!r}.")
+        earlier = self._state.progress.score
+        if earlier and earlier["step"] == self.step and earlier["metric"] != metric:
+            warn(f"A checkpoint has one score: {metric!r} replaces {earlier['metric']!r}.")
         score = {"metric": metric, "mode": mode, "value": float(value), "step": self.step}
-        self._state.progress.score = score
+        self._state.progress.score = score | self._state.weights.lender()
+
+    @property
+    def best_checkpoint(self) -> Path | None:
+        """The committed checkpoint in `work_dir` that has the best score, if any has one."""
+        store = self.work_dir and Store(self.work_dir / "checkpoints")
+        return next(map(store.path, best_first(store.manifests())), None) if store else None
 
     def checkpoint_steps(self) -> list[int]:
         """The steps that have a committed checkpoint in `work_dir`, oldest first."""
@@ -195,83 +253,31 @@ class TrainerView:
         """Offer any value to the hooks that override `on_probe`. Nothing is copied."""
         self._dispatcher.fire("on_probe", name, value)
 
-    # Weights
-
-    def get_weights(self) -> dict[str, NDArray[Any]]:
-        """NumPy copies of the parameters and buffers, by name."""
-        return self.to_numpy(self._engine.weights.tensors())  # type: ignore[no-any-return]
-
-    def copy_weights(self) -> dict[str, Any]:
-        """Native copies of the parameters and buffers, which stay on the device."""
-        return self._state.weights.copy()
-
-    def set_weights(self, weights: Mapping[str, Any]) -> None:
-        """Overwrite some or all weights with arrays or native tensors."""
-        self._state.weights.overwrite(weights)
-
-    def evaluate_with(self, weights: Mapping[str, Any]) -> None:
-        """From `before_val_epoch` or `before_predict_epoch`: use `weights` for this pass only."""
-        if self.mode == "train":
-            raise ConfigError("evaluate_with belongs in before_val_epoch or before_predict_epoch.")
-        self._state.weights.stand_in(weights)
-
-    def average_weights(self, *, include_buffers: bool = False) -> Average:
-        """Start a float32 moving average at the current weights, on the device."""
-        return self._engine.weights.average(include_buffers=include_buffers)
-
-    def save_weights(
-        self, path: str | os.PathLike[str], weights: Mapping[str, Any] | None = None
-    ) -> None:
-        """Write the model's or the given native weights as safetensors. All ranks call it."""
-        from hookcore._checkpoint.weights import write_weights
-
-        tensors = self._engine.weights.tensors() if weights is None else dict(weights)
-        write_weights(tensors, Path(path) if self.is_main else None, self._engine.writer)
-
-    def load_weights(
-        self, path: str | os.PathLike[str], *, strict: bool = True, ema: bool = False
-    ) -> None:
-        """Take the weights, and nothing else, from a checkpoint, a run or a safetensors file.
-
-        Without `strict`, weights that are missing or of another shape are left as they are,
-        with a warning. `ema` takes those of the run's `ModelEmaHook`.
-        """
-        from hookcore._checkpoint.weights import read_weights
-
-        found = read_weights(Path(path).expanduser().absolute(), self._engine, ema=ema)
-        shapes = {name: tuple(it.shape) for name, it in self._engine.weights.tensors().items()}
-        fitting = {name: it for name, it in found.items() if tuple(it.shape) == shapes.get(name)}
-        if strict or not fitting:
-            message = f"{path} holds another model's weights; strict=False loads those that fit"
-            check_same_tensors(found, self._engine.weights.tensors(), CheckpointError, message)
-        elif len(fitting) < len(shapes):
-            warn(f"{path} has no fitting weights for {abridge(shapes.keys() - fitting.keys())}.")
-        self.set_weights(fitting)
-
-    # The update; the first three belong in before_update
-
-    def gradients(self) -> dict[str, NDArray[Any]]:
-        """NumPy copies of the gradients, by parameter name."""
-        return self.to_numpy(self._optimizers.in_update("gradients").gradients())  # type: ignore[no-any-return]
-
-    def grad_norm(self) -> float:
-        """The L2 norm over all gradients."""
-        return self._optimizers.in_update("grad_norm").grad_norm()
-
-    def skip_update(self) -> None:
-        """Leave the weights and the optimizer as they are in this iteration, on all ranks."""
-        self._optimizers.in_update("skip_update")
-        self._optimizers.skip_requested = True
+    # Configuration
 
     def configure_update(self, options: UpdateOptions) -> None:
         """From `after_init`: set how updates are made, as `BackwardHook` does."""
         if self.task is not None:
             raise ConfigError("configure_update belongs in after_init, before any run.")
+        self._warn_of_two_owners("the update", self._optimizers.options, options)
         self._optimizers.configure(options)
 
     def configure_checkpoints(self, policy: CheckpointPolicy) -> None:
         """From `after_init`: set how checkpoints are kept, as `CheckpointHook` does."""
+        self._warn_of_two_owners("the checkpoints", self._state.checkpoint_policy, policy)
         self._state.checkpoint_policy = policy
+
+    def _warn_of_two_owners(self, what: str, before: Any, now: Any) -> None:
+        usual = type(now)()
+        lost = [
+            it
+            for it in now._fields
+            if getattr(before, it) not in (getattr(usual, it), getattr(now, it))
+        ]
+        if lost and self._dispatcher.is_building:
+            warn(
+                f"Two hooks configure {what}, and the later replaces the earlier's {abridge(lost)}."
+            )
 
     # Learning rates
 
@@ -280,11 +286,17 @@ class TrainerView:
 
         One number applies to every optimizer; a list has one for each group of the main one.
         """
+        key = self._dispatcher.keys.get(id(owner), owner.name)
+        what = f"{key}'s factor on the learning rate"
         if isinstance(factor, list | tuple):
-            self._optimizers.main_rates().set_factor(owner.name, [float(it) for it in factor])
-        else:
-            for rates in self._optimizers.rates.values():
-                rates.set_factor(owner.name, None if factor is None else float(factor))  # type: ignore[arg-type]
+            factors = [real_number(what, float(it), minimum=0) for it in factor]
+            self._optimizers.main_rates().set_factor(key, factors)
+            return
+        number = None if factor is None else float(factor)  # type: ignore[arg-type]
+        if number is not None and not 0 <= number < math.inf:
+            real_number(what, number, minimum=0)
+        for rates in self._optimizers.rates.values():
+            rates.set_factor(key, number)
 
     def get_base_lrs(self) -> list[float]:
         """Each group's rate before any factor; empty if the optimizer hides it."""
@@ -301,10 +313,6 @@ class TrainerView:
         return None if adapted is None else NativeScheduler(adapted, self._optimizers.main_rates())
 
     # The device
-
-    def to_numpy(self, value: Any) -> Any:
-        """Copy the native tensors in a nested value to NumPy arrays."""
-        return on_host(value, self._engine.tensors)
 
     def synchronize(self) -> None:
         """Wait until the device has done all that it was given."""

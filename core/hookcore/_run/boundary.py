@@ -6,6 +6,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from time import perf_counter
 
+from hookcore._contracts.errors import warn
 from hookcore._run.session import Session
 from hookcore._run.signals import exception_for
 from hookcore._state.metrics import MOST_UNREAD
@@ -19,6 +20,8 @@ class Boundary:
         self._state, self._session, self._evaluation = state, session, evaluate
         self._progress, self._requests = state.progress, state.requests
         self._signal = 0
+        self._first_step: int | None = None
+        self._has_doubted = self._has_seen_schedulers = False
         self.rollbacks = 0
 
     def serve(self, *, is_last: bool = False) -> bool:
@@ -29,23 +32,43 @@ class Boundary:
         if requests.rollback_before is not None:
             session.roll_back(requests.rollback_before)
             self.rollbacks += 1
-            return self.serve()
+            return self.serve(is_last=is_last)
         if len(state.metrics.unread) >= MOST_UNREAD:
             state.metrics.read()
         at_limit, started = is_last or self._is_at_limit(), perf_counter()
         if requests.evaluation or ((at_limit or requests.stop_reason) and self._progress.step):
             self._evaluate()
+            if requests.rollback_before is not None:
+                return self.serve(is_last=is_last)
         ending = at_limit or requests.stop_reason is not None
         if requests.checkpoint or ((ending or self._signal) and session.has_unsaved_work()):
             session.save()
+            self._agree()
+        if ending:  # after_checkpoint may still ask for something
+            session.wait()
             self._agree()
         self._progress.clock.paused_seconds += perf_counter() - started
         if self._signal:
             session.wait()
             raise exception_for(self._signal)
-        if requests.stop_reason is not None and not ending:  # asked for in after_checkpoint
-            return self.serve()
+        if requests.rollback_before is not None or (requests.stop_reason and not ending):
+            return self.serve(is_last=is_last)
+        self._look_at_the_rate(is_ending=ending)
         return ending
+
+    def _look_at_the_rate(self, *, is_ending: bool) -> None:
+        progress = self._progress
+        if self._first_step is None:
+            self._first_step = progress.step
+        is_due = is_ending or not progress.in_epoch or progress.step % MOST_UNREAD == 0
+        if self._has_doubted or not is_due or progress.step < self._first_step + 2:
+            return
+        # One that is stepped by the epoch has had its turn by then.
+        of_schedulers = not self._has_seen_schedulers and progress.finished_epochs >= 2 - is_ending
+        self._has_seen_schedulers |= of_schedulers
+        for doubt in self._state.optimizers.doubts(self._first_step, of_schedulers=of_schedulers):
+            self._has_doubted = True
+            warn(doubt)
 
     def _agree(self) -> None:
         saver, progress = self._session.saver, self._progress
@@ -71,7 +94,8 @@ class Boundary:
         progress = self._progress
         if self._evaluation is not None and progress.evaluated_step != progress.step:
             self._state.metrics.read()
-            progress.evaluated_step = progress.step
-            self._evaluation()
+            with self._session.saving_if_cut_short():
+                progress.evaluated_step = progress.step
+                self._evaluation()
             self._agree()
         self._requests.evaluation = False

@@ -80,6 +80,7 @@ class Driver:
         self._state, self._progress, data = run.state, run.state.progress, run.state.data
         self._task = one_of("task", task, ("fit", "evaluate", "predict"))
         self._resume, self._shows_gradients, self._seeding = resume, before_update, seeding
+        self._saves_itself = save is not None
         self._opened, self._apart = ExitStack(), ExitStack()
         self._pass: Pass | None = None
         self._rows: list[Row] = []
@@ -226,6 +227,8 @@ class Driver:
         self._in_iter, self._rows = True, []
         self._owes_gradients = self._shows_gradients and self._pass is None
         (self._pass or self._training).begin_iter(batches)
+        if self._pass is None:
+            self._run.updater.begin_own_step()
 
     def record(self, outputs: Any, *, samples: int | None = None) -> None:
         """Report one batch: its mean loss, a dict as from a `loss_fn`, or a prediction.
@@ -320,6 +323,11 @@ class Driver:
             fix = "A loop of your own can call run.before_update(), with drive(before_update=True)."
             error.add_note(f"The hook {takers[0].name} overrides it. {fix}")
             raise error
+        if self._saves_itself and (takers := self._run.hooks.takers("before_checkpoint")):
+            raise UnsupportedError(
+                f"{takers[0].name}.before_checkpoint cannot run in a loop that keeps its own "
+                "checkpoints. Write the files in after_checkpoint."
+            )
         options = self._state.optimizers.options
         if options != UpdateOptions(accumulate=options.accumulate if self._state.data.feed else 1):
             raise UnsupportedError(

@@ -7,11 +7,12 @@ from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
-from hookcore._contracts.errors import ConfigError
+from hookcore._contracts.errors import ConfigError, warn
 from hookcore._contracts.protocols import Row, Source
 from hookcore._data.batches import on_host
-from hookcore._data.sources import is_one_shot
+from hookcore._data.sources import is_one_shot, source_for, unwrapped
 from hookcore._run.run import Run
+from hookcore._state.data import sets_in
 from hookcore._state.metrics import MOST_UNREAD, add_rows, mean_of
 
 
@@ -29,16 +30,21 @@ class Pass:
         self._fire, self._mode = run.hooks.fire, mode
         self._rows: list[Row] = []
         self._totals: dict[str, list[float]] = {}
+        self._logged: list[Row] = []
+        self._logged_totals: dict[str, list[float]] = {}
+        self._early: list[tuple[str, Any]] = []
+        self._row: Row | None = None
         self._ahead: list[Any] | None = None
         self.batches: Iterator[Any] | None = None
         self.count = 0
         scope.enter_context(state.phase.apart(mode, name))
-        scope.enter_context(state.weights.for_one_pass())
+        scope.enter_context(state.apart_from_training())
         scope.enter_context(state.engine.weights.evaluating())
         self._buffers = scope.enter_context(ExitStack())
 
     def begin(self, source: Source | None, length: int | None = None) -> None:
         self._fire(f"before_{self._mode}_epoch")
+        self._early, self._phase.logged = self._phase.logged, []
         self._buffers.enter_context(self._engine.weights.keeping_buffers())
         self.batches = None if source is None else source.open(0)
         self._phase.is_last_batch = lambda: (
@@ -61,7 +67,7 @@ class Pass:
         self._fire(f"before_{self._mode}_iter")
 
     def record(self, outputs: Any, row: Row | None) -> None:
-        self._phase.outputs = outputs
+        self._phase.outputs, self._row = outputs, row
         if row is not None:
             self._rows.append(row)
             if len(self._rows) >= MOST_UNREAD:
@@ -69,6 +75,11 @@ class Pass:
 
     def end_iter(self) -> None:
         self._fire(f"after_{self._mode}_iter")
+        if self._phase.logged:  # these count with the batch's weight, like its own metrics
+            values, self._phase.logged = dict(self._phase.logged), []
+            weight = 1.0 if self._row is None else self._row[1][0]
+            self._logged.append(((tuple(values), 0), [weight, *values.values()]))
+        self._row = None
 
     def end(self, data: Any = None, results: Mapping[str, float] | None = None) -> dict[str, float]:
         """Put the weighted means over all ranks, and `results`, among the metrics."""
@@ -78,25 +89,36 @@ class Pass:
             cause = " It is a one-shot iterator, and has been used up." if is_one_shot(data) else ""
             what = "prediction" if self._mode == "predict" else f"evaluation ({name})"
             raise ConfigError(f"The data for {what} is empty: it gave no batch.{cause}")
-        means = {**self._means(), **(results or {})} if self._mode == "val" else {}
-        means = {f"{name}/{metric}": value for metric, value in means.items()}
-        self._state.log(means)
-        self._fire(f"after_{self._mode}_epoch")
-        return means
+        if self._mode != "val":
+            self._fire(f"after_{self._mode}_epoch")
+            return {}
+        self._read()
+        own, logged = self._means()
+        self._state.log(
+            logged | {f"{name}/{k}": it for k, it in {**own, **(results or {})}.items()}
+        )
+        self._fire("after_val_epoch")
+        found = {k: it for k, it in self._early + self._phase.logged if k.startswith(f"{name}/")}
+        tensors = self._engine.tensors
+        if any(map(tensors.is_tensor, found.values())):
+            return dict(zip(found, tensors.read([list(found.values())])[0], strict=True))
+        return found
 
     def _read(self) -> None:
-        rows, self._rows = self._rows, []
-        numbers = self._engine.tensors.read([values for _, values in rows])
-        add_rows(self._totals, zip((layout for layout, _ in rows), numbers, strict=True))
+        for rows, totals in ((self._rows, self._totals), (self._logged, self._logged_totals)):
+            numbers = self._engine.tensors.read([values for _, values in rows]) if rows else []
+            add_rows(totals, zip((layout for layout, _ in rows), numbers, strict=True))
+            rows.clear()
 
-    def _means(self) -> dict[str, float]:
-        self._read()
-        totals: dict[str, list[float]] = {}
-        for theirs in self._engine.ranks.all_gather(self._totals):
-            for name, (weighted_sum, weight) in theirs.items():
-                total = totals.setdefault(name, [0.0, 0.0])
-                total[:] = total[0] + weighted_sum, total[1] + weight
-        return {name: mean_of(total) for name, total in totals.items()}
+    def _means(self) -> list[dict[str, float]]:
+        """Over all ranks: those of the batches' own metrics, and those of what hooks logged."""
+        both: list[dict[str, list[float]]] = [{}, {}]
+        for theirs in self._engine.ranks.all_gather((self._totals, self._logged_totals)):
+            for totals, own in zip(both, theirs, strict=True):
+                for name, (weighted_sum, weight) in own.items():
+                    total = totals.setdefault(name, [0.0, 0.0])
+                    total[:] = total[0] + weighted_sum, total[1] + weight
+        return [{name: mean_of(total) for name, total in totals.items()} for totals in both]
 
     def loop(self, forward: Callable[[Any, int], Any], keep: Callable[[Any], None]) -> None:
         """Give `keep` what `forward` returns for each batch and its index over all ranks."""
@@ -132,6 +154,50 @@ def evaluate(
         return current.end(data)
 
 
+def evaluate_for_user(
+    run: Run, data: Any, name: str, seed: int | None
+) -> Callable[[], dict[str, float]]:
+    """Check a call of `trainer.evaluate`, and return what makes it."""
+    check_name(name)
+    run.evaluator()
+    state, results = run.state, {}
+    sets = sets_in(data) if isinstance(data, Mapping) else {name: data}
+    sources = {
+        it: source_for(sets[it], "The data to evaluate", state.engine, training=False)
+        for it in sets
+    }
+
+    def call() -> dict[str, float]:
+        for wanted, source in sources.items():
+            used = _free_name(run, wanted, sets[wanted])
+            means = evaluate(run, sets[wanted], source, used, seed)
+            results.update({wanted + key.removeprefix(used): it for key, it in means.items()})
+        return results
+
+    return call
+
+
+def _free_name(run: Run, name: str, data: Any) -> str:
+    """Monitors and logs would take other data's results for those of the validation set."""
+    phase = run.state.phase
+    own = sets_in(run.state.data.val).get(name) if phase.task == "fit" else None
+    if unwrapped(data) is unwrapped(own):
+        return name
+    fix = 'Give it a name of its own, as in evaluate(data, name="test").'
+    if name in phase.passes:
+        warn(
+            f"An evaluation is nested in another named {name!r}, "
+            f"and is logged as nested-{name}. {fix}"
+        )
+        return _free_name(run, f"nested-{name}", data)
+    if own is not None:
+        warn(
+            f"Other data is evaluated under the validation set's name, {name!r}, "
+            f"and monitors will mix the two. {fix}"
+        )
+    return name
+
+
 def predict(run: Run, data: Any, source: Source, fn: Any, seed: int | None) -> list[Any]:
     engine, results = run.state.engine, []
 
@@ -154,5 +220,5 @@ def validation(run: Run, val_data: Any) -> Callable[[], object] | None:
     if val_data is None:
         return None
     run.evaluator()  # raises now if there is nothing to evaluate with
-    source = run.state.data.read_val_data(val_data)
-    return lambda: evaluate(run, val_data, source)
+    sets, sources = sets_in(val_data), run.state.data.read_val_data(val_data)
+    return lambda: [evaluate(run, sets[name], source, name) for name, source in sources.items()]

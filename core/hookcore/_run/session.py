@@ -1,8 +1,5 @@
-"""What surrounds training: its folder and signals, where it starts, and how it is saved."""
+"""What surrounds training: its folder and signals, and how it is saved."""
 
-from __future__ import annotations
-
-import copy
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,15 +7,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hookcore._checkpoint.contents import read_contents
+from hookcore._checkpoint.contents import check_storable
 from hookcore._checkpoint.run_folder import Resume, RunFolder
 from hookcore._checkpoint.saver import Saver
-from hookcore._contracts.contents import WEIGHTS
+from hookcore._contracts.contents import EVALUATION_WEIGHTS, LEFT_OUT, WEIGHTS, Contents
 from hookcore._contracts.errors import NonFiniteError, warn
+from hookcore._hook.base import VAL_STAGES
 from hookcore._run.run import Run
 from hookcore._run.signals import Signals
+from hookcore._run.start import Start
+from hookcore._state.registry import fixed
 
 _log = logging.getLogger("hookcore")
+
+_OF_THE_MODEL = (WEIGHTS, "model", "optimizers", LEFT_OUT, EVALUATION_WEIGHTS, "reshaped")
+_OF_THE_USER = ("optimizers", "model", "hooks", "registered")
 
 
 class Host(NamedTuple):
@@ -40,24 +43,33 @@ class Session:
             engine, folder.store, folder.mirror, wake, self._committed
         )
         self.signals = Signals(wake)
+        self._start = Start(run, seeds=not host.seeding)
         self._saved_at: tuple[Any, ...] | None = None
 
     @contextmanager
     def open(self, resume: Resume | Mapping[str, Any]) -> Iterator[None]:
         """Everything from `before_run` to `teardown`, around the loop itself."""
-        state, signals = self._state, self.signals
+        state, signals, is_given = self._state, self.signals, isinstance(resume, Mapping)
         with ExitStack() as cleanup:
             checkpoint = self._folder.open(isinstance(resume, Mapping) or resume, cleanup)
             if not self._host.signals:
                 cleanup.enter_context(signals.deferred())
-            cleanup.enter_context(state.engine.weights.training())
-            for rates in state.optimizers.rates.values():
-                cleanup.enter_context(rates.active())
-            cleanup.callback(state.engine.writer.release)
             cleanup.callback(state.data.close)
-            start = self._prepare(resume, checkpoint)
-            with self._run.call("fit"), self._folder.mirroring(signals.wake, signals.is_impatient):
+            start = self._start.prepare(resume, checkpoint)
+            self._folder.note_config(state.config)
+            cleanup.enter_context(state.training())
+            cleanup.callback(state.engine.writer.release)
+            with (
+                self._run.call("fit"),
+                self._folder.mirroring(signals.wake, signals.is_impatient),
+                state.optimizers.training(),
+            ):
+                leaves_out = bool(self.saver) and not state.checkpoint_policy.save_frozen
+                state.weights.begin_run(leaves_out=leaves_out)
                 start()
+                if is_given or self._folder.holds(checkpoint):
+                    self._saved_at = state.progress.place()
+                self._try_saving()
                 try:
                     yield
                     state.metrics.read()
@@ -65,13 +77,42 @@ class Session:
                     self._finish_writing(error)
                     raise
                 self.wait()
+                self._comment()
+                state.requests.checkpoint = False
+            if state.requests.checkpoint or state.requests.rollback_before is not None:
+                warn("A hook has asked for a checkpoint or a rollback after the run's end.")
+            if self.saver:
+                state.weights.mark()
+
+    def _comment(self) -> None:
+        """On a run that had nothing left to do."""
+        progress, reason = self._state.progress, self._state.requests.stop_reason
+        if progress.step == progress.resume_step and self._state.engine.ranks.rank == 0:
+            why = (
+                f"it was stopped ({reason})"
+                if reason
+                else "it is at its limit. Raise that to train on"
+            )
+            doubt = (
+                " Nothing shows whether it had this data. For another experiment choose another "
+                'work_dir, or pass resume="restart".'
+            )
+            message = "fit has made no update. The run is finished at step %d: %s.%s"
+            _log.warning(message, progress.step, why, doubt * self._start.is_unchecked)
 
     # Saving
+
+    def _try_saving(self) -> None:
+        """State that cannot be stored is found now, and not after the first epoch."""
+        if self.saver:
+            with self._state.random.forked():
+                check_storable(self._run.registry.attempt(_OF_THE_USER), self._state.engine)
 
     def has_unsaved_work(self) -> bool:
         return self._saved_at != self._state.progress.place() and self._state.progress.step > 0
 
-    def save(self) -> None:
+    def save(self, earlier: Contents | None = None) -> None:
+        """`earlier` has parts that stand in for the present ones."""
         state, progress = self._state, self._state.progress
         self.wait()
         state.requests.checkpoint = False
@@ -84,14 +125,46 @@ class Session:
                 "step": progress.step,
                 "epoch": progress.epoch,
                 "world_size": state.engine.ranks.world_size,
-                "score": progress.score_of_this_step(),
+                "score": None if earlier else progress.score_of_this_step(),
+                "config": state.config,
             }
-            self.saver.save(self._run.registry.collect(), facts, state.checkpoint_policy)
+            self.saver.save(partial(self._contents, earlier), facts, state.checkpoint_policy)
         self._saved_at = progress.place()
+
+    def _contents(self, earlier: Contents | None, folder: Path) -> Contents:
+        state = self._state
+        if self._run.hooks.calls["before_checkpoint"]:
+            with state.random.forked(), state.apart_from_training():
+                self._run.hooks.fire("before_checkpoint", folder)
+            state.engine.ranks.maximum([0.0])  # all have written before any looks at the folder
+        state.weights.left_out.refresh()
+        contents = self._run.registry.collect()
+        return contents.overlaid(earlier) if earlier else contents
+
+    @contextmanager
+    def saving_if_cut_short(self) -> Iterator[None]:
+        """Around an evaluation. The checkpoint is of the moment before it, and owes it."""
+        state, run = self._state, self._run
+        if not (self.saver and state.engine.ranks.world_size == 1 and self.has_unsaved_work()):
+            yield
+            return
+        state.progress.owed = state.requests.stop_reason or ""
+        takers = {hook.name for stage in VAL_STAGES for hook in run.hooks.takers(stage)}
+        parts = run.registry.collect([*_OF_THE_MODEL, "train data", "random"], hooks=takers)
+        earlier, state.progress.owed = fixed(parts, state.engine.tensors), None
+        try:
+            yield
+        except BaseException as error:
+            if not (isinstance(error, NonFiniteError) or self.signals.is_impatient()):
+                try:
+                    self.save(earlier)
+                except Exception as also:
+                    error.add_note(f"Step {state.progress.step} could not be saved: {also}")
+            raise
 
     def state_for_host(self) -> dict[str, Any]:
         state = self._state
-        theirs = [WEIGHTS, "model", "optimizers", *["random"] * self._host.seeding]
+        theirs = [*_OF_THE_MODEL, "settings", *["random"] * self._host.seeding]
         return {
             **self._run.registry.collect(without=theirs).merged(),
             "skipped": {name: step.skipped() for name, step in state.optimizers.steps.items()},
@@ -109,85 +182,6 @@ class Session:
             except Exception as also:
                 error.add_note(f"The checkpoint that was being written failed too: {also}")
 
-    # Starting, and starting again
-
-    def _prepare(self, resume: object, checkpoint: Path | None) -> Callable[[], None]:
-        """Make the state ready for `before_run`, and return what must follow that stage."""
-        state = self._state
-        state.requests.reset()
-        state.metrics.excuse_all(state.optimizers.options.skip_nonfinite)
-        is_given = isinstance(resume, Mapping)
-        if checkpoint is None and resume is not False and not is_given and state.progress.step:
-            hooks = {name: it.save() for name, it in self._run.hooks.parts().items()}
-            return partial(self._go_on, copy.deepcopy(hooks))
-        state.progress.reset()
-        state.metrics.reset()
-        state.optimizers.reset()
-        if not self._host.seeding:
-            state.seed_random_state()
-        if isinstance(resume, Mapping):
-            return partial(self._restore_from_host, resume)
-        return partial(self._restore, checkpoint) if checkpoint else lambda: None
-
-    def _go_on(self, hook_states: dict[str, Any]) -> None:
-        """From this trainer's earlier call, without a file."""
-        progress, data = self._state.progress, self._state.data
-        progress.start_clock(progress.clock.elapsed)
-        with suppress(NonFiniteError):  # it was raised by the call in which it happened
-            self._state.metrics.read()
-        for name, hook in self._run.hooks.parts().items():
-            hook.load(hook_states[name])
-        if differences := data.differences():
-            if progress.in_epoch:
-                warn(f"Going on in the middle of an epoch, but {'; '.join(differences)}.")
-            else:
-                data.positions = {}
-        self._resume(same_ranks=True)
-
-    def _restore(self, checkpoint: Path) -> None:
-        contents, world_size = read_contents(checkpoint, self._state.engine)
-        self._load(contents.merged(), world_size, checkpoint)
-        is_own = self._folder.store and checkpoint.parent == self._folder.store.root
-        self._saved_at = self._state.progress.place() if is_own else None
-
-    def _restore_from_host(self, saved: Mapping[str, Any]) -> None:
-        for name, step in self._state.optimizers.steps.items():
-            step.set_skipped(saved["skipped"][name])
-        self._load(dict(saved), saved["world size"], "the host's checkpoint")
-        self._saved_at = self._state.progress.place()
-
-    def _load(self, parts: dict[str, Any], world_size: int, where: object) -> None:
-        """Put all back, and give one warning with all that is not as it was."""
-        state, ranks = self._state, self._state.engine.ranks
-        if ranks.rank >= world_size or self._host.seeding:
-            parts.pop("random", None)
-        differences = self._run.registry.restore(parts, where)
-        if world_size == ranks.world_size:
-            differences[:0] = state.data.differences()
-        else:
-            differences[:0] = [
-                f"the world size was {world_size} and is {ranks.world_size}, so the order of the "
-                "data and the random draws change"
-            ]
-        if differences:
-            warn(
-                f"The run resumed from {where} will differ from an unbroken one: "
-                f"{'; '.join(differences)}."
-            )
-        if ranks.rank == 0:
-            _log.info("Resumed at step %d from %s", state.progress.step, where)
-        self._resume(same_ranks=world_size == ranks.world_size)
-
-    def _resume(self, *, same_ranks: bool) -> None:
-        state = self._state
-        state.progress.resume_step = state.progress.step
-        # What before_run has asked for was meant for step 0.
-        state.requests.evaluation = state.requests.checkpoint = False
-        with state.random.forked():  # the unbroken run makes no draws here
-            self._run.hooks.fire("after_resume")
-        # After the hooks, which give samplers their epoch.
-        state.data.go_back(state.progress.epoch, same_ranks=same_ranks)
-
     def roll_back(self, before_step: int) -> None:
         requests = self._state.requests
         with suppress(NonFiniteError):  # the trouble may have reached the pending save
@@ -195,5 +189,5 @@ class Session:
         checkpoint = self._folder.newest_before(before_step)
         requests.drop()
         requests.rolled_back_from = self._state.progress.step
-        self._restore(checkpoint)
-        requests.rolled_back_from = None
+        self._start.restore(checkpoint)
+        self._saved_at, requests.rolled_back_from = self._state.progress.place(), None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
-from hookcore._contracts.errors import ConfigError, suggest
+from hookcore._contracts.errors import ConfigError, suggest, warn
 from hookcore._hook.dispatch import Dispatcher
 from hookcore._state.metrics import add_rows, mean_of
 from hookcore._state.optimizers import MAIN
@@ -23,6 +23,7 @@ class Updater:
         self._state, self._hooks, self._step_fn = state, hooks, step_fn
         self._steps = state.optimizers.steps
         self._rows: list[Row] | None = None
+        self._has_seen_a_window = False
 
     def function(self) -> Update:
         """The cheapest function that does a whole iteration."""
@@ -57,11 +58,18 @@ class Updater:
             state.metrics.excuse(state.progress.step + 1)
         return not skip
 
+    def begin_own_step(self) -> None:
+        self._state.engine.weights.before_own_update()
+        if self._state.phase.reported:
+            self._state.phase.reported = []
+
     def own_row(self, outputs: Any, samples: int, *, counts_samples: bool) -> Row:
         """The metrics in what a user's step returned, averaged over ranks."""
         phase, engine = self._state.phase, self._state.engine
         phase.outputs = dict(outputs) if isinstance(outputs, Mapping) else {"loss": outputs}
-        (names, _), numbers = make_row(phase.outputs, samples, engine.tensors)
+        if phase.reported is not None:
+            phase.reported.append(phase.outputs)
+        (names, samples), numbers = make_row(phase.outputs, samples, engine.tensors)
         if engine.ranks.world_size > 1:
             totals: dict[str, list[float]] = {}
             [on_host] = engine.tensors.read([numbers])
@@ -80,14 +88,24 @@ class Updater:
 
     def _composed(self, batches: list[Any]) -> Collection[Row]:
         rows: list[Row] = []
-        self._rows = rows
+        self._rows, phase = rows, self._state.phase
+        self.begin_own_step()
         try:
             if self._step_fn is None:
                 for name in self._steps:
                     self.update(name, batches)
-            elif (outputs := self._step_fn()) is not None:
-                samples = sum(map(leading_size, batches))
+                return rows
+            phase.was_window_read = self._has_seen_a_window or len(batches) == 1
+            if (outputs := self._step_fn()) is not None:
+                sizes = list(map(leading_size, batches))
+                samples = sum(sizes) if sizes[1:] else sizes[0]
                 rows.append(self.own_row(outputs, samples, counts_samples=not rows))
+            self._has_seen_a_window |= len(batches) > 1
+            if not phase.was_window_read:
+                warn(
+                    f"With accumulate, an iteration has {len(batches)} batches, and the step_fn "
+                    "has seen only the last. Read trainer.batches, or call trainer.update()."
+                )
         finally:
             self._rows = None
         return rows

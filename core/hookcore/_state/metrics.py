@@ -250,7 +250,9 @@ class MetricRecorder(Metrics):
             for name in [it for it in fresh if self._series[it].mode == "val"]:
                 del fresh[name]
 
-    def log(self, values: Mapping[str, Any], mode: str) -> None:
+    def log(self, values: Mapping[str, Any], mode: str) -> list[tuple[str, Any]]:
+        """Return the names, each with its number in a form that cannot change."""
+        kept = []
         if not isinstance(values, Mapping):
             raise ConfigError(f"log takes a dict of names and numbers, not {values!r}.")
         for name, value in values.items():
@@ -262,8 +264,10 @@ class MetricRecorder(Metrics):
                     "Use trainer.probe for other values."
                 )
             self._logged.append((name, mode, scalar))
+            kept.append((name, scalar))
         if len(self._logged) >= 16 * MOST_UNREAD:
             self._read_logged()
+        return kept
 
     def state_dict(self) -> dict[str, Any]:
         self.read()

@@ -1,7 +1,7 @@
 """A run's optimizers by name, their rates, and the update that is being made."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from hookcore._contracts.errors import CheckpointError, ConfigError
@@ -15,7 +15,9 @@ MAIN = "main"
 
 
 class Optimizers:
-    def __init__(self) -> None:
+    def __init__(self, count: Callable[[], int]) -> None:
+        self._count = count
+        self.keeps_outputs = False
         self.steps: dict[str, Step] = {}
         self.rates: dict[str, Rates] = {}
         self.options = UpdateOptions()
@@ -25,7 +27,9 @@ class Optimizers:
 
     def add(self, name: str, step: Step) -> None:
         step.configure(self.options)
-        self.steps[name], self.rates[name] = step, Rates(step)
+        if self.keeps_outputs:
+            step.keep_window_outputs()
+        self.steps[name], self.rates[name] = step, Rates(step, self._count)
 
     def configure(self, options: UpdateOptions) -> None:
         self.options = options
@@ -45,6 +49,41 @@ class Optimizers:
         if self.updating is None:
             raise ConfigError(f"trainer.{tool}() works only in a hook's before_update stage.")
         return self.updating
+
+    def not_holding(self, names: set[str]) -> set[str]:
+        held = [step.trained_names() for step in self.steps.values()]
+        return names.difference(*held) if held and None not in held else set()  # type: ignore[arg-type]
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        with ExitStack() as entered:
+            for step in self.steps.values():
+                entered.enter_context(step.training())
+            yield
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            _prefix(name) + key: value
+            for name, step in self.steps.items()
+            for key, value in step.settings().items()
+        }
+
+    def set_settings(self, settings: dict[str, Any]) -> None:
+        for name, step in self.steps.items():
+            keys = {key: _prefix(name) + key for key in step.settings()}
+            step.set_settings({key: settings[it] for key, it in keys.items() if it in settings})
+
+    def doubts(self, first_step: int, *, of_schedulers: bool) -> Iterator[str]:
+        """Signs that the learning rate is not what the user means it to be."""
+        fix = "Give a scheduler to LrHook(scheduler=...), and check a schedule's length."
+        for name, step in self.steps.items():
+            if self.rates[name].updates_at_zero(first_step) > 1:
+                yield f"The {_prefix(name)}learning rate stays at 0, so nothing is learnt. {fix}"
+            elif of_schedulers and (idle := step.idle_scheduler()):
+                yield (
+                    f"Nothing steps the scheduler {idle} that was built for the optimizer, so the "
+                    "learning rate has not changed. Give it to LrHook(scheduler=...)."
+                )
 
     def reset(self) -> None:
         for name, step in self.steps.items():
@@ -83,3 +122,7 @@ def _as_misfit() -> Iterator[None]:
             f"holds another optimizer's state. {error} To start from its weights alone, use "
             "trainer.load_weights with a new work_dir."
         ) from None
+
+
+def _prefix(name: str) -> str:
+    return "" if name == MAIN else f"{name}/"

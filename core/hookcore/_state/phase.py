@@ -9,6 +9,11 @@ class Phase:
     def __init__(self) -> None:
         self.task: str | None = None
         self.is_epoch_ending = False
+        self.passes: list[str] = []
+        """The names of the evaluations that are under way, the outermost first."""
+        self.was_window_read = False
+        self.reported: list[dict[str, Any]] | None = None
+        """If a hook wants them: all that a `step_fn` or a user's loop gave in this iteration."""
         self._enter("train", "val")
 
     def _enter(self, mode: str, eval_name: str) -> None:
@@ -18,16 +23,19 @@ class Phase:
         self.batches: list[Any] = []
         self.outputs: Any = None
         """What a pass's function, a `step_fn` or a user's own loop has returned."""
+        self.logged: list[tuple[str, Any]] = []
+        """What hooks have logged in this evaluation, until the pass takes it."""
         self.is_last_batch: Callable[[], bool] = lambda: False
 
     @contextmanager
     def apart(self, mode: str, eval_name: str) -> Iterator[None]:
         """A pass, after which what it has interrupted is back."""
         before = self.mode, self.eval_name, self.index, self.batches, self.outputs
-        is_last_batch = self.is_last_batch
+        rest = self.is_last_batch, self.logged, self.passes
         self._enter(mode, eval_name)
+        self.passes = [*self.passes, eval_name] if mode == "val" else self.passes
         try:
             yield
         finally:
             self.mode, self.eval_name, self.index, self.batches, self.outputs = before
-            self.is_last_batch = is_last_batch
+            self.is_last_batch, self.logged, self.passes = rest

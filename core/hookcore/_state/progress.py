@@ -53,6 +53,8 @@ class Progress:
         """How many windows of batches this epoch has used, with any that were left out."""
         self.evaluated_step: int | None = None
         self.score: dict[str, Any] | None = None
+        self.owed: str | None = None
+        """In a checkpoint whose evaluation was cut short: the stop's reason, or else ""."""
         self.resume_step: int | None = None
         self.history = History()
         self.start_clock(0.0)
@@ -83,9 +85,11 @@ class Progress:
         return score if is_current else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {**{name: getattr(self, name) for name in _SAVED}, "elapsed": self.clock.elapsed}
+        saved = {name: getattr(self, name) for name in _SAVED}
+        return {**saved, "elapsed": self.clock.elapsed, "owed": self.owed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in _SAVED:
             setattr(self, name, state[name])
+        self.owed = state.get("owed")
         self.start_clock(state["elapsed"])

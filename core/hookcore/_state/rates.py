@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +18,12 @@ Factor = float | Sequence[float]
 class Rates:
     """The optimizer holds the products while `fit` runs, and the bases at other times."""
 
-    def __init__(self, step: Step) -> None:
-        self._step = step
+    def __init__(self, step: Step, count: Callable[[], int]) -> None:
+        """`count` gives the run's step."""
+        self._step, self._count = step, count
+        self._zero_since: int | None = None
+        self._left: list[float] | None = None
+        self._edited: list[float] | None = None
         self._factors: dict[str, Factor] = {}
         self._base = self._applied = self._built_with = step.get_lrs()
         self._multipliers = [1.0] * len(self._base)
@@ -57,6 +61,23 @@ class Rates:
             return rate
         return rate * self._multiplier(0)
 
+    def begin_call(self) -> None:
+        """A rate that the user has set since the last call outlasts the checkpoint's."""
+        self._edited = None if self._left in (None, self.base()) else self.base()
+
+    def end_call(self) -> None:
+        self._left = self.base()
+
+    def updates_at_zero(self, first_step: int) -> int:
+        """How many of the latest had a rate of 0, unless the optimizer was simply built so."""
+        rate = self._step.lr()
+        if any(self._step.get_lrs()) or rate != 0:
+            self._zero_since = None
+        elif self._factors or any(self._built_with) or self._step.has_schedule():
+            self._zero_since = self._count() if self._zero_since is None else self._zero_since
+            return self._count() - max(self._zero_since, first_step)
+        return 0
+
     def forget_factors(self) -> None:
         self._notice_changes()
         self._factors.clear()
@@ -93,6 +114,10 @@ class Rates:
         groups = range(len(self._base))
         self._multipliers = [self._multiplier(at) if self._active else 1.0 for at in groups]
         rates = [base * by for base, by in zip(self._base, self._multipliers, strict=True)]
+        if any(rates):
+            self._zero_since = None
+        elif self._zero_since is None:
+            self._zero_since = self._count()
         if rates != self._applied:
             self._step.set_lrs(rates)
             self._applied = self._step.get_lrs()
@@ -117,6 +142,7 @@ class Rates:
         self._factors = {name: it for name, it in state["factors"].items() if name in owners}
         self._applied = self._step.get_lrs()
         self._base = state["base"] if len(state["base"]) == len(self._applied) else self._applied
+        self._base, self._edited, self._zero_since = self._edited or self._base, None, None
         self._apply()
         before, now = state["built with"], self._built_with
         # An optimizer that has been used already starts at the saved rate.

@@ -1,10 +1,14 @@
 """The list of what a checkpoint holds. A new piece of state is one `add`."""
 
+import copy
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from hookcore._contracts.contents import Contents, Members
 from hookcore._contracts.errors import CheckpointError, abridge
+from hookcore._contracts.protocols import Tensors
 
 
 class Misfit(CheckpointError):
@@ -50,17 +54,35 @@ class Registry:
         """Have `fits` see a part, and raise `Misfit`, before anything is restored."""
         self._checks[name] = fits
 
-    def collect(self, without: Collection[str] = ()) -> Contents:
+    def collect(
+        self, without: Collection[str] = (), hooks: Collection[str] | None = None
+    ) -> Contents:
+        """All parts but those `without`; of the groups' members, only `hooks` if it is given."""
         contents = Contents({}, {})
         for name, part in self._parts.items():
             if isinstance(part, Group):
                 for half in contents:
                     half[name] = Members(part.label)
                 for key, member in part.members().items():
-                    contents[member.per_rank][name][key] = member.save()
+                    if hooks is None or key in hooks:
+                        contents[member.per_rank][name][key] = member.save()
             elif name not in without:
                 contents[part.per_rank][name] = part.save()
         return contents
+
+    def attempt(self, names: Collection[str]) -> dict[str, Any]:
+        """These parts by their labels, without any that has no state before the first update."""
+        parts: dict[str, Part] = {}
+        for name in names:
+            if isinstance(part := self._parts[name], Group):
+                parts |= {part.label.format(key): it for key, it in part.members().items()}
+            else:
+                parts[name] = part
+        states = {}
+        for label, member in parts.items():
+            with suppress(AttributeError, LookupError, TypeError, ValueError, ArithmeticError):
+                states[label] = member.save()
+        return states
 
     def restore(self, saved: Mapping[str, Any], where: object) -> list[str]:
         """Put back the parts that `saved` has, and return all that is not as it was."""
@@ -72,3 +94,24 @@ class Registry:
         except Misfit as misfit:
             raise CheckpointError(f"{where} {misfit}") from None
         return [difference for some in found for difference in some or ()]
+
+
+_SMALL = 4096
+
+
+def fixed(state: Any, tensors: Tensors) -> Any:
+    """A copy that later changes do not reach. Large arrays are shared: those are weights, which
+    hooks replace as a whole."""
+    if isinstance(state, Contents):
+        return Contents(*(fixed(it, tensors) for it in state))
+    if isinstance(state, dict):
+        same_kind = copy.copy(state)
+        for key, item in state.items():
+            same_kind[key] = fixed(item, tensors)
+        return same_kind
+    if type(state) in (list, tuple):
+        is_flat = set(map(type, state)) <= {int, float, str}
+        return type(state)(state if is_flat else (fixed(it, tensors) for it in state))
+    if hasattr(state, "shape") and math.prod(state.shape) > _SMALL:
+        return state
+    return tensors.clone(state) if tensors.is_tensor(state) else copy.copy(state)

@@ -1,13 +1,15 @@
 """All the owners of one trainer, and which of their state is saved."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from hookcore._contracts.contents import WEIGHTS
+from hookcore._contracts.contents import EVALUATION_WEIGHTS, LEFT_OUT, WEIGHTS
 from hookcore._contracts.options import CheckpointPolicy
 from hookcore._contracts.protocols import Engine
 from hookcore._data.random_state import RandomState, derive_seed
+from hookcore._state.config import Config
 from hookcore._state.data import TRAIN, VAL, RunData
 from hookcore._state.metrics import MetricRecorder
 from hookcore._state.optimizers import Optimizers
@@ -15,29 +17,58 @@ from hookcore._state.phase import Phase
 from hookcore._state.progress import Progress
 from hookcore._state.registry import Group, Part, Registry
 from hookcore._state.requests import Requests
+from hookcore._state.steered import Steered
+from hookcore._state.values import Values
 from hookcore._state.weights import ModelWeights
 
 
 class RunState:
-    def __init__(self, engine: Engine, seed: int | None) -> None:
-        self.engine, self.seed = engine, seed
+    def __init__(self, engine: Engine, seed: int | None, config: Config | None) -> None:
+        self.engine, self.seed, self.config = engine, seed, config
         self.progress, self.requests, self.phase = Progress(), Requests(), Phase()
-        self.optimizers, self.weights = Optimizers(), ModelWeights(engine)
+        self.optimizers, self.weights = Optimizers(lambda: self.progress.step), ModelWeights(engine)
         self.metrics, self.data = MetricRecorder(engine.tensors), RunData(engine)
         self.random = RandomState(engine.random)
         self.checkpoint_policy = CheckpointPolicy()
         self.registered: dict[str, Part] = {}
         """What `register_state` has been given."""
+        self.values = values = Values(engine)
+        model, optimizers = engine.weights, self.optimizers
+        self._steered = {
+            "settings": Steered("the optimizer's {}", optimizers.settings, optimizers.set_settings),
+            "modes": Steered("training mode in {!r}", model.modes, model.set_modes),
+            "trainable": Steered("trainable for {}", model.trainable, model.set_trainable),
+            "values": Steered("the value {!r}", values.view.copy, values.update),  # type: ignore[attr-defined]
+        }
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Surrounds a call of `fit`."""
+        owners = [*self._steered.values(), *self.optimizers.rates.values()]
+        with ExitStack() as entered:
+            entered.enter_context(self.engine.weights.training())
+            for owner in owners:
+                owner.begin_call()
+                entered.callback(owner.end_call)
+            for rates in self.optimizers.rates.values():
+                entered.enter_context(rates.active())
+            yield
 
     def registry(self, hooks: Callable[[], Mapping[str, Part]], names: Collection[str]) -> Registry:
         """What is saved, given the hooks that have state and the names of all."""
         registry, optimizers, model = Registry(), self.optimizers, self.engine.weights
+        registry.check(LEFT_OUT, self.weights.left_out.check_state)
         registry.check(WEIGHTS, self.weights.check_state)
         registry.check("optimizers", optimizers.check_state)
         # Before the weights: some optimizers find a misfit only when they make their state.
         registry.add("optimizers", _part(optimizers))
         registry.add(WEIGHTS, _part(self.weights))
         registry.add("model", Part(model.extra_state, model.load_extra_state))
+        registry.add(LEFT_OUT, _part(self.weights.left_out))
+        registry.add("reshaped", Part(self.weights.reshaped, _ignore))
+        registry.add(EVALUATION_WEIGHTS, Part(self.evaluation_weights, _ignore))
+        for name, steered in self._steered.items():
+            registry.add(name, _part(steered))
         registry.add("progress", _part(self.progress))
         registry.add("metrics", _part(self.metrics, per_rank=True))
         registry.add("hooks", Group(hooks, "hook", "the state of hook {}"))
@@ -48,8 +79,45 @@ class RunState:
         for which in (TRAIN, VAL):
             aim = partial(self.data.aim_at, which)
             registry.add(which, Part(partial(self.data.position, which), aim, per_rank=True))
+        checksums = Part(self.data.val_checksums, self.data.note_val_checksums, per_rank=True)
+        registry.add("val checksums", checksums)
         registry.add("random", Part(self.random.get, self.random.set, per_rank=True))
         return registry
+
+    def hold_back(self, parts: dict[str, Any]) -> dict[str, Any]:
+        """Take out of `parts` what fits only once hooks have remade the model's parameters."""
+        self.weights.expect(parts.get(LEFT_OUT, ()), ())
+        if "reshaped" not in parts:
+            return {}
+        if not (odd := self.weights.conform(parts[WEIGHTS], parts["reshaped"])):
+            return {}
+        self.weights.expect(parts[LEFT_OUT], odd)
+        self.weights.load_fitting(parts[WEIGHTS])
+        names = (
+            WEIGHTS,
+            LEFT_OUT,
+            "optimizers",
+            "model",
+            "settings",
+            "modes",
+            "trainable",
+            "rates",
+        )
+        return {name: parts.pop(name) for name in names}
+
+    def evaluation_weights(self) -> dict[str, Any]:
+        """Where a schedule-free optimizer's are not in the model already."""
+        steps = () if self.weights.is_lent else self.optimizers.steps.values()
+        return {name: it for step in steps for name, it in step.evaluation_weights().items()}
+
+    @contextmanager
+    def apart_from_training(self) -> Iterator[None]:
+        """Inside, the model has the weights to evaluate, and hooks may lend it others."""
+        weights = self.evaluation_weights()
+        with self.weights.for_one_pass():
+            if weights:
+                self.weights.stand_in(weights, [])
+            yield
 
     def seed_random_state(self) -> None:
         if self.seed is not None:
@@ -58,7 +126,9 @@ class RunState:
 
     def log(self, values: Mapping[str, Any]) -> None:
         when = "epoch" if self.phase.is_epoch_ending else "train"
-        self.metrics.log(values, "val" if self.phase.mode == "val" else when)
+        kept = self.metrics.log(values, "val" if self.phase.mode == "val" else when)
+        if self.phase.mode == "val" and self.phase.passes:
+            self.phase.logged += kept
 
     def is_epoch_exhausted(self) -> bool:
         if self.data.feed is None:
@@ -68,3 +138,7 @@ class RunState:
 
 def _part(owner: Any, *, per_rank: bool = False) -> Part:
     return Part(owner.state_dict, owner.load_state_dict, per_rank)
+
+
+def _ignore(state: Any) -> None:
+    """For a part that is read before the others, or by other readers than a resume."""

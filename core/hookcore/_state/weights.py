@@ -1,55 +1,183 @@
 """The model's weights, and those that stand in for them during one pass."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 from hookcore._contracts.errors import ConfigError, abridge
 from hookcore._contracts.protocols import Engine
 from hookcore._contracts.refusals import check_same_tensors
+from hookcore._state.frozen import LeftOut
 from hookcore._state.registry import Misfit
+
+
+class Parameter(NamedTuple):
+    """What `trainer.parameters()` tells of one."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    trainable: bool
+    saved: bool
+    """False while `CheckpointHook(save_frozen=False)` leaves it out of checkpoints."""
+
+
+class _Loan(NamedTuple):
+    """What one pass must leave in the model."""
+
+    own: dict[str, Any]
+    lenders: list[str | None]
 
 
 class ModelWeights:
     def __init__(self, engine: Engine) -> None:
-        self._weights, self._clone = engine.weights, engine.tensors.clone
-        self._set_aside: dict[str, Any] | None = None
+        self._weights, self._tensors = engine.weights, engine.tensors
+        self._loans: list[_Loan] = []
+        self._first_shapes: dict[str, list[int]] | None = None
+        self._left: str | None = None
+        self._not_saved: Collection[str] = ()
+        self._reshaped: Collection[str] = ()
+        self.left_out = LeftOut(engine)
         self.version = 0
 
-    def copy(self) -> dict[str, Any]:
-        return {name: self._clone(value) for name, value in self._weights.tensors().items()}
+    def begin_run(self, *, leaves_out: bool) -> None:
+        self._first_shapes = self._first_shapes or self._shapes()
+        self._left = None
+        self.left_out.begin(leaves_out=leaves_out)
+
+    @property
+    def is_lent(self) -> bool:
+        return bool(self._loans)
+
+    def parameters(self) -> dict[str, Parameter]:
+        tensors, aliases = self._weights.tensors(), self._weights.aliases()
+        left_out = self.left_out.names()
+        return {
+            name: Parameter(
+                tuple(tensors[name].shape),
+                tensors[name].dtype,
+                flag,
+                name not in left_out,
+            )
+            for name, flag in self._weights.trainable().items()
+            if name not in aliases
+        }
+
+    def as_trained(self) -> AbstractContextManager[None]:
+        """A layer may fold one weight into another while it is evaluated."""
+        return self._weights.as_in_training() if self._loans else nullcontext()
+
+    def copy(self, names: Collection[str] | None = None) -> dict[str, Any]:
+        with self.as_trained():
+            tensors = self._weights.tensors()
+            return {
+                it: self._tensors.clone(tensors[it])
+                for it in tensors
+                if names is None or it in names
+            }
 
     def overwrite(self, weights: Mapping[str, Any]) -> None:
-        self._load(weights)
+        with self.as_trained():
+            self._load(weights)
+            self.left_out.overwritten(weights)
         self.version += 1
+        for loan in self._loans:
+            loan.own.update(self.copy(weights))
 
-    def stand_in(self, weights: Mapping[str, Any]) -> None:
-        self._set_aside = self._set_aside or self.copy()
-        self._load(weights)
+    def stand_in(self, weights: Mapping[str, Any], lenders: list[str | None]) -> None:
+        if not self._loans:
+            raise ConfigError("evaluate_with belongs in before_val_epoch or before_predict_epoch.")
+        loan = self._loans[-1]
+        with self.as_trained():
+            loan.own.update(self.copy(weights.keys() - loan.own.keys()))
+            self._load(weights)
+        loan.lenders.extend(lenders)
+
+    def lender(self) -> dict[str, str | None]:
+        """For a score: whose weights have earned it, if they are not the model's own."""
+        lenders = [it for loan in self._loans for it in loan.lenders]
+        return {"weights of": lenders[-1]} if lenders else {}
 
     @contextmanager
     def for_one_pass(self) -> Iterator[None]:
-        """Afterwards, undo what `stand_in` has done inside."""
-        outer, self._set_aside = self._set_aside, None
+        """Afterwards, undo what `stand_in` has done inside, and keep what `overwrite` has."""
+        self._loans.append(loan := _Loan({}, []))
         try:
             yield
         finally:
-            if self._set_aside is not None:
-                self._weights.load(self._set_aside)
-            self._set_aside = outer
+            self._loans.pop()
+            if loan.own:
+                with self._weights.as_in_training():
+                    self._weights.load(loan.own)
 
     def _load(self, weights: Mapping[str, Any]) -> None:
         message = "These weights do not fit the model"
         check_same_tensors(weights, self._weights.tensors(), ConfigError, message, partial=True)
         self._weights.load(weights)
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._weights.tensors()
+    # Between two calls of fit
 
-    def check_state(self, saved: dict[str, Any]) -> None:
-        check_same_tensors(saved, self._weights.tensors(), Misfit, "holds another model's weights")
+    def mark(self) -> None:
+        self._left = self._outline()
+
+    def has_changed_since_mark(self) -> bool:
+        return self._left is not None and self._left != self._outline()
+
+    def _outline(self) -> str:
+        with self._weights.as_in_training():
+            norms = self._tensors.norms(list(self._weights.tensors().values()))
+        return " ".join([str(self.version), *(f"{norm:.5g}" for norm in norms)])
+
+    # A set of tensors that changes during training
+
+    def reshaped(self) -> dict[str, list[str]]:
+        """The tensors that have come, gone or changed their shape since training began."""
+        first, now = self._first_shapes or {}, self._shapes()
+        names = [name for name in first | now if first.get(name) != now.get(name)]
+        parameters = self._weights.parameter_names() if names else set()
+        return {"names": names, "parameters": [it for it in names if it in parameters]}
+
+    def _shapes(self) -> dict[str, list[int]]:
+        return {name: list(it.shape) for name, it in self._weights.tensors().items()}
+
+    def conform(self, saved: Mapping[str, Any], reshaped: dict[str, list[str]]) -> list[str]:
+        """Make, resize or remove buffers as the saved run had. Return what that cannot mend."""
+        now = self._shapes()
+        odd = [
+            it
+            for it in dict.fromkeys([*reshaped["names"], *self.reshaped()["names"]])
+            if now.get(it) != (list(saved[it].shape) if it in saved else None)
+            and (it in saved or it not in self.left_out.checksums)
+        ]
+        if odd and {*reshaped["parameters"], *self._weights.parameter_names()}.intersection(odd):
+            return odd
+        for name in odd:
+            self._weights.replace_buffer(name, saved.get(name))
+        return []
+
+    def load_fitting(self, saved: Mapping[str, Any]) -> None:
+        now = self._shapes()
+        self._weights.load({k: it for k, it in saved.items() if now.get(k) == list(it.shape)})
+
+    def state_dict(self) -> dict[str, Any]:
+        left_out = self.left_out.checksums
+        return {name: it for name, it in self._weights.tensors().items() if name not in left_out}
+
+    def expect(self, left_out: Collection[str], reshaped: Collection[str]) -> None:
+        """What the weights that are about to be checked lack, and what training had changed."""
+        self._not_saved, self._reshaped = left_out, reshaped
+
+    def check_state(self, saved: Mapping[str, Any]) -> None:
+        ours = {k: it for k, it in self._weights.tensors().items() if k not in self._not_saved}
+        message = "holds another model's weights"
+        if self._reshaped:
+            message = (
+                "is of a run that changed its model's parameters while it trained. A hook must "
+                "make the same change again in after_resume; then their values are restored"
+            )
+        check_same_tensors(saved, ours, Misfit, message)
 
     def load_state_dict(self, saved: dict[str, Any]) -> list[str]:
-        recast = [name for name, it in self.state_dict().items() if it.dtype != saved[name].dtype]
+        current = self._weights.tensors()
+        recast = [name for name, it in saved.items() if it.dtype != current[name].dtype]
         self._weights.load(saved)
         return [f"the data type of {abridge(recast)} has changed"] if recast else []

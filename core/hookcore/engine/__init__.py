@@ -5,6 +5,7 @@ Only the authors of backends need this package. See docs/architecture.md.
 
 from hookcore._contracts.console import filter_framework_handlers
 from hookcore._contracts.options import EngineOptions, UpdateOptions
+from hookcore._contracts.patterns import matching
 from hookcore._contracts.protocols import (
     Average,
     Communicator,
@@ -28,25 +29,32 @@ from hookcore._contracts.refusals import (
     plateau_scheduler,
     wrong_framework,
 )
-from hookcore._data.batches import leading_size, map_batch
+from hookcore._data.batches import fields_of, map_batch
 from hookcore._data.parts import parts_of
 from hookcore._data.random_state import RandomState, derive_seed
+from hookcore._data.sizes import leading_size
 from hookcore._data.sources import StreamSource
+from hookcore.engine._arguments import declared_arguments
+from hookcore.engine._attributes import Attributes
 from hookcore.engine._bytes import ByteCommunicator
-from hookcore.engine._eager import EagerAverage, EagerEngine, EagerTensors, EagerWeights
+from hookcore.engine._eager import EagerEngine, EagerTensors, EagerWeights
+from hookcore.engine._eager_average import EagerAverage
 from hookcore.engine._eager_step import EagerStep
 from hookcore.engine._files import NothingToWrite, ReusesBuffers, write_safetensors
 from hookcore.engine._indexed import IndexedSource
 from hookcore.engine._outputs import host_scalar, make_row, named_outputs
 from hookcore.engine._replicas import Replicas
+from hookcore.engine._schedulers import EagerScheduler, Schedulers, SchedulerState
 from hookcore.engine._workers import SeededBatches, WorkerDataset
 
 __all__ = [
+    "Attributes",
     "Average",
     "ByteCommunicator",
     "Communicator",
     "EagerAverage",
     "EagerEngine",
+    "EagerScheduler",
     "EagerStep",
     "EagerTensors",
     "EagerWeights",
@@ -63,6 +71,8 @@ __all__ = [
     "ReusesBuffers",
     "Row",
     "Scheduler",
+    "SchedulerState",
+    "Schedulers",
     "SeededBatches",
     "Source",
     "Stateful",
@@ -74,12 +84,15 @@ __all__ = [
     "WorkerDataset",
     "Writer",
     "check_same_tensors",
+    "declared_arguments",
     "derive_seed",
+    "fields_of",
     "filter_framework_handlers",
     "host_scalar",
     "leading_size",
     "make_row",
     "map_batch",
+    "matching",
     "missing_framework",
     "named_outputs",
     "parts_of",

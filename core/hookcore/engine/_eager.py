@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import math
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, partial
 from typing import Any
 
-from hookcore._contracts.protocols import Average, Engine, Row, Tensors, Weights
-from hookcore._data.batches import leading_size, map_batch
+from hookcore._contracts.errors import ConfigError, UnsupportedError, abridge, warn
+from hookcore._contracts.options import EngineOptions
+from hookcore._contracts.protocols import SAMPLED, Engine, Row, Tensors, Weights
+from hookcore._data.batches import map_batch
+from hookcore._data.sizes import leading_size
+from hookcore.engine._arguments import Values, declared_arguments
+from hookcore.engine._modes import ModeSurvey
 from hookcore.engine._outputs import host_scalar, make_row, named_outputs
 
 
@@ -56,6 +63,23 @@ class EagerTensors(Tensors):
         values = iter(self.join(on_device).tolist() if on_device else ())
         return [[float(next(values) if self.is_tensor(it) else it) for it in row] for row in listed]
 
+    def norms(self, tensors: Sequence[Any]) -> list[float]:
+        with self.framework.no_grad():
+            return self.read([list(map(self.norm_of, tensors))])[0]
+
+    def norm_of(self, tensor: Any) -> Any:
+        """The L2 norm, on the device and in float32 at least."""
+        return self.stack([self.framework.linalg.vector_norm(tensor)])[0]
+
+    def sample(self, tensors: Sequence[Any]) -> list[list[float]]:
+        flat = [self.own_part(it.detach()).reshape([-1]) for it in tensors]
+        some = [self.to_numpy(it[:: it.shape[0] // SAMPLED + 1]) for it in flat]
+        return [it.tolist() for it in some]
+
+    def own_part(self, tensor: Any) -> Any:
+        """What this rank has of a sharded tensor."""
+        return tensor
+
     def narrowed(self, array: Any) -> Any:
         """NumPy's default float would not multiply with float32 weights."""
         narrows = array.dtype == "float64" and not self._keeps_float64
@@ -84,51 +108,13 @@ class EagerTensors(Tensors):
         return self.clone(value).reshape(()) if math.prod(value.shape) == 1 else None
 
 
-class EagerAverage(Average):
-    def __init__(self, weights: EagerWeights, tensors: EagerTensors, include_buffers: bool) -> None:
-        self._tensors = tensors
-        self._live = weights.tensors()
-        blended = self._live.keys() if include_buffers else weights.parameter_names()
-        self._blended = [it for it in self._live if it in blended and self._is_float(it)]
-        self._copied = self._live.keys() - self._blended
-        self._average = {name: tensors.clone(value) for name, value in self._live.items()}
-        self._average.update({it: self.to_float32(self._average[it]) for it in self._blended})
-        self.widens = any(self._average[it].dtype != self._live[it].dtype for it in self._blended)
-        self._weights = weights
-        self._has_buffers = bool(self._live.keys() - weights.parameter_names())
-        self._averages = [self._average[name] for name in self._blended]
-        self._parameters = weights.parameters()
-
-    def _is_float(self, name: str) -> bool:
-        return self._tensors.is_float(self._live[name])
-
-    @abstractmethod
-    def to_float32(self, tensor: Any) -> Any: ...
-
-    @abstractmethod
-    def blend(self, averages: list[Any], weights: list[Any], decay: float) -> None: ...
-
-    def update(self, decay: float) -> None:
-        live = self._live
-        if self._has_buffers:  # a forward pass may have replaced one
-            live = self._weights.tensors()
-        # The parameter objects themselves, since a hook may give one new memory.
-        parameters = self._parameters
-        self.blend(self._averages, [parameters.get(it, live[it]) for it in self._blended], decay)
-        for name in self._copied:
-            self._tensors.copy_into(self._average[name], live[name])
-
-    def tensors(self) -> dict[str, Any]:
-        return dict(self._average)
-
-    def load(self, values: Mapping[str, Any]) -> None:
-        for name, value in values.items():
-            self._tensors.copy_into(self._average[name], value)
-
-
 class EagerWeights(Weights):
     def __init__(self, model: Any, tensors: EagerTensors) -> None:
         self.model, self._tensors = model, tensors
+        self.is_watched = False
+        """Whether `before_moving` must be called."""
+        self._moved: dict[int, Any] = {}
+        self._listeners: list[weakref.WeakMethod[Callable[[], None]]] = []
 
     @abstractmethod
     def parameters(self) -> dict[str, Any]:
@@ -151,25 +137,120 @@ class EagerWeights(Weights):
     def get_model(self) -> Any:
         return self.model
 
+    # What is trained
+
+    def named_parameters(self) -> dict[str, Any]:
+        """The parameter objects under each name that they have in `tensors`."""
+        return self.parameters()
+
+    def is_trainable(self, parameter: Any) -> bool:
+        return bool(parameter.requires_grad)
+
+    def freeze(self, parameter: Any, is_frozen: bool) -> None:
+        """Freezing drops the gradient too, so that no optimizer moves the parameter."""
+        parameter.requires_grad = not is_frozen
+        if is_frozen:
+            parameter.grad = None
+
+    def aliases(self) -> dict[str, str]:
+        first: dict[int, str] = {}
+        names = {
+            name: first.setdefault(id(it), name) for name, it in self.named_parameters().items()
+        }
+        return {name: own for name, own in names.items() if name != own}
+
+    def trainable(self) -> dict[str, bool]:
+        return {name: self.is_trainable(it) for name, it in self.named_parameters().items()}
+
+    def set_trainable(self, flags: Mapping[str, bool]) -> None:
+        parameters = self.named_parameters()
+        for name in flags.keys() & parameters.keys():
+            if flags[name] != self.is_trainable(parameters[name]):
+                self.freeze(parameters[name], not flags[name])
+
+    def watch_updates(self) -> None:
+        self.is_watched = True
+
+    def before_first_moves(self, method: Callable[[], None]) -> None:
+        """Call `method`, while its object lives, before a parameter's first update."""
+        self.is_watched, self._moved = True, {}
+        self._listeners = [it for it in self._listeners if it()] + [weakref.WeakMethod(method)]
+
+    def before_moving(self, parameters: Iterable[Any]) -> None:
+        moved = self._moved
+        if new := [it for it in parameters if id(it) not in moved and self.is_trainable(it)]:
+            moved.update((id(it), it) for it in new)
+            for method in filter(None, (it() for it in self._listeners)):
+                method()
+
+    def before_own_update(self) -> None:
+        if self.is_watched:
+            self.before_moving(self.parameters().values())
+
+    def updated(self) -> set[str]:
+        named = self.named_parameters().items()
+        return {name for name, it in named if id(it) in self._moved or self.is_trainable(it)}
+
+    # Modes
+
+    def named_modules(self) -> dict[str, Any]:
+        return {str(at): it for at, it in enumerate(self.modules())}
+
+    def switch(self, module: Any, training: bool) -> None:
+        """Change the mode of a layer and all in it, in the layer's own way if it has one."""
+        module.train() if training else module.eval()
+
+    def has_own_modes(self) -> bool:
+        """Whether a layer may do more at a change of mode than set a flag."""
+        return True
+
+    def modes(self) -> dict[str, bool]:
+        return {name: bool(it.training) for name, it in self.named_modules().items()}
+
+    def set_modes(self, modes: Mapping[str, bool]) -> None:
+        named = self.named_modules().items()
+        self._restore_modes([(it, modes.get(name, it.training)) for name, it in named])
+
+    def _restore_modes(self, modes: list[tuple[Any, bool]]) -> None:
+        for module, training in modes:  # parents come first
+            if module.training != training:
+                self.switch(module, training)
+                module.training = training
+
     @contextmanager
     def training(self) -> Iterator[None]:
-        # A model that is training may have frozen parts in evaluation mode, which stay so.
-        if not self.model.training:
-            self.model.train()
+        survey = ModeSurvey(self.model, self.is_trainable)
+        self.switch(self.model, True)
+        for module in survey.kept:
+            self.switch(module, False)
+        if doubtful := set(map(id, survey.doubtful)):
+            names = [name for name, it in self.named_modules().items() if id(it) in doubtful]
+            warn(
+                f"{abridge(names)} is trained, but was in evaluation mode. Its dropout has been "
+                "switched on, and its running statistics stay fixed. To choose yourself, call "
+                "model.train() before fit, and then eval() on single layers."
+            )
         yield
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def _in_mode(self, training: bool) -> Iterator[None]:
         modes = [(module, module.training) for module in self.modules()]
         try:
-            self.model.eval()
-            with self.without_gradients():
-                yield
+            self.switch(self.model, training)
+            yield
         finally:
-            if any(training for _, training in modes):
-                self.model.train()  # for layers that do more than set a flag
-            for module, training in modes:
-                module.training = training
+            self._restore_modes(modes)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with self._in_mode(False), self.without_gradients():
+            yield
+
+    def as_in_training(self) -> AbstractContextManager[None]:
+        is_needed = not self.model.training and self.has_own_modes()
+        return self._in_mode(True) if is_needed else super().as_in_training()
+
+    # Buffers
 
     def copy_buffers(self) -> list[Any]:
         return [self._tensors.clone(buffer) for buffer in self.buffers()]
@@ -193,13 +274,48 @@ class EagerWeights(Weights):
 class EagerEngine(Engine):
     tensors: EagerTensors
     weights: EagerWeights
+    options = EngineOptions()
+
+    def take_options(self, options: EngineOptions) -> None:
+        if options.state is not None:
+            raise UnsupportedError(
+                f"state= is for JAX. A {self.name} model keeps such state in its own buffers."
+            )
+        self.options = options
+
+    @cached_property
+    def _values(self) -> dict[str, Any]:
+        return {} if self.options.compile else Values()
+
+    def set_values(self, values: Mapping[str, float]) -> None:
+        import numpy as np
+
+        held = self._values
+        for name in held.keys() - values.keys():
+            del held[name]
+        for name, value in values.items():
+            # A compiler would take a Python number for a constant.
+            held[name] = self.tensors.to_device(np.array(value)) if self.options.compile else value
+
+    def with_arguments(self, fn: Any, *, train: bool, compiled: Any = None) -> Callable[..., Any]:
+        """`fn`, or its `compiled` form, as a function of the model and the batch alone."""
+        known = {"train": train, "values": self._values}
+        names = declared_arguments(fn)
+        if others := [name for name in names if name not in known]:
+            raise ConfigError(
+                f"The function takes {others[0]!r}, which only the JAX backend gives. Here the "
+                "model keeps its own state, and draws from the global generator."
+            )
+        call: Callable[..., Any] = compiled or fn
+        return partial(call, **{name: known[name] for name in names}) if names else call
 
     @abstractmethod
     def at_precision(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a function of a model and a batch in the framework's autocast."""
 
     def evaluator(self, fn: Any) -> Callable[[Any, int], tuple[dict[str, Any], Row]]:
-        call, model, tensors = self.at_precision(fn), self.weights.model, self.tensors
+        call = self.at_precision(self.with_arguments(fn, train=False))
+        model, tensors = self.weights.model, self.tensors
 
         def evaluate(batch: Any, index: int) -> tuple[dict[str, Any], Row]:
             outputs = named_outputs(call(model, batch), tensors, training=False)
@@ -208,5 +324,5 @@ class EagerEngine(Engine):
         return evaluate
 
     def predictor(self, fn: Any) -> Callable[[Any, int], Any]:
-        call, model = self.at_precision(fn), self.weights.model
+        call, model = self.at_precision(self.with_arguments(fn, train=False)), self.weights.model
         return lambda batch, index: call(model, batch)

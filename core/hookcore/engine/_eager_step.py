@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 from hookcore._contracts.errors import CheckpointError, ConfigError, abridge, warn
 from hookcore._contracts.options import UpdateOptions
 from hookcore._contracts.protocols import Communicator, RepeatedLast, Row, Step
-from hookcore._data.batches import leading_size
+from hookcore._data.sizes import leading_size
+from hookcore.engine._closure import Closure, needs_closure
 from hookcore.engine._eager import EagerTensors, EagerWeights
 from hookcore.engine._outputs import make_row, named_outputs
 from hookcore.engine._rank_totals import RankTotals
@@ -42,11 +42,17 @@ class EagerStep(Step):
         scales_loss: bool,
     ) -> None:
         self.optimizer, self.weights, self.tensors, self.ranks = optimizer, weights, tensors, ranks
+        self.optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
         self._scales_loss = scales_loss
+        self._wants_closure = any(map(needs_closure, self.optimizers))
+        self._batches: list[Any] = []
+        self._edits: list[Callable[[], None]] = []
+        self._window: list[dict[str, Any]] | None = None
+        self._evaluates_otherwise: list[Any] = []
         self._result: Any = {}
         self._rows: list[Row] = []
         self._buffers: list[Any] = []
-        self._skipped = 0
+        self._skipped, self._had_void = 0, False
         self._unit = 0.0
         self._rank_totals = RankTotals(tensors, ranks)
         self._replicas: Replicas | None = None
@@ -89,12 +95,19 @@ class EagerStep(Step):
     def check_optimizer_state(self, state: dict[str, Any]) -> None: ...
 
     def refuse_closure(self, loss_fn: Any) -> None:
-        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
-        if loss_fn is not None and closure is not None and closure.default is closure.empty:
+        """In the two cases in which none can be given."""
+        if (
+            loss_fn is not None
+            and self._wants_closure
+            and (self._scales_loss or self.optimizers[1:])
+        ):
             raise ConfigError(
-                f"{type(self.optimizer).__name__} needs a closure. Pass loss_fn=None and a step_fn "
-                "that calls optimizer.step(closure)."
+                f"{self._kind()} needs a closure, which works neither in fp16 nor in a list of "
+                'optimizers. Use it alone, with precision="bf16" or "fp32".'
             )
+
+    def _kind(self) -> str:
+        return " + ".join(type(it).__name__ for it in self.optimizers)
 
     def replicate(self, replicas: Replicas) -> None:
         """Average the gradients over ranks."""
@@ -125,13 +138,91 @@ class EagerStep(Step):
                 "The optimizer holds none of the model's parameters, so nothing would train. Build "
                 "it from this model's parameters(), after any copying or sharding."
             )
+        if self.optimizers[1:] and len(self.parameter_names()) < len(self.parameters()):
+            held, by_id = [id(it) for it in self.parameters()], self.parameter_names()
+            twice = {by_id[it] for it in held if held.count(it) > 1}
+            raise ConfigError(f"Two of the optimizers hold {abridge(twice)}. Give each its own.")
+        if trains and not all(isinstance(it, str) for it in trains):
+            raise ConfigError(f"trains takes the starts of parameters' names here, not {trains!r}.")
         others = [name for name in names if trains and not name.startswith(trains)]
         if others:
             raise ConfigError(f"trains={trains!r}, but the optimizer holds {abridge(others)} too.")
 
-    def gradients(self) -> dict[str, Any]:
+    def _by_name(self) -> dict[str, Any]:
+        """The optimizer's parameters, each under its first name among the weights."""
         names = self.parameter_names()
-        return {names[id(it)]: it.grad for it in self.parameters() if it.grad is not None}
+        names |= {id(it): name for name, it in reversed(self.weights.named_parameters().items())}
+        return {names[id(it)]: it for it in self.parameters()}
+
+    def trained_names(self) -> Collection[str]:
+        return self._by_name().keys()
+
+    def by_name(self) -> dict[str, Any]:
+        """The model's parameters and the optimizer's others, as `parameter_names` names them."""
+        return {**self.weights.parameters(), **self._outside()}
+
+    def gradients(self) -> dict[str, Any]:
+        return {name: it.grad for name, it in self._by_name().items() if it.grad is not None}
+
+    def map_gradients(self, fn: Callable[[str, Any], Any], names: Collection[str]) -> None:
+        def edit() -> None:
+            for name, gradient in self.gradients().items():
+                if name in names:
+                    self.replace_gradient(gradient, fn(name, gradient))
+
+        with self.weights.without_gradients():
+            edit()
+        if self._wants_closure:  # each further evaluation of the loss gets the same
+            self._edits.append(edit)
+
+    def replace_gradient(self, gradient: Any, new: Any) -> None:
+        if new is not gradient:
+            self.tensors.copy_into(gradient, new)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        own = [it for it in self.optimizers if hasattr(it, "train") and hasattr(it, "eval")]
+        for optimizer in own:
+            optimizer.train()
+        self._evaluates_otherwise = own
+        try:
+            yield
+        finally:
+            self._evaluates_otherwise = []
+            for optimizer in own:
+                optimizer.eval()
+
+    def evaluation_weights(self) -> dict[str, Any]:
+        if not self._evaluates_otherwise:
+            return {}
+        held = {
+            id(it): (it, self.tensors.clone(it))
+            for it in self.parameters()
+            if self.weights.is_trainable(it)
+        }
+        try:
+            for optimizer in self._evaluates_otherwise:
+                optimizer.eval()
+            named = self.weights.named_parameters().items()
+            return {name: self.tensors.clone(it) for name, it in named if id(it) in held}
+        finally:
+            for optimizer in self._evaluates_otherwise:
+                optimizer.train()
+            for parameter, before in held.values():  # the way there and back would round them
+                self.tensors.copy_into(parameter, before)
+
+    def for_each(self, states: list[dict[str, Any]]) -> dict[str, Any]:
+        """One `optimizer_state` from each optimizer's. `each_of` undoes it."""
+        return {"each": states} if states[1:] else states[0]
+
+    def each_of(self, state: dict[str, Any]) -> list[dict[str, Any]]:
+        return list(state.get("each", [state]))
+
+    def prefixes(self) -> list[str]:
+        """For the names of each optimizer's `settings`."""
+        return [
+            f"{type(it).__name__} {at + 1}: " * (at > 0) for at, it in enumerate(self.optimizers)
+        ]
 
     def configure(self, options: UpdateOptions) -> None:
         self.options = options
@@ -140,53 +231,106 @@ class EagerStep(Step):
         self._clips = options.clip_norm is not None or options.clip_value is not None
         self._checks = options.skip_nonfinite or self._scales_loss
         self._is_plain = self.ranks.world_size == 1 and not self._scales_loss
+        is_usual = not (self._checks or self._wants_closure or self.optimizers[1:])
+        self._is_usual = is_usual and self._is_plain and self._window is None
 
     def run(self, batches: list[Any]) -> Collection[Row]:
-        if self._checks or len(batches) > 1 or not self._is_plain:
+        if not self._is_usual or len(batches) > 1:
             return super().run(batches)
         # The same for the usual case, in the fewest calls.
         self.zero_gradients()
         self._rows = []
-        self.backpropagate(self._loss(batches, 0))
+        if (loss := self._loss(batches, 0)) is not None:
+            self.backpropagate(loss)
         if self._clips:
             self.clip_gradients()
-        self.optimizer.step()
+        if self.weights.is_watched:
+            self.weights.before_moving(self.parameters())
+        self.optimizers[0].step()
         return self._rows
 
     def backward(self, batches: list[Any]) -> None:
-        self.zero_gradients()
         if self.options.skip_nonfinite:
             self._buffers = self.weights.copy_buffers()
-        self._rows = []
-        if self._is_plain and len(batches) == 1:
-            self.backpropagate(self._loss(batches, 0))
-        else:
-            self._accumulate(batches)
+        self._batches, self._edits = batches, []
+        self._find_gradients()
+
+    def _find_gradients(self) -> None:
+        self.zero_gradients()
+        self._rows, self._window = [], None if self._window is None else []
+        if not self._is_plain or len(self._batches) > 1:
+            self._accumulate(self._batches)
+        elif (loss := self._loss(self._batches, 0)) is not None:
+            self.backpropagate(loss)
 
     def apply(self, skip: bool) -> Collection[Row]:
         if self._checks:
             skip = self._found_nonfinite() or skip
         if skip:
             self._skipped += 1
+            return self._rows
+        if self._clips:
+            self.clip_gradients()
+        if self.weights.is_watched:
+            self.weights.before_moving(self.parameters())
+        if self._wants_closure:
+            reported = self._rows, self._result, self._window
+            closure = Closure(self.parameters(), self.tensors, self._mean_loss(), self._again)
+            self.optimizers[0].step(closure)
+            self._rows, self._result, self._window = reported
         else:
-            if self._clips:
-                self.clip_gradients()
-            self.optimizer.step()
+            for optimizer in self.optimizers:
+                optimizer.step()
         return self._rows
 
+    def _again(self) -> Any:
+        self._find_gradients()
+        with self.weights.without_gradients():
+            for edit in self._edits:
+                edit()
+        if self._clips:
+            self.clip_gradients()
+        return self._mean_loss()
+
+    def _mean_loss(self) -> Any:
+        import numpy as np
+
+        losses, weights = np.array(self._losses_and_weights()[1] or [(0.0, 1.0)]).T
+        return self.tensors.to_device(np.array(np.average(losses, weights=weights / weights.sum())))
+
+    def _losses_and_weights(self, *more: Any) -> tuple[list[float], list[tuple[float, float]]]:
+        """`more`, and the losses that have any weight, in one read."""
+        others, *rows = self.tensors.read([list(more), *(values for _, values in self._rows)])
+        places = [names.index("loss") - len(names) for (names, _), _ in self._rows]
+        return others, [
+            (row[at], row[0]) for at, row in zip(places, rows, strict=True) if row[0] > 0
+        ]
+
     def _loss(self, batches: list[Any], index: int) -> Any:
+        """None for a batch that has nothing to learn from."""
         tensors = self.tensors
         batch = batches[index] = tensors.to_device(batches[index])
         result = self.forward(batch)
         samples = leading_size(batch)
-        if type(result) is self._tensor_type and result.ndim == 0:
+        if type(result) is self._tensor_type and result.ndim == 0 and type(samples) is int:
             kept = self._result = self._keep(result)
             self._rows.append(((_ONLY_LOSS, samples), (samples, kept)))  # only this is a tuple
             return result
         outputs = named_outputs(result, tensors, training=True)
         self._result = tensors.detach(outputs)
         self._rows.append(make_row(outputs, samples, tensors))
-        return outputs["loss"]
+        if self._window is not None:
+            is_copy = isinstance(batches, RepeatedLast) and index == len(batches) - 1
+            self._window += [] if is_copy and self.ranks.rank else [self._result]
+        if not self._is_void(outputs):
+            return outputs["loss"]
+        self._had_void = True
+        return outputs["loss"] if self._accounted_for else None  # a user's wrapper needs each pass
+
+    def _is_void(self, outputs: dict[str, Any]) -> bool:
+        """Whether the loss is a mean of nothing. No factor would take NaN out of its gradient."""
+        weight = outputs.get("weight", 1)
+        return not float(self.tensors.detach(weight)) and not math.isfinite(outputs["loss"].item())
 
     def _choose_how_to_keep(self, loss: Any) -> Any:
         """Losses wait to be read, so one whose memory will be written again must be copied.
@@ -209,7 +353,9 @@ class EagerStep(Step):
         if self.ranks.world_size > 1:
             total = self._combine_ranks()
         else:
-            total = sum(values[0] for _, values in self._rows)
+            shares = [values[0] for _, values in self._rows]
+            on_device = any(map(self.tensors.is_tensor, shares))
+            total = sum(self.tensors.stack(shares) if on_device else shares)
         # The engines average over ranks, which the world size undoes. Where nothing has
         # any weight the gradients are zero, and must not be divided by zero.
         numerator = self._unit * self.ranks.world_size / self._scale
@@ -238,7 +384,18 @@ class EagerStep(Step):
                 "Wrap it too, or give the trainer the plain model."
             )
         self.weights.agree_on_buffers()
+        if self._accounted_for and not self._checks:
+            self._refuse_spoilt_gradients()
         return total
+
+    def _refuse_spoilt_gradients(self) -> None:
+        had_void, self._had_void = self._had_void, False
+        own = (self.tensors.own_part(it.grad) for it in self.parameters() if it.grad is not None)
+        if had_void and not math.isfinite(sum(self.tensors.norms(list(own)))):
+            raise ConfigError(
+                'A batch whose "weight" is 0 has a loss of 0/0, which has spoilt the gradients of '
+                "your parallel wrapper. Divide by the weight clamped to 1 at least."
+            )
 
     def _weighted_backward(self, batches: list[Any], index: int) -> None:
         loss = self._loss(batches, index)
@@ -254,15 +411,13 @@ class EagerStep(Step):
             self._unit = 2.0 ** round(math.log2(estimate)) if 0 < estimate < math.inf else 1.0
         if self.tensors.is_tensor(weight):
             weight = self.tensors.stack([weight])[0]
-        self.backpropagate(loss * (weight * (self._scale / self._unit)))
+        if loss is not None:
+            self.backpropagate(loss * (weight * (self._scale / self._unit)))
 
     def _found_nonfinite(self) -> bool:
         """The one host read of an update that may be skipped. All ranks see the same."""
-        [norm], *rows = self.tensors.read([[self.norm()], *(values for _, values in self._rows)])
-        bad_loss = any(
-            row[0] > 0 and not math.isfinite(row[names.index("loss") - len(names)])
-            for ((names, _), _), row in zip(self._rows, rows, strict=True)
-        )
+        [norm], losses = self._losses_and_weights(self.norm())
+        bad_loss = not all(math.isfinite(loss) for loss, _ in losses)
         if bad_loss:  # the same forward pass has spoilt the running statistics
             self.weights.restore_buffers(self._buffers)
         elif self._scales_loss and self.options.loss_scale_growth is not None:
@@ -275,6 +430,12 @@ class EagerStep(Step):
 
     def outputs(self) -> dict[str, Any]:
         return self._result if isinstance(self._result, dict) else {"loss": self._result}
+
+    def keep_window_outputs(self) -> None:
+        self._window, self._is_usual = [], False
+
+    def window_outputs(self) -> list[dict[str, Any]]:
+        return self._window or ([] if isinstance(self._result, dict) else [self.outputs()])
 
     def skipped(self) -> int:
         return self._skipped
@@ -294,7 +455,7 @@ class EagerStep(Step):
     def state_dict(self) -> dict[str, Any]:
         return {
             **self.optimizer_state(),
-            "kind": type(self.optimizer).__name__,
+            "kind": self._kind(),
             "parameters outside the model": self._outside(),
             "skipped": self._skipped,
             "unit": self._unit,
@@ -309,10 +470,8 @@ class EagerStep(Step):
         return {names[id(it)]: it for it in self.parameters() if names[id(it)].startswith("#")}
 
     def check_state(self, state: dict[str, Any]) -> None:
-        if state["kind"] != type(self.optimizer).__name__:
-            raise CheckpointError(
-                f"It is {state['kind']}'s, not {type(self.optimizer).__name__}'s."
-            )
+        if state["kind"] != self._kind():
+            raise CheckpointError(f"It is {state['kind']}'s, not {self._kind()}'s.")
         self.check_optimizer_state(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

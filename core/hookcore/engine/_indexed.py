@@ -13,7 +13,9 @@ from typing import Any
 from hookcore._contracts.protocols import Engine, Source
 from hookcore._data.arrays import share_of
 from hookcore._data.batches import fingerprint
-from hookcore._data.parts import Generators, parts_of
+from hookcore._data.generators import Generators
+from hookcore._data.identity import dataset_checksum
+from hookcore._data.parts import parts_of
 from hookcore._data.random_state import RandomState, derive_seed
 
 _CHUNK = 16  # few enough for a sampler that reacts to training, enough to spread the cost
@@ -46,11 +48,15 @@ class IndexedSource(Source):
         self.batched, self._persistent, self._training = batched, persistent, training
         self._random = RandomState(engine.random)
         self._samplers = parts_of(sampler, ["sampler"])
-        self._order = Generators([loader, *self._samplers], engine)
+        datasets = parts_of(loader.dataset)
+        self._order = Generators([loader, *self._samplers], engine, [*datasets, loader.collate_fn])
         for depth, part in enumerate(self._samplers):
             if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
                 self._order.include(f"sampler {depth}", part)
-        self.augmentation = Generators(parts_of(loader.dataset), engine)
+        self.augmentation = Generators([*datasets, loader.collate_fn], engine)
+        folds = [it for it in self._samplers if type(it).__name__ == "SubsetRandomSampler"]
+        self._checksum = dataset_checksum([*datasets, *folds], engine.tensors)
+        self.epoch = 0
         self._seed: int | None = None
         self._at_start: dict[str, Any] = {}
         self._divided = shard and self._needs_dividing()
@@ -107,6 +113,7 @@ class IndexedSource(Source):
             "number of samples": len(dataset) if hasattr(dataset, "__len__") else None,
             "batch size": getattr(self._sampler, "batch_size", None),
             "sampler": type(self._samplers[-1]).__name__,
+            **({} if self._checksum is None else {"checksum of some samples": self._checksum}),
         }
 
     def _order_state(self) -> dict[str, Any]:
@@ -117,7 +124,7 @@ class IndexedSource(Source):
         self._order.set(state["generators"])
 
     def _open(self, epoch: int, position: int) -> Iterator[Any]:
-        self._at_start = self._order_state()
+        self._at_start, self.epoch = self._order_state(), epoch
         if self._seed is None or not self._persistent:
             self._seed = self.draw_seed()
         ranks = self._engine.ranks

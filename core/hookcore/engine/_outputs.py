@@ -6,6 +6,7 @@ from typing import Any
 
 from hookcore._contracts.errors import ConfigError
 from hookcore._contracts.protocols import Row, Tensors
+from hookcore._data.sizes import UnsureSize
 
 
 def _describe(value: object) -> str:
@@ -54,6 +55,9 @@ def _scalar(key: str, value: Any, tensors: Tensors, needs_gradient: bool) -> Any
 
 def make_row(outputs: Mapping[str, Any], samples: int, tensors: Tensors) -> Row:
     """Collect the scalars of `outputs`, weighted by its "weight" or else by `samples`."""
+    if isinstance(samples, UnsureSize) and "weight" not in outputs:
+        tensors.ask_for_weight(samples.why)
+    samples = int(samples)
     names, values = [], [samples]
     for name, value in outputs.items():
         # Shape (1,) is left out: it is a batch of one more often than it is a metric.

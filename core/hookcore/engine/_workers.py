@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from hookcore._data.parts import reseed
+from hookcore._data.generators import reseed
 from hookcore._data.random_state import derive_seed, seed_host
 from hookcore.engine._indexed import IndexedSource
 

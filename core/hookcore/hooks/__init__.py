@@ -11,6 +11,7 @@ from hookcore.hooks._history import HistoryHook
 from hookcore.hooks._log import LogHook
 from hookcore.hooks._logger import LoggerHook
 from hookcore.hooks._lr import LrHook
+from hookcore.hooks._metric import MetricHook
 from hookcore.hooks._mlflow import MlflowHook
 from hookcore.hooks._plateau import ReduceLrOnPlateauHook
 from hookcore.hooks._probe import ProbeDataHook
@@ -33,6 +34,7 @@ __all__ = [
     "LogHook",
     "LoggerHook",
     "LrHook",
+    "MetricHook",
     "MlflowHook",
     "ModelEmaHook",
     "ProbeDataHook",

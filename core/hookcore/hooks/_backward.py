@@ -47,6 +47,6 @@ class BackwardHook(Hook):
             whole_number(f"{own} loss_scale_growth", loss_scale_growth)
 
     def after_init(self, trainer: BaseTrainer) -> None:
-        trainer.configure_update(
-            UpdateOptions(*(getattr(self, it) for it in UpdateOptions._fields))
-        )
+        options = UpdateOptions(*(getattr(self, it) for it in UpdateOptions._fields))
+        if options != UpdateOptions():  # the defaults must not undo what another hook has set
+            trainer.configure_update(options)

@@ -30,6 +30,8 @@ class CheckpointHook(PeriodicHook, MonitorHook):
         storage_options: Options for the remote's file system, such as an endpoint.
         remote_timeout: When the run ends, stop waiting for uploads after this many seconds
             without progress.
+        save_frozen: False stores only a checksum of each parameter that has never been
+            trainable. The checkpoint then loads only onto the same base model.
         strict: Raise as soon as the monitored metric should have appeared and has not.
     """
 
@@ -50,6 +52,7 @@ class CheckpointHook(PeriodicHook, MonitorHook):
         *,
         storage_options: dict[str, Any] | None = None,
         remote_timeout: float = 120.0,
+        save_frozen: bool = True,
         strict: bool = True,
         priority: float | str | None = None,
         name: str | None = None,
@@ -63,13 +66,15 @@ class CheckpointHook(PeriodicHook, MonitorHook):
         self.remote = None if remote is None else os.fspath(remote)
         self.background, self.storage_options = background, storage_options
         self.remote_timeout = real_number(f"{self.name}'s remote_timeout", remote_timeout, above=0)
+        self.save_frozen = bool(save_frozen)
         self._kept_scores: list[float] = []
 
     def after_init(self, trainer: BaseTrainer) -> None:
         if trainer.work_dir is None and not self.is_default:
             warn(f"{self.name} will save nothing, because the trainer has no work_dir.")
-        fields = CheckpointPolicy._fields
-        trainer.configure_checkpoints(CheckpointPolicy(*(getattr(self, it) for it in fields)))
+        policy = CheckpointPolicy(*(getattr(self, it) for it in CheckpointPolicy._fields))
+        if policy != CheckpointPolicy():  # the defaults must not undo what another hook has set
+            trainer.configure_checkpoints(policy)
 
     def before_run(self, trainer: BaseTrainer) -> None:
         super().before_run(trainer)
@@ -97,4 +102,4 @@ class CheckpointHook(PeriodicHook, MonitorHook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._kept_scores = list(state["kept scores"])
+        self._kept_scores = list(state["kept scores"]) if self.follows_the_same(state) else []

@@ -3,7 +3,7 @@ from __future__ import annotations
 from typing import Any
 
 from hookcore import BaseTrainer, MonitorHook
-from hookcore.checks import whole_number
+from hookcore.checks import abridge, warn, whole_number
 
 
 class EarlyStopHook(MonitorHook):
@@ -49,13 +49,20 @@ class EarlyStopHook(MonitorHook):
 
     def on_value(self, trainer: BaseTrainer, value: float, improved: bool) -> None:
         if improved and self.restore_best:
-            self._best_weights = trainer.get_weights()
+            # A base model that checkpoints leave out must not get into them this way.
+            self._best_weights = trainer.get_weights(saved_only=True)
         self._stop_if_out_of_patience(trainer)
 
     def after_run(self, trainer: BaseTrainer) -> None:
         super().after_run(trainer)
         if trainer.task == "fit" and self.restore_best and self._best_weights is not None:
             trainer.set_weights(self._best_weights)
+            saved = {name for name, it in trainer.parameters().items() if it.saved}
+            if late := saved - self._best_weights.keys():
+                warn(
+                    f"{self.name} has no copy of {abridge(late)}, which was frozen and not saved "
+                    "at the best score, so it keeps its last values."
+                )
 
     def _stop_if_out_of_patience(self, trainer: BaseTrainer) -> None:
         if self.wait >= max(self.patience, 1):
@@ -69,4 +76,4 @@ class EarlyStopHook(MonitorHook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._best_weights = state["best weights"]
+        self._best_weights = state["best weights"] if self.follows_the_same(state) else None

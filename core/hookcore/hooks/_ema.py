@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 class ModelEmaHook(Hook):
     """Keeps an exponential moving average of the weights, in float32 on the device.
 
-    It starts at the initial weights and moves after each update that was not skipped.
+    It starts at the initial weights and moves after each update that was not skipped. It
+    keeps no copy of a parameter that has been frozen all along.
 
     Args:
         decay: The share of the average that each update leaves in place.
@@ -86,11 +87,11 @@ class ModelEmaHook(Hook):
     def _lend_average(self, trainer: BaseTrainer) -> None:
         is_current = self._weights_version in (None, trainer.weights_version)
         if self.evaluate and self._average is not None and is_current:
-            trainer.evaluate_with(self._average.tensors())
+            trainer.evaluate_with(self._average.own_tensors(), owner=self)
 
     def state_dict(self) -> dict[str, Any]:
         # `hookcore export --ema` and `load_weights(ema=True)` look for this key.
-        averaged = None if self._average is None else self._average.tensors()
+        averaged = None if self._average is None else self._average.own_tensors()
         return {"updates": self._updates, "averaged weights": averaged}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

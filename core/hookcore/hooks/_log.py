@@ -68,10 +68,8 @@ class LogHook(LoggerHook):
         super().after_run(trainer)
         if trainer.task != "fit" or not trainer.is_main:
             return
-        if trainer.stop_reason is not None:
+        if trainer.stop_reason is not None and trainer.step != trainer.resume_step:
             _log.info("Stopped at step %d. %s", trainer.step, trainer.stop_reason)
-        elif trainer.step == trainer.resume_step:
-            _log.info("The run is at its limit, step %d. Raise it to train on.", trainer.step)
 
 
 _LINE = LogHook.show.__code__.co_firstlineno

@@ -15,7 +15,7 @@ class LoggerHook(PeriodicHook):
     """The base of hooks that send metrics somewhere. It gives `write` one row for each step.
 
     A row has the training means since the row before, the latest of what hooks have logged,
-    the step's evaluation, `epoch`, `lr`, and `time/...` and `memory/...` figures. It is
+    the step's evaluation, `epoch`, `lr`, `values`, and `time/...` and `memory/...` figures. It is
     written once its step is over, and only on rank 0. A subclass defines `write`, and `open`
     and `close` if it needs them; one that overrides a stage calls `super()`.
 
@@ -108,7 +108,7 @@ class LoggerHook(PeriodicHook):
         if (lr := trainer.lr) is not None:
             values.setdefault("lr", lr)
         self._reported_step = trainer.step
-        self._add(trainer, {**values, **self._measurements(trainer)})
+        self._add(trainer, {**trainer.values, **values, **self._measurements(trainer)})
 
     def after_run(self, trainer: BaseTrainer) -> None:
         if trainer.task != "fit" or self.every is None:

@@ -24,7 +24,8 @@ class LrHook(Hook):
     Args:
         factor: `factor(t)` multiplies each group's base rate. `hookcore.schedules` has the
             usual ones.
-        scheduler: One of the framework's own schedulers, instead of `factor`.
+        scheduler: One of the framework's own schedulers, instead of `factor`; or a list of
+            them, for a list of optimizers.
         by: What `t` counts, and when `scheduler` steps: "iter" or "epoch".
         warmup: A number of updates over which the rate rises in a line, or a `Warmup`.
         base_lr: Use this base rate instead of the optimizer's, also after a resume.
@@ -53,7 +54,9 @@ class LrHook(Hook):
         self.base_lr = None if base_lr is None else real_number("base_lr", base_lr, minimum=0)
         self._scheduler: Scheduler | None = None
         self._factor = factor
-        self._stepped = 0
+        self._stepped = self._shift = 0
+        self._pace: int | None = None
+        self._saved_pace: int | None = None
         self._warmup_ends: list[list[float]] | None = None
         if scheduler is not None:
             self._refuse_a_second_owner("the scheduler")
@@ -86,12 +89,19 @@ class LrHook(Hook):
         if trainer.task != "fit":
             return
         self._stepped, self._warmup_ends, self._factor = 0, None, self.factor
+        self._shift, self._pace, self._saved_pace = 0, None, None
         if isinstance(self.factor, Schedule):
+            if self.by == "iter" and self.factor.total is None and trainer.max_iters is None:
+                self._pace = trainer.iters_per_epoch
             self._factor = self.factor.over(self._run_length(trainer))
             self._factor(0)  # raises now if the length is unknown
         self._override_base(trainer)
 
     def after_resume(self, trainer: BaseTrainer) -> None:
+        if self._pace and self._saved_pace:
+            # A length in epochs is now another number of updates: keep the place along it.
+            t = trainer.updates - self._shift
+            self._shift = trainer.updates - t * self._pace // self._saved_pace
         self._override_base(trainer)
         if "before_train_iter" not in self.get_triggered_stages() and trainer.optimizer is not None:
             trainer.set_lr_factor(self, None)  # the saved run may have had a schedule
@@ -124,7 +134,7 @@ class LrHook(Hook):
             self._stepped += 1
 
     def _scheduled(self, t: int) -> float:
-        factor = 1.0 if self._factor is None else float(self._factor(t))
+        factor = 1.0 if self._factor is None else float(self._factor(t - self._shift))
         if not 0 <= factor < math.inf:
             raise ConfigError(f"{self.name}'s factor({t}) is {factor}; it must be 0 or more.")
         return factor
@@ -189,11 +199,14 @@ class LrHook(Hook):
         scheduler = self._scheduler
         return {
             "stepped": self._stepped,
+            "pace": [self._pace, self._shift],
             "warmup ends": self._warmup_ends,
             "scheduler": None if scheduler is None else scheduler.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._pace:
+            self._saved_pace, self._shift = state.get("pace", [None, 0])
         self._warmup_ends = state["warmup ends"] if self._warms_by_rates() else None
         if self._scheduler is not None and state["scheduler"] is not None:
             self._stepped = state["stepped"]

@@ -1,0 +1,42 @@
+"""Moving a run out of the way, so that another can start in its folder."""
+
+import itertools
+import os
+import re
+from pathlib import Path
+
+from hookcore._checkpoint.remote import Remote
+from hookcore._contracts.errors import CheckpointError
+
+# A work_dir may hold the user's own files too, even the script, and those must stay.
+_OURS = re.compile(
+    r"checkpoints|run-config\.json|(metrics|events|fingerprints).*\.(jsonl|csv)|tensorboard|visualdl"
+    r"|safetensors|profile|.*_probe|(wandb|mlflow).*\.json|report\.html"
+)
+_SIGNS_OF_OURS = ("history.json", "timings-*.json")
+
+
+def move_aside(work_dir: Path, remote: Remote | None) -> None:
+    """Into the first free `previous-N`. The mirror goes first and the checkpoints last, so that
+    a kill in between leaves a run that can still be resumed."""
+    target = next(it for n in itertools.count(1) if not (it := work_dir / f"previous-{n}").exists())
+    if remote is not None:
+        try:
+            for name, manifest in remote.survey().items():
+                if manifest is not None:
+                    remote.set_aside(name, target.name)
+        except Exception as error:  # each file system has errors of its own
+            raise CheckpointError(
+                f"Cannot move the run in the mirror {remote.name} aside ({remote.describe(error)})."
+            ) from None
+    entries = [it for it in work_dir.iterdir() if _is_ours(it)]
+    for entry in sorted(entries, key=lambda it: it.name == "checkpoints"):
+        target.mkdir(exist_ok=True)
+        os.rename(entry, target / entry.name)
+
+
+def _is_ours(entry: Path) -> bool:
+    is_marked = entry.is_dir() and any(any(entry.glob(it)) for it in _SIGNS_OF_OURS)
+    return bool(_OURS.fullmatch(entry.name)) or (
+        is_marked and not entry.name.startswith("previous-")
+    )

@@ -1,0 +1,200 @@
+"""The trainer's tools for the weights, the gradients and what the loss function reads."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hookcore._contracts.errors import CheckpointError, ConfigError, abridge, one_of, warn
+from hookcore._contracts.patterns import Pattern, matching
+from hookcore._contracts.refusals import check_same_tensors
+from hookcore._data.batches import on_host
+from hookcore._state.registry import Misfit
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from hookcore._contracts.protocols import Average
+    from hookcore._hook.base import Hook
+    from hookcore._state.run_state import RunState
+    from hookcore._state.weights import Parameter
+
+
+class Steering:
+    """A `pattern` is a name, a parent's name, an fnmatch pattern for either, or a list of those.
+    One that matches nothing is an error."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state, self._engine, self._optimizers = state, state.engine, state.optimizers
+
+    # Weights
+
+    def parameters(self) -> dict[str, Parameter]:
+        """Each one's `shape`, `dtype`, `trainable` and `saved`, by name. Nothing is copied."""
+        return self._state.weights.parameters()
+
+    def get_weights(
+        self, pattern: Pattern = None, *, saved_only: bool = False
+    ) -> dict[str, NDArray[Any]]:
+        """NumPy copies of the parameters and buffers, by name.
+
+        `saved_only` passes over what `CheckpointHook(save_frozen=False)` leaves out.
+        """
+        weights = self._state.weights
+        with weights.as_trained():
+            chosen = _chosen(self._engine.weights.tensors(), pattern)
+            left_out = weights.left_out.names() if saved_only else set()
+            return {name: self.to_numpy(it) for name, it in chosen.items() if name not in left_out}
+
+    def copy_weights(self, pattern: Pattern = None) -> dict[str, Any]:
+        """Native copies of the parameters and buffers, which stay on the device."""
+        return self._state.weights.copy(set(matching(self._engine.weights.tensors(), pattern)))
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        """Overwrite some or all weights with arrays or native tensors."""
+        self._state.weights.overwrite(weights)
+
+    def set_trainable(self, pattern: Pattern, flag: bool) -> None:
+        """Freeze or thaw parameters from the next update on. Call it alike on all ranks."""
+        weights, aliases = self._engine.weights, self._engine.weights.aliases()
+        if flag not in (True, False):
+            raise ConfigError(f"set_trainable takes True or False, not {flag!r}.")
+        names = {aliases.get(it, it) for it in matching(weights.trainable(), pattern)}
+        if flag and (lost := self._optimizers.not_holding(names)):
+            raise ConfigError(
+                f"No optimizer holds {abridge(lost)}, so thawing would not train it. Build the "
+                "optimizer with all parameters, frozen ones too, or add them to it first."
+            )
+        weights.set_trainable(dict.fromkeys(names, bool(flag)))
+
+    def evaluate_with(self, weights: Mapping[str, Any], *, owner: Hook | None = None) -> None:
+        """From `before_val_epoch` or `before_predict_epoch`: use `weights` for this pass only.
+
+        `best=True` finds them in a checkpoint if `owner`'s state has them as "averaged weights".
+        """
+        if self._state.phase.mode == "train":
+            raise ConfigError("evaluate_with belongs in before_val_epoch or before_predict_epoch.")
+        self._state.weights.stand_in(weights, [owner and owner.name])
+
+    def average_weights(self, *, include_buffers: bool = False) -> Average:
+        """Start a float32 moving average at the current weights, on the device."""
+        return self._engine.weights.average(include_buffers=include_buffers)
+
+    def save_weights(
+        self, path: str | os.PathLike[str], weights: Mapping[str, Any] | None = None
+    ) -> None:
+        """Write the model's or the given native weights as safetensors. All ranks call it."""
+        from hookcore._checkpoint.weights import write_weights
+
+        engine, state = self._engine, self._state
+        with state.weights.as_trained():
+            if weights is None:
+                weights = engine.weights.tensors() | state.evaluation_weights()
+            write_weights(dict(weights), None if engine.ranks.rank else Path(path), engine.writer)
+
+    def load_weights(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        strict: bool = True,
+        ema: bool = False,
+        best: bool = False,
+    ) -> None:
+        """Take the weights, and nothing else, from a checkpoint, a run or a safetensors file.
+
+        Without `strict`, weights that are missing or of another shape are left as they are,
+        with a warning. `ema` takes those of the run's `ModelEmaHook`. `best` takes those that
+        earned the run's best score, so the average if that was what was evaluated.
+        """
+        from hookcore._checkpoint.weights import read_weights
+
+        place = Path(path).expanduser().absolute()
+        found, left_out = read_weights(place, self._engine, ema=ema, best=best)
+        own = self._engine.weights.tensors()
+        try:
+            self._state.weights.left_out.check_state(left_out)
+            own = {name: it for name, it in own.items() if name in found or name not in left_out}
+        except Misfit as misfit:
+            if strict:
+                raise CheckpointError(f"{path} {misfit}") from None
+        shapes = {name: tuple(it.shape) for name, it in own.items()}
+        fitting = {name: it for name, it in found.items() if tuple(it.shape) == shapes.get(name)}
+        if strict or not fitting:
+            message = f"{path} holds another model's weights; strict=False loads those that fit"
+            check_same_tensors(found, own, CheckpointError, message)
+        elif len(fitting) < len(shapes):
+            warn(f"{path} has no fitting weights for {abridge(shapes.keys() - fitting.keys())}.")
+        self.set_weights(fitting)
+
+    def norms(self, of: str, pattern: Pattern = None) -> dict[str, float]:
+        """The L2 norm of each parameter's "weights" or, in `before_update`, "gradients".
+
+        It reads the device once.
+        """
+        if one_of("What to take norms of", of, ("weights", "gradients")) == "gradients":
+            tensors = self._gradients("norms", pattern)
+        else:
+            weights = self._engine.weights.tensors()
+            names = self.parameters() if pattern is None else matching(weights, pattern)
+            tensors = {name: weights[name] for name in names}
+        return dict(zip(tensors, self._engine.tensors.norms(list(tensors.values())), strict=True))
+
+    # In before_update
+
+    def gradients(self, pattern: Pattern = None) -> dict[str, NDArray[Any]]:
+        """NumPy copies of the gradients, by parameter name. Frozen parameters have none."""
+        return self.to_numpy(self._gradients("gradients", pattern))  # type: ignore[no-any-return]
+
+    def map_gradients(self, fn: Callable[[str, Any], Any], pattern: Pattern = None) -> None:
+        """Replace each gradient with `fn(name, gradient)`, which takes and gives a native one."""
+
+        def checked(name: str, gradient: Any) -> Any:
+            new = fn(name, gradient)
+            if not hasattr(new, "shape") or tuple(new.shape) != tuple(gradient.shape):
+                raise ConfigError(
+                    f"map_gradients' function must return a tensor of {name}'s shape, "
+                    f"{tuple(gradient.shape)}, not {getattr(new, 'shape', new)!r}."
+                )
+            return new
+
+        names = self._gradients("map_gradients", pattern).keys()
+        self._optimizers.in_update("map_gradients").map_gradients(checked, names)
+
+    def grad_norm(self) -> float:
+        """The L2 norm over all gradients."""
+        return self._optimizers.in_update("grad_norm").grad_norm()
+
+    def skip_update(self) -> None:
+        """Leave the weights and the optimizer as they are in this iteration, on all ranks."""
+        self._optimizers.in_update("skip_update")
+        self._optimizers.skip_requested = True
+
+    def _gradients(self, tool: str, pattern: Pattern) -> dict[str, Any]:
+        gradients = self._optimizers.in_update(tool).gradients()
+        if pattern is None:
+            return gradients
+        weights, aliases = self._engine.weights, self._engine.weights.aliases()
+        names = {aliases.get(it, it) for it in matching(weights.trainable() | gradients, pattern)}
+        return {name: it for name, it in gradients.items() if name in names}
+
+    # What the loss function reads
+
+    @property
+    def values(self) -> Mapping[str, float]:
+        """What `set_value` has set."""
+        return self._state.values.view
+
+    def set_value(self, name: str, number: float) -> None:
+        """Set a number that functions with the parameter `values` read. It is saved and logged,
+        and changing it compiles nothing."""
+        self._state.values.set(name, number)
+
+    def to_numpy(self, value: Any) -> Any:
+        """Copy the native tensors in a nested value to NumPy arrays."""
+        return on_host(value, self._engine.tensors)
+
+
+def _chosen(tensors: dict[str, Any], pattern: Pattern) -> dict[str, Any]:
+    return {name: tensors[name] for name in matching(tensors, pattern)}

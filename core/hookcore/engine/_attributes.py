@@ -1,0 +1,224 @@
+"""What a scheduler or an optimizer keeps in its attributes, which its `state_dict` may lack."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from hookcore._contracts.errors import abridge, warn
+from hookcore._contracts.protocols import Stateful
+from hookcore._data.generators import host_generator
+from hookcore.engine._eager import EagerTensors
+
+_PARAMETER, _TENSOR, _DEQUE = "$parameter", "$tensor", "$deque"
+_SCALARS = (type(None), bool, int, float, str, bytes)
+_SHARED = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger)
+_DEEPEST = 6
+
+
+class _NotData(Exception):
+    pass
+
+
+class _Slot(NamedTuple):
+    holder: Any
+    name: str
+    stored: Any
+    has_tensors: bool
+
+
+class Attributes:
+    """The data in `thing` and in the objects that it holds. Functions and models are passed over.
+
+    A number that training has never changed is a setting, and stays as the new script has it.
+
+    Args:
+        parameters: The trained parameters by name. They are saved as references.
+        is_saved_elsewhere: Given a holder, an attribute's name and its value.
+    """
+
+    def __init__(
+        self,
+        thing: Any,
+        tensors: EagerTensors,
+        parameters: Callable[[], Mapping[str, Any]],
+        is_saved_elsewhere: Callable[[Any, str, Any], bool],
+    ) -> None:
+        self._thing, self._tensors, self._parameters = thing, tensors, parameters
+        self._is_saved_elsewhere = is_saved_elsewhere
+        self._has_warned = False
+        self._first = {
+            path: repr(it.stored) for path, it in self._slots().items() if not it.has_tensors
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        slots = self._slots()
+        if self._lost and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"A resumed run will differ from an unbroken one: the {type(self._thing).__name__} "
+                f"keeps an iterator in {abridge(self._lost)}, which cannot be saved. Keep a count."
+            )
+        return {
+            "values": {path: it.stored for path, it in slots.items()},
+            "unchanged": [path for path, it in slots.items() if self._is_as_built(path, it)],
+            "generators": {path: it.state_dict() for path, it in self._generators.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        slots, self._named = self._slots(), self._parameters()
+        for path, stored in state["values"].items():
+            if (
+                path in state["unchanged"]
+                and path in slots
+                and self._is_as_built(path, slots[path])
+            ):
+                continue
+            parent, _, name = path.rpartition("/")
+            if parent in self._holders:
+                attributes = vars(self._holders[parent])
+                attributes[name] = self._revived(stored, attributes.get(name))
+        for path in state["generators"].keys() & self._generators.keys():
+            self._generators[path].load_state_dict(state["generators"][path])
+
+    def _is_as_built(self, path: str, slot: _Slot) -> bool:
+        return not slot.has_tensors and self._first.get(path) == repr(slot.stored)
+
+    def _slots(self) -> dict[str, _Slot]:
+        self._names = {id(it): name for name, it in self._parameters().items()}
+        self._holders: dict[str, Any] = {}
+        self._generators: dict[str, Stateful] = {}
+        self._lost: list[str] = []
+        return dict(self._walk(self._thing, "", 0))
+
+    def _walk(self, holder: Any, path: str, depth: int) -> Iterator[tuple[str, _Slot]]:
+        if (generator := host_generator(holder)) is not None:
+            self._generators[path] = generator
+        elif isinstance(holder, Iterator) and not hasattr(holder, "__dict__"):
+            self._lost.append(path[1:])
+        elif isinstance(holder, list | tuple | dict) and depth < _DEEPEST:
+            for key, item in holder.items() if isinstance(holder, dict) else enumerate(holder):
+                if type(key) in (int, str) and not self._is_saved_elsewhere(holder, "", item):
+                    yield from self._walk(item, f"{path}/{key}", depth + 1)
+        elif self._is_part(holder) and depth < _DEEPEST:
+            self._holders[path] = holder
+            for name, value in list(vars(holder).items()):
+                if self._is_saved_elsewhere(holder, name, value):
+                    continue
+                self._has_tensors = False
+                try:
+                    stored = self._stored(value, 0)
+                except _NotData:
+                    yield from self._walk(value, f"{path}/{name}", depth + 1)
+                else:
+                    yield f"{path}/{name}", _Slot(holder, name, stored, self._has_tensors)
+
+    def _is_part(self, value: Any) -> bool:
+        is_foreign = hasattr(value, "named_parameters") or hasattr(value, "__hookcore_run__")
+        is_library = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+        return (
+            hasattr(value, "__dict__")
+            and not (is_foreign or isinstance(value, _SHARED) or self._tensors.is_tensor(value))
+            and not (is_library and type(value).__module__ not in ("__main__", "types"))
+            and not any(value is it for it in self._holders.values())
+        )
+
+    def _stored(self, value: Any, depth: int) -> Any:
+        import numpy as np
+
+        if type(value) in _SCALARS:
+            return value
+        if id(value) in self._names:
+            return _PARAMETER, self._names[id(value)]
+        if self._tensors.is_tensor(value):
+            self._has_tensors = True
+            return _TENSOR, value, self._tensors.placement(value)
+        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            self._has_tensors |= value.size > 1
+            return value.copy()
+        if depth < _DEEPEST and type(value) in (list, tuple, set, deque):
+            items = [self._stored(it, depth + 1) for it in value]
+            return (_DEQUE, items, value.maxlen) if type(value) is deque else type(value)(items)
+        if depth < _DEEPEST and isinstance(value, dict):
+            if any(self._tensors.is_tensor(it) and id(it) not in self._names for it in value):
+                raise _NotData
+            return {
+                self._stored(k, depth + 1): self._stored(it, depth + 1) for k, it in value.items()
+            }
+        raise _NotData
+
+    def _revived(self, stored: Any, current: Any) -> Any:
+        """Containers and tensors are filled in place, since others may hold them too."""
+        tag = stored[0] if type(stored) is tuple and stored and type(stored[0]) is str else None
+        if tag == _PARAMETER:
+            return self._named[stored[1]]
+        if tag == _TENSOR:
+            return self._filled(current, *stored[1:])
+        if tag == _DEQUE:
+            return deque(self._revived(stored[1], None), stored[2])
+        if isinstance(stored, dict):
+            target = current if isinstance(current, dict) else {}
+            keys = [self._revived(key, None) for key in stored]
+            items = [
+                self._revived(it, target.get(key))
+                for key, it in zip(keys, stored.values(), strict=True)
+            ]
+            target.clear()
+            for key, item in zip(keys, items, strict=True):
+                target[key] = item
+            return target
+        if isinstance(stored, list | tuple | set):
+            olds = list(current) if isinstance(current, list | tuple) else []
+            olds += [None] * len(stored)
+            items = [self._revived(it, old) for it, old in zip(stored, olds, strict=False)]
+            if type(current) is list and type(stored) is list:
+                current[:] = items
+                return current
+            return type(stored)(items)
+        return stored
+
+    def _filled(self, current: Any, tensor: Any, placement: Any) -> Any:
+        tensors = self._tensors
+        if not tensors.is_tensor(current) or (current.shape, current.dtype) != (
+            tensor.shape,
+            tensor.dtype,
+        ):
+            return tensors.place(tensors.clone(tensor), placement)
+        tensors.copy_into(current, tensor)
+        return current
+
+
+def data_only(value: Any, is_tensor: Callable[[Any], bool]) -> Any:
+    """A `state_dict` without the functions and objects in it, which `with_objects` puts back."""
+    if type(value) is dict:
+        kept = {key: it for key, it in value.items() if not _is_object(it, is_tensor)}
+        return {key: data_only(it, is_tensor) for key, it in kept.items()}
+    if type(value) in (list, tuple):
+        return type(value)(
+            None if _is_object(it, is_tensor) else data_only(it, is_tensor) for it in value
+        )
+    return value
+
+
+def with_objects(saved: Any, current: Any, is_tensor: Callable[[Any], bool]) -> Any:
+    if _is_object(current, is_tensor) and saved is None:
+        return current
+    if type(saved) is dict and type(current) is dict:
+        objects = {key: it for key, it in current.items() if _is_object(it, is_tensor)}
+        return objects | {
+            key: with_objects(it, current.get(key), is_tensor) for key, it in saved.items()
+        }
+    if type(saved) in (list, tuple) and type(current) is type(saved) and len(saved) == len(current):
+        return type(saved)(
+            with_objects(*pair, is_tensor) for pair in zip(saved, current, strict=True)
+        )
+    return saved
+
+
+def _is_object(value: Any, is_tensor: Callable[[Any], bool]) -> bool:
+    is_data = isinstance(value, (*_SCALARS, Collection)) or hasattr(value, "dtype")
+    return not (is_data or is_tensor(value)) or hasattr(value, "named_parameters")

@@ -1,0 +1,89 @@
+"""The moving average of a PyTorch or Paddle model."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from hookcore._contracts.protocols import Average
+
+if TYPE_CHECKING:
+    from hookcore.engine._eager import EagerTensors, EagerWeights
+
+
+class EagerAverage(Average):
+    """A frozen parameter is its own average, until just before an update first moves it."""
+
+    def __init__(self, weights: EagerWeights, tensors: EagerTensors, include_buffers: bool) -> None:
+        self._weights, self._tensors, self._include_buffers = weights, tensors, include_buffers
+        self._average: dict[str, Any] = {}
+        self.catch_up()
+        weights.before_first_moves(self.catch_up)
+
+    @abstractmethod
+    def to_float32(self, tensor: Any) -> Any: ...
+
+    @abstractmethod
+    def blend(self, averages: list[Any], weights: list[Any], decay: float) -> None: ...
+
+    def catch_up(self) -> None:
+        """Start an average for each tensor that is new, resized or no longer frozen."""
+        weights, known = self._weights, self._average
+        live, parameters = weights.tensors(), weights.named_parameters()
+        self._average = {
+            name: known[name]
+            if name in known and known[name].shape == it.shape
+            else self._copy(name, it, parameters)
+            for name, it in live.items()
+            if name in known or name not in parameters or weights.is_trainable(parameters[name])
+        }
+        self._shapes = {name: it.shape for name, it in live.items() if name not in parameters}
+        self._blended = [it for it in self._average if self._blends(it, live[it], parameters)]
+        self._copied = self._average.keys() - self._blended
+        self._averages = [self._average[name] for name in self._blended]
+        # The parameter objects themselves, since a hook may give one new memory.
+        self._parameters, self._live, self._is_stale = parameters, live, False
+        self.widens = any(self._average[it].dtype != live[it].dtype for it in self._blended)
+
+    def _blends(self, name: str, tensor: Any, parameters: Mapping[str, Any]) -> bool:
+        is_wanted = self._include_buffers or name in parameters
+        return is_wanted and (self._tensors.is_float(tensor) or tensor.is_complex())
+
+    def _copy(self, name: str, tensor: Any, parameters: Mapping[str, Any]) -> Any:
+        copy = self._tensors.clone(tensor)
+        widens = self._blends(name, tensor, parameters) and not tensor.is_complex()
+        return self.to_float32(copy) if widens else copy
+
+    def update(self, decay: float) -> None:
+        live, parameters = self._live, self._parameters
+        if self._shapes:  # a forward pass may have replaced or resized a buffer
+            live = self._weights.tensors()
+            shapes = {name: it.shape for name, it in live.items() if name not in parameters}
+            self._is_stale |= shapes != self._shapes or len(live) != len(self._live)
+        if self._is_stale:
+            self.catch_up()
+            live, parameters = self._live, self._parameters
+        self.blend(self._averages, [parameters.get(it, live[it]) for it in self._blended], decay)
+        for name in self._copied:
+            self._tensors.copy_into(self._average[name], live[name])
+
+    def tensors(self) -> dict[str, Any]:
+        return {**self._weights.tensors(), **self.own_tensors()}
+
+    def own_tensors(self) -> dict[str, Any]:
+        self.catch_up()
+        return dict(self._average)
+
+    def load(self, values: Mapping[str, Any]) -> None:
+        live, parameters = self._weights.tensors(), self._weights.named_parameters()
+        known, self._average = self._average, {}
+        for name, value in values.items():
+            if name in live and tuple(live[name].shape) == tuple(value.shape):
+                fits = name in known and known[name].shape == live[name].shape
+                target = known[name] if fits else self._copy(name, live[name], parameters)
+                self._tensors.copy_into(target, value)
+            else:  # for a tensor that a hook is about to make again
+                target = self._tensors.clone(value)
+            self._average[name] = target
+        self._is_stale = True
