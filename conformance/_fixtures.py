@@ -50,6 +50,21 @@ def w_of(trainer: BaseTrainer) -> float:
     return float(trainer.get_weights()["w"][0])
 
 
+def pair_trainer(kit: Kit, *hooks: Hook, kind: str = "sgd", **options: Any) -> BaseTrainer:
+    """Two `dot` models at 0, `a` and `b`, each with the gradient that one has alone."""
+    model = kit.group(a=kit.dot([0.0]), b=kit.dot([0.0]))
+    optimizer = kit.optimizer(model, kind, 0.1)
+    return kit.trainer(model, optimizer, _sum_of_pair, hooks=hooks, **options)
+
+
+def _sum_of_pair(model: Any, batch: Any) -> Any:
+    return (model.a(batch) + model.b(batch)).mean()
+
+
+def pair_values(trainer: BaseTrainer) -> list[float]:
+    return [float(trainer.get_weights(name)[name][0]) for name in ("a.w", "b.w")]
+
+
 def layers(*widths: int, seed: int = 0) -> list[Layer]:
     draw = np.random.default_rng(seed).normal
     return [
