@@ -10,7 +10,9 @@ from hookcore.engine import Random
 class TorchRandom(Random):
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._module: Any = None if device.type == "cpu" else torch.get_device_module(device)
+        self._module: Any = (
+            None if device.type in ("cpu", "meta") else torch.get_device_module(device)
+        )
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
