@@ -4,10 +4,12 @@ import itertools
 import types
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import paddle
 
 _SERIALS = itertools.count()
+_FIRST_FROZEN: WeakKeyDictionary[Any, tuple[bool, ...]] = WeakKeyDictionary()
 
 
 def compiled(fn: Callable[..., Any], model: Any) -> Callable[..., Any]:
@@ -17,7 +19,8 @@ def compiled(fn: Callable[..., Any], model: Any) -> Callable[..., Any]:
     def call(*arguments: Any, **keywords: Any) -> Any:
         frozen = tuple(it.stop_gradient for it in parameters)
         if frozen not in programs:
-            programs[frozen] = paddle.jit.to_static(_anew(fn, next(_SERIALS)))
+            is_first = _FIRST_FROZEN.setdefault(model, frozen) == frozen
+            programs[frozen] = paddle.jit.to_static(fn if is_first else _anew(fn, next(_SERIALS)))
         return programs[frozen](*arguments, **keywords)
 
     return call

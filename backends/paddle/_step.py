@@ -42,7 +42,6 @@ class PaddleStep(EagerStep):
         self._parameters = [it for own in self._states for it in own.parameters]
         for own in self._states:
             own.watch()
-        self._is_scheduled = False
         self._clears_itself = any(
             type(it).clear_grad is not paddle.optimizer.Optimizer.clear_grad
             for it in self.optimizers
@@ -129,7 +128,6 @@ class PaddleStep(EagerStep):
             id(own): it.scheduler() for own, it in zip(self._owned(), self._states, strict=True)
         }
         each = [it.check() for it in adapted.values() if it is not None]
-        self._is_scheduled = bool(each)
         return Schedulers(each) if each[1:] else next(iter(each), None)
 
     def _owned(self) -> list[Any]:
@@ -149,10 +147,6 @@ class PaddleStep(EagerStep):
 
     def has_schedule(self) -> bool:
         return any(self._owned())
-
-    def idle_scheduler(self) -> str | None:
-        idle = (it for it in self._owned() if it and it.last_epoch <= 0 and not self._is_scheduled)
-        return next((type(it).__name__ for it in idle), None)
 
     def settings(self) -> dict[str, Any]:
         each = zip(self.prefixes(), self._states, strict=True)

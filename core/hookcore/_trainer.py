@@ -9,6 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hookcore._contracts.config import plain_config
 from hookcore._contracts.console import print_lines
 from hookcore._contracts.errors import ConfigError, one_of, whole_number
 from hookcore._data.sources import source_for
@@ -22,7 +23,6 @@ from hookcore._run.run import Run
 from hookcore._run.session import Host, Session
 from hookcore._run.training import Training
 from hookcore._run.updater import Updater
-from hookcore._state.config import plain_config
 from hookcore._state.history import History
 from hookcore._state.optimizers import MAIN
 from hookcore._state.registry import Part

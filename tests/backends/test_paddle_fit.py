@@ -271,8 +271,8 @@ def test_nothing_is_left_behind_when_another_callback_raises(event, tmp_path):
     assert not any(callable(vars(model)[it]) for it in vars(model).keys() - attributes)
     assert not any(it.grad is not None and it.grad.numpy().any() for it in model.parameters())
     again = HookCallback(work_dir=tmp_path)  # the folder is not locked
-    fit(model, again)
-    assert again.trainer.step == 10
+    fit(model, again, accumulate_grad_batches=2)
+    assert again.trainer.step == 6
 
 
 def test_an_error_in_the_network_reaches_the_hooks():

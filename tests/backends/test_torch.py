@@ -32,8 +32,8 @@ def test_objects_that_do_not_belong_are_refused():
         Trainer(load_kit("jax").dot([0.0]), sgd(model), squared_error)
     with pytest.raises(ConfigError, match="lazy"):
         Trainer(nn.LazyLinear(2), None, squared_error)
-    with pytest.raises(ConfigError, match="step_fn"):
-        Trainer(model, torch.optim.LBFGS(model.parameters()), squared_error)
+    with pytest.raises(ConfigError, match=r"closure.*fp16"):
+        Trainer(model, torch.optim.LBFGS(model.parameters()), squared_error, precision="fp16")
     for kind, message in (("StepLR", "another optimizer"), ("ReduceLROnPlateau", "OnPlateauHook")):
         scheduler = getattr(torch.optim.lr_scheduler, kind)(sgd(model), *[1] * (kind == "StepLR"))
         with pytest.raises(ConfigError, match=message):

@@ -109,3 +109,11 @@ def test_export_refuses_what_it_cannot_do(run, hookcore, tmp_path):
         assert (code, "this command knows jax, paddle, torch" in text) == (1, True)
     assert "this" not in sys.modules
     assert not out.exists()
+
+
+def test_export_takes_the_weights_that_scored_best(any_kit, tmp_path):
+    best = CheckpointHook(monitor="val/score", mode="min")
+    trainer = dot_trainer(any_kit, best, ModelEmaHook(0.5), scores([3, 1, 2]), work_dir=tmp_path)
+    trainer.fit(ones(1), ones(1), max_epochs=3)
+    assert main(["export", str(tmp_path), str(tmp_path / "best.safetensors"), "--best"]) == 0
+    assert load_file(tmp_path / "best.safetensors")["w"] == pytest.approx([-0.125])

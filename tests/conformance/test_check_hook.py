@@ -17,6 +17,7 @@ OPTIONS = {
     "CheckpointHook": {"monitor": "val/loss", "mode": "min", "keep_best": 2},
     "EarlyStopHook": {"monitor": "val/loss", "mode": "max", "patience": 1, "restore_best": True},
     "LrHook": {"factor": schedules.cosine(), "warmup": schedules.Warmup(4, "fix")},
+    "MetricHook": {"metric": max, "inputs": "loss", "name": "worst", "modes": ("train", "val")},
     "ModelEmaHook": {"decay": 0.5},
     "ProfilerHook": {"start": 2, "iters": 2, "timer_only": True},
     "ProgressHook": {"enabled": True},

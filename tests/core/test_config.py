@@ -255,7 +255,7 @@ def test_plugins_are_imported_only_when_named(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize("name", sorted(set(hookcore.hooks.__all__) - {"LoggerHook"}))
 def test_every_template_loads_back(build, capsys, name):
     assert main(["hooks", name]) == 0
-    [hook] = build(capsys.readouterr().out, objects={"data": [[1.0]]})
+    [hook] = build(capsys.readouterr().out, objects={"data": [[1.0]], "metric": max})
     assert type(hook) is getattr(hookcore.hooks, name) and hook.priority == type(hook).priority
 
 

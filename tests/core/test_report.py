@@ -182,3 +182,22 @@ def test_it_needs_no_framework(tmp_path):
     logged(tmp_path, [{"step": 1, "a": 1}])
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=120)
     assert "<svg" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_configs_are_shown_with_their_differences(any_kit, report, tmp_path, capsys):
+    for name, lr in (("a", 0.1), ("b", 0.2)):
+        config = {"sgd": {"lr": lr}, MARKUP: MARKUP}
+        dot_trainer(any_kit, work_dir=tmp_path / name, config=config).fit(ones(1), max_epochs=1)
+    page = report(tmp_path / "a", tmp_path / "b")
+    assert page.after("Differs", 7) == [
+        "a",
+        "b",
+        "sgd.lr",
+        "0.1",
+        "0.2",
+        "1 setting in common",
+        MARKUP,
+    ]
+    assert "img" not in dict(page.tags)
+    assert main(["inspect", str(tmp_path / "b")]) == 0
+    assert "sgd.lr: 0.2" in capsys.readouterr().out

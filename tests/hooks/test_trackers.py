@@ -19,8 +19,14 @@ from hookcore.conformance._fixtures import (
     ones,
     rows,
 )
-from hookcore.conformance._tracked import QUIET_WANDB, offline_trackers, wandb_points, wandb_records
-from hookcore.hooks import CheckpointHook, MlflowHook, RollbackHook, WandbHook
+from hookcore.conformance._tracked import (
+    QUIET_WANDB,
+    offline_trackers,
+    tensorboard_reader,
+    wandb_points,
+    wandb_records,
+)
+from hookcore.hooks import CheckpointHook, MlflowHook, RollbackHook, TensorboardLogHook, WandbHook
 
 ODD = {
     "acc@1": 1.0,
@@ -186,3 +192,21 @@ def test_bad_options_are_refused():
         WandbHook(mode="ofline")
     with pytest.raises(ConfigError, match="params must be a dict"):
         MlflowHook(params=["lr"])
+
+
+def test_the_config_reaches_each_tracker(any_kit, client, tmp_path):
+    def fit(lr, epochs):
+        wandb = WandbHook(1, config={"own": 1}, options=QUIET_WANDB)
+        hooks = mlflow_hook(client, params={"own": 1}), wandb, TensorboardLogHook()
+        trainer = dot_trainer(any_kit, *hooks, work_dir=tmp_path, config={"sgd": {"lr": lr}})
+        trainer.fit(ones(1), max_epochs=epochs, resume="latest")
+        return client.get_run(hooks[0].run_id).data
+
+    assert fit(0.1, 1).params == {"sgd.lr": "0.1", "own": "1"}
+    [run] = [it.run for it in wandb_records(tmp_path) if it.HasField("run")]
+    sent = {it.key: json.loads(it.value_json) for it in run.config.update}
+    assert (sent["sgd"], sent["own"]) == ({"lr": 0.1}, 1)
+    [event] = tensorboard_reader(tmp_path / "tensorboard").Tensors("config")
+    assert b"0.1" in event.tensor_proto.string_val[0]
+    with pytest.warns(HookcoreWarning, match=r"sgd\.lr was"):
+        assert fit(0.2, 2).tags["now sgd.lr"] == "0.2"

@@ -10,10 +10,10 @@ from hookcore._contracts.errors import CheckpointError
 
 # A work_dir may hold the user's own files too, even the script, and those must stay.
 _OURS = re.compile(
-    r"checkpoints|run-config\.json|(metrics|events|fingerprints).*\.(jsonl|csv)|tensorboard|visualdl"
-    r"|safetensors|profile|.*_probe|(wandb|mlflow).*\.json|report\.html"
+    r"checkpoints|set-aside|run-config\.json|metrics\.csv|(metrics|events|fingerprints)\.jsonl"
+    r"|tensorboard|visualdl|safetensors|.+_probe"
 )
-_SIGNS_OF_OURS = ("history.json", "timings-*.json")
+_SIGNS_OF_OURS = ("detail/step-*.json", "timings-*.json")
 
 
 def move_aside(work_dir: Path, remote: Remote | None) -> None:
@@ -36,7 +36,9 @@ def move_aside(work_dir: Path, remote: Remote | None) -> None:
 
 
 def _is_ours(entry: Path) -> bool:
+    if entry.suffix == ".json" and entry.is_file():  # a tracker's record is named after its hook
+        with entry.open("rb") as file:
+            if file.read(10) == b'{"run id":':
+                return True
     is_marked = entry.is_dir() and any(any(entry.glob(it)) for it in _SIGNS_OF_OURS)
-    return bool(_OURS.fullmatch(entry.name)) or (
-        is_marked and not entry.name.startswith("previous-")
-    )
+    return is_marked or bool(_OURS.fullmatch(entry.name))

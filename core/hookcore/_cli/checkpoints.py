@@ -11,8 +11,8 @@ from typing import Any
 from hookcore._checkpoint.manifest import MANIFEST, Manifest, read_manifest, verify
 from hookcore._checkpoint.store import best_first, step_of, store_at
 from hookcore._checkpoint.weights import choose, weights_in, write_weights
+from hookcore._contracts.config import flattened
 from hookcore._contracts.errors import CheckpointError, ConfigError
-from hookcore._state.config import flattened
 from hookcore.engine import Communicator, Writer
 
 _RUN = "a run's work_dir, or one checkpoint"

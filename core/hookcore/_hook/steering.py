@@ -76,7 +76,7 @@ class Steering:
         """
         if self._state.phase.mode == "train":
             raise ConfigError("evaluate_with belongs in before_val_epoch or before_predict_epoch.")
-        self._state.weights.stand_in(weights, [owner and owner.name])
+        self._state.weights.stand_in(weights, [None if owner is None else owner.name])
 
     def average_weights(self, *, include_buffers: bool = False) -> Average:
         """Start a float32 moving average at the current weights, on the device."""

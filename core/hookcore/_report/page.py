@@ -7,6 +7,7 @@ from html import escape
 import numpy as np
 
 from hookcore._report.charts import chart, colour, number, wants_log_scale
+from hookcore._report.configs import config_table
 from hookcore._report.galleries import Galleries
 from hookcore._report.runs import Run
 from hookcore._report.series import MOST_POINTS
@@ -59,6 +60,7 @@ def page(runs: Sequence[Run], media_bytes: int) -> str:
             _section(
                 "Metrics", curves or "<p>Nothing has been logged yet.</p>", _KEY if curves else ""
             ),
+            _section("Config", config_table(runs)),
             _section("Rate and speed", speed),
             _section("Probes", galleries.html),
             _section("Left out", _omissions(left_out + galleries.left_out)),

@@ -4,12 +4,14 @@ import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hookcore import ConfigError
+from hookcore._checkpoint.run_folder import RUN_CONFIG
 from hookcore._report.series import Series
 
 _ROWS_AT_ONCE = 20_000
@@ -29,6 +31,7 @@ class Run:
     folder: Path
     series: defaultdict[str, Series] = field(default_factory=lambda: defaultdict(Series))
     events: list[Event] = field(default_factory=list)
+    config: dict[str, Any] = field(default_factory=dict)
     last_step: int = 0
     unreadable_lines: int = 0
 
@@ -42,6 +45,8 @@ def read_runs(given: Sequence[Path]) -> list[Run]:
     for run in runs:
         _read_metrics(run)
         _read_events(run)
+        with suppress(OSError, ValueError, TypeError):  # it has none, or it is being written
+            run.config = dict(json.loads((run.folder / RUN_CONFIG).read_bytes()))
     return runs
 
 

@@ -51,7 +51,8 @@ video { min-width: 220px }
 figcaption { color: var(--faint); font-size: 12px; text-align: center }
 pre { margin: 0 0 6px; padding: 8px 10px; background: var(--page); border-radius: 6px;
   font-size: 12px; white-space: pre-wrap }
-.counts, .omitted { width: auto; font-size: 13px }
+.config td { padding-left: 24px; text-align: left; white-space: normal }
+.config, .counts, .omitted { width: auto; font-size: 13px }
 .omitted th { padding-left: 10px }
 meter { width: 180px }
 """

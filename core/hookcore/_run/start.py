@@ -10,9 +10,9 @@ from typing import Any
 
 from hookcore._checkpoint.contents import read_contents
 from hookcore._checkpoint.manifest import read_manifest
+from hookcore._contracts.config import changes
 from hookcore._contracts.errors import CheckpointError, NonFiniteError, abridge, warn
 from hookcore._run.run import Run
-from hookcore._state.config import changes
 
 _log = logging.getLogger("hookcore")
 

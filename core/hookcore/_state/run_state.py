@@ -5,16 +5,17 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from hookcore._contracts.config import Config
 from hookcore._contracts.contents import EVALUATION_WEIGHTS, LEFT_OUT, WEIGHTS
 from hookcore._contracts.options import CheckpointPolicy
 from hookcore._contracts.protocols import Engine
 from hookcore._data.random_state import RandomState, derive_seed
-from hookcore._state.config import Config
 from hookcore._state.data import TRAIN, VAL, RunData
 from hookcore._state.metrics import MetricRecorder
 from hookcore._state.optimizers import Optimizers
 from hookcore._state.phase import Phase
 from hookcore._state.progress import Progress
+from hookcore._state.rates import Rates
 from hookcore._state.registry import Group, Part, Registry
 from hookcore._state.requests import Requests
 from hookcore._state.steered import Steered
@@ -44,7 +45,7 @@ class RunState:
     @contextmanager
     def training(self) -> Iterator[None]:
         """Surrounds a call of `fit`."""
-        owners = [*self._steered.values(), *self.optimizers.rates.values()]
+        owners: list[Steered | Rates] = [*self._steered.values(), *self.optimizers.rates.values()]
         with ExitStack() as entered:
             entered.enter_context(self.engine.weights.training())
             for owner in owners:

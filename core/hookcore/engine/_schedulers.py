@@ -1,6 +1,7 @@
 """PyTorch's and Paddle's schedulers, and those that people write in their likeness."""
 
 import inspect
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,7 +32,9 @@ class SchedulerState:
             ours, state = state[_OURS], {key: it for key, it in state.items() if key != _OURS}
             state = ours.get("own", state)
         load = getattr(native, "load_state_dict", None) or native.set_state_dict
-        load(with_objects(state, native.state_dict(), self._is_tensor))
+        with warnings.catch_warnings():  # Paddle's LinearWarmup gives this for its own state
+            warnings.filterwarnings("ignore", "There are some unused values")
+            load(with_objects(state, native.state_dict(), self._is_tensor))
         if ours is not None:
             self._count = ours["count"]
             self._attributes.load_state_dict(ours["attributes"])

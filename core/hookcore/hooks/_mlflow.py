@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hookcore import BaseTrainer, ConfigError, Every
-from hookcore.checks import warn
+from hookcore.checks import flattened, warn
 from hookcore.engine import missing_framework
 from hookcore.hooks._logger import Row
 from hookcore.hooks._tracker import TrackerHook, mapping, random_state_kept, safe_name
@@ -27,7 +27,7 @@ class MlflowHook(TrackerHook):
             or else `work_dir/mlflow.db`.
         experiment: The experiment's name. By default MLFLOW_EXPERIMENT_NAME, or "Default".
         run_name: The name shown for the run; by default that of the `work_dir`.
-        params: Hyperparameters to record when the run is created.
+        params: Hyperparameters to record when the run is created, beside the trainer's `config`.
         tags: Tags to set when the run is created.
     """
 
@@ -82,6 +82,10 @@ class MlflowHook(TrackerHook):
                 self._record.update({"last steps": {}, "rolled back": []})
                 return self._create(trainer)
             self._client.update_run(run_id, status="RUNNING")
+            for name, value in flattened(trainer.config or {}).items():  # parameters are final
+                key = self._acceptable(name)
+                if name not in self.params and run.data.params.get(key) != str(value):
+                    self._client.set_tag(run_id, f"now {key}"[:_LONGEST_NAME], str(value))
         except MlflowException as error:
             raise ConfigError(
                 f"{self.name} cannot start its run. Check tracking_uri and experiment: {error}"
@@ -111,7 +115,8 @@ class MlflowHook(TrackerHook):
             tags={self._acceptable(name): str(it) for name, it in self.tags.items()},
             run_name=self.run_name or (trainer.work_dir and trainer.work_dir.name),
         )
-        params = [Param(self._acceptable(name), str(it)) for name, it in self.params.items()]
+        given = flattened(trainer.config or {}) | self.params
+        params = [Param(self._acceptable(name), str(it)) for name, it in given.items()]
         self._client.log_batch(run.info.run_id, params=params, synchronous=True)
         return str(run.info.run_id)
 

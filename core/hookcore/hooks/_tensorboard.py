@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -58,6 +59,8 @@ class TensorboardLogHook(LoggerHook):
 
         if self._folder is not None:
             self._file = EventFile(self._folder, last_step, trainer.resume_step)
+            if trainer.config is not None and trainer.rolled_back_from is None:
+                self._file.add_text(trainer.step, "config", json.dumps(trainer.config, indent=1))
 
     def write(self, trainer: BaseTrainer, step: int, row: Row) -> None:
         if self._file is not None:

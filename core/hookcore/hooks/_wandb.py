@@ -25,7 +25,7 @@ class WandbHook(TrackerHook):
         every: How often to report training metrics. Evaluations are always reported.
         project: The project; by default as W&B is set up.
         run_name: The name shown for the run; by default that of the `work_dir`.
-        config: Hyperparameters to record.
+        config: Hyperparameters to record, beside the trainer's `config`.
         mode: "online", "offline" or "disabled"; by default as W&B is set up.
         log_dir: Where W&B makes its folder `wandb`; by default the `work_dir`.
         options: Further arguments of `wandb.init`, such as `entity`, `group` and `tags`.
@@ -76,7 +76,7 @@ class WandbHook(TrackerHook):
         arguments = {
             "project": self.project,
             "name": self.run_name or (trainer.work_dir and trainer.work_dir.name),
-            "config": self.config,
+            "config": {**(trainer.config or {}), **self.config},
             "mode": self.mode,
             "dir": self.log_dir or trainer.work_dir,
             **self.options,
