@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.io import DataLoader, IterableDataset
+from paddle.io import BatchSampler, DataLoader, DistributedBatchSampler, IterableDataset
 
 from hookcore.backends.paddle import _private
 from hookcore.engine import Engine, IndexedSource, RandomState, SeededBatches, Source, StreamSource
@@ -80,6 +80,21 @@ class _LoaderSource(IndexedSource):
             return int(np.random.randint(0, sys.maxsize))
         with RandomState(self._engine.random).forked():
             return int(np.random.randint(0, sys.maxsize))
+
+    def distributed_options(self) -> dict[str, Any] | None:
+        sampler = self.loader.batch_sampler
+        if type(sampler) is not DistributedBatchSampler:
+            return None
+        return {"shuffle": sampler.shuffle, "epoch": sampler.epoch}
+
+    def stock_batches(self, name: str, size: int, distributed: dict[str, Any] | None) -> Any:
+        dataset = self.loader.dataset
+        if distributed is None:
+            return BatchSampler(dataset, shuffle=name == "RandomSampler", batch_size=size)
+        options = (distributed[name] for name in ("ranks", "rank", "shuffle"))
+        sampler = DistributedBatchSampler(dataset, size, *options)
+        sampler.set_epoch(distributed["epoch"])
+        return sampler
 
     def fetch(self, jobs: Iterator[tuple[int, Any]]) -> Iterator[Any]:
         loader, collate = self.loader, _private.collate_function(self.loader)

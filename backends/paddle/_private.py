@@ -90,6 +90,10 @@ def options_of(optimizer: Any) -> dict[str, Any]:
     return {name: it for name, it in found.items() if type(it) in (bool, int, float)}
 
 
+def rendezvous_store() -> Any:
+    return paddle.base.core.create_or_get_global_tcp_store()
+
+
 def set_tracer_mode(*, training: bool) -> None:
     tracer = paddle.base.framework._dygraph_tracer()
     tracer.train_mode() if training else tracer.eval_mode()

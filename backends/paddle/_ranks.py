@@ -1,17 +1,13 @@
-"""Talking to the other ranks, through paddle.distributed."""
-
-from __future__ import annotations
+"""Talking to the other ranks."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
-import paddle
 import paddle.distributed as dist
-from numpy.typing import NDArray
 
-from hookcore.engine import ByteCommunicator, Communicator
+from hookcore.backends.paddle import _private
+from hookcore.engine import Communicator, SocketCommunicator
+
+_KEY = "hookcore/address"
 
 
 def join_ranks() -> Communicator:
@@ -20,26 +16,30 @@ def join_ranks() -> Communicator:
         return Communicator()
     if not dist.is_initialized():
         dist.init_parallel_env()
-    return PaddleRanks()
+    ranks = _connected()
+    ranks.before_gradients()
+    return ranks
 
 
-@functools.cache
-def _host_group() -> Any:
-    """A gloo group, whose messages do not queue behind the device's work."""
-    return None if dist.get_backend().lower() == "gloo" else dist.new_group(backend="gloo")
+class PaddleRanks(SocketCommunicator):
+    """Paddle's gloo groups give up after 30 seconds, whatever PADDLE_PG_TIMEOUT says."""
 
-
-class PaddleRanks(ByteCommunicator):
     def __init__(self) -> None:
-        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        self._group = _host_group()
+        environment, store = dist.ParallelEnv(), _private.rendezvous_store()
 
-    def maximum(self, values: Sequence[float]) -> Sequence[float]:
-        message = paddle.to_tensor(np.array(values, np.float64), place=paddle.CPUPlace())
-        dist.all_reduce(message, dist.ReduceOp.MAX, self._group)
-        return message.tolist()  # type: ignore[no-any-return]
+        def share(text: str) -> str:
+            if text:
+                store.set(_KEY, text)
+            return str(store.get(_KEY).decode())
 
-    def gather_bytes(self, message: NDArray[Any]) -> Sequence[NDArray[Any]]:
-        gathered: list[Any] = []
-        dist.all_gather(gathered, paddle.to_tensor(message, place=paddle.CPUPlace()), self._group)
-        return [it.numpy() for it in gathered]
+        host = environment.trainer_endpoints[0].rpartition(":")[0]
+        seconds = environment.pg_timeout / 1000
+        super().__init__(dist.get_rank(), dist.get_world_size(), host, share, seconds)
+        self._is_on_gloo = dist.get_backend().lower() == "gloo"
+
+    def before_gradients(self) -> None:
+        if self._is_on_gloo:
+            self.maximum([0.0])
+
+
+_connected = functools.cache(PaddleRanks)

@@ -8,7 +8,7 @@ from typing import Any
 
 import paddle
 
-from hookcore import BaseTrainer
+from hookcore import BaseTrainer, UnsupportedError
 from hookcore.backends.paddle._compiling import compiled
 from hookcore.backends.paddle._data import source_for
 from hookcore.backends.paddle._optimizer import LayerState, OptimizerState
@@ -30,6 +30,8 @@ from hookcore.engine import (
     Step,
     wrong_framework,
 )
+
+_SCHEMES = ("GroupShardedStage2", "GroupShardedStage3", "PipelineLayer", "MetaParallelBase")
 
 
 class Trainer(BaseTrainer):
@@ -64,12 +66,26 @@ class PaddleEngine(EagerEngine):
             if not isinstance(it, paddle.optimizer.Optimizer):
                 raise wrong_framework("optimizer", it, self.name, "a paddle.optimizer.Optimizer")
         if loss_fn is not None:
+            self._refuse_other_schemes()
             static = compiled(loss_fn, self.weights.root) if self.options.compile else None
             loss_fn = self.at_precision(self.with_arguments(loss_fn, train=True, compiled=static))
         scales_loss = self.options.precision == "fp16"
         step = PaddleStep(optimizer, loss_fn, self.weights, self.tensors, self.ranks, scales_loss)
         step.check_parameters(trains)
         return step
+
+    def _refuse_other_schemes(self) -> None:
+        model = self.weights.model
+        names = {kind.__name__ for it in model.sublayers(True) for kind in type(it).__mro__}
+        is_split = any(
+            getattr(it, "is_distributed", False) or it.is_dist() for it in model.parameters()
+        )
+        scheme = next((it for it in _SCHEMES if it in names), "tensor parallelism" * is_split)
+        if scheme and self.ranks.world_size > 1:
+            raise UnsupportedError(
+                f"The model uses {scheme}, and on Paddle hookcore supports only data parallelism. "
+                "Give the trainer the plain model, or use HookCallback in the auto-parallel Engine."
+            )
 
     def source(self, data: Any, *, training: bool, shard: bool) -> Source | None:
         return source_for(data, self, training=training, shard=shard)

@@ -104,6 +104,11 @@ class PaddleWeights(EagerWeights):
                 ):
                     paddle.assign(part.reshape(buffer.shape), buffer)
 
+    def copy_from_main(self) -> None:
+        for tensor in self.tensors().values() if self.wrapper is None else ():
+            if not (getattr(tensor, "no_sync", False) or getattr(tensor, "is_distributed", False)):
+                paddle.distributed.broadcast(tensor.detach(), 0)
+
     def average(self, *, include_buffers: bool) -> Average:
         return _PaddleAverage(self, self._tensors, include_buffers)
 

@@ -7,7 +7,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from hookcore.engine import Engine, IndexedSource, SeededBatches, Source, parts_of
 
@@ -70,6 +77,23 @@ class _LoaderSource(IndexedSource):
 
     def draw_seed(self) -> int:
         return int(torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator))
+
+    def distributed_options(self) -> dict[str, Any] | None:
+        sampler = getattr(self.loader.batch_sampler, "sampler", None)
+        if type(sampler) is not DistributedSampler:
+            return None
+        return {name: getattr(sampler, name) for name in ("shuffle", "seed", "drop_last", "epoch")}
+
+    def stock_batches(self, name: str, size: int, distributed: dict[str, Any] | None) -> Any:
+        every: Any = range(len(self.loader.dataset))
+        sampler: Any = SequentialSampler(every)
+        if distributed is not None:
+            options = {name: distributed[name] for name in ("rank", "shuffle", "seed", "drop_last")}
+            sampler = DistributedSampler(every, distributed["ranks"], **options)
+            sampler.set_epoch(distributed["epoch"])
+        elif name == "RandomSampler":
+            sampler = RandomSampler(every, generator=self.loader.generator)
+        return BatchSampler(sampler, size, drop_last=False)
 
     def fetch(self, jobs: Iterator[tuple[int, Any]]) -> Iterator[Any]:
         loader = self.loader

@@ -1,5 +1,6 @@
 """Every use of PyTorch's private API. A test in tests/backends pins each."""
 
+import datetime
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,13 @@ def holding(module: torch.nn.Module, tensors: list[Any]) -> torch.nn.Module:
     """`module` with `tensors` as its parameters. An optimizer also takes plain tensors."""
     module._parameters.update((str(at), tensor) for at, tensor in enumerate(tensors))
     return module
+
+
+def timeout_of(group: Any) -> datetime.timedelta | None:
+    for device in group._device_types:
+        with suppress(AttributeError, RuntimeError):  # a backend without such options
+            return group._get_backend(device).options._timeout  # type: ignore[no-any-return]
+    return None
 
 
 def gloo_threads() -> list[Path]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from hookcore.backends.torch._exit import wait_for_gloo_at_exit
+from hookcore.backends.torch._private import timeout_of
 from hookcore.engine import Communicator
 
 T = TypeVar("T")
@@ -39,7 +41,8 @@ def join_ranks(device: torch.device) -> Communicator:
 
 
 def _leave() -> None:
-    if dist.is_initialized():
+    # An orderly end would wait for ranks that are in a collective, and hide the failure.
+    if dist.is_initialized() and not (TorchRanks.has_failed or hasattr(sys, "last_value")):
         dist.destroy_process_group()
 
 
@@ -47,11 +50,13 @@ def host_group(purpose: str) -> Any:
     """A gloo group, whose messages do not queue behind the device's work."""
     groups = _host_groups.setdefault(dist.group.WORLD, {})
     if purpose not in groups:
-        groups[purpose] = dist.new_group(backend="gloo")
+        groups[purpose] = dist.new_group(backend="gloo", timeout=timeout_of(dist.group.WORLD))
     return groups[purpose]
 
 
 class TorchRanks(Communicator):
+    has_failed = False
+
     def __init__(self) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self._group = host_group("agreement")
@@ -75,3 +80,6 @@ class TorchRanks(Communicator):
         holder = [value]
         dist.broadcast_object_list(holder, 0, self._group)
         return holder[0]
+
+    def abandon(self) -> None:
+        TorchRanks.has_failed = True

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from hookcore import ConfigError, UnsupportedError
-from hookcore.backends.torch._sharding import like, local, whole
+from hookcore.backends.torch._sharding import is_sharded, like, local, whole
 from hookcore.engine import EagerTensors, EngineOptions, map_batch
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -24,6 +24,9 @@ def choose_device(model: torch.nn.Module, options: EngineOptions) -> torch.devic
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         is_placed = held.device.type != "cpu" or type(held).__name__ == "DTensor"
         device = held.device if is_placed or accelerator is None else accelerator
+        is_plain = type(held).__name__ != "DTensor" and not hasattr(model, "device_ids")
+        if is_plain and len({it.device for it in model.parameters()}) == 1 and device.index == 0:
+            device = torch.device(device.type)  # where `model.cuda()` puts it on every rank
     else:
         try:
             device = torch.device(options.device)
@@ -34,7 +37,11 @@ def choose_device(model: torch.nn.Module, options: EngineOptions) -> torch.devic
             ) from error
     if device.type not in ("cpu", "meta"):
         if device.index is None:
-            device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)))
+            # A launcher may show each process only its own device.
+            local_rank = int(os.environ.get("LOCAL_RANK", 0))
+            device = torch.device(
+                device.type, local_rank % max(1, torch.accelerator.device_count())
+            )
         torch.accelerator.set_device_index(device)
     if options.precision != "fp32" and not _can_autocast(device, _HALF[options.precision]):
         raise UnsupportedError(
@@ -169,4 +176,4 @@ class TorchTensors(EagerTensors):
         return "cpu" if tensor.is_cpu else "device"
 
     def place(self, stored: Any, placement: Any) -> Any:
-        return stored if placement == "cpu" else stored.to(self.device)
+        return stored if placement == "cpu" or is_sharded(stored) else stored.to(self.device)

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from hookcore import BaseTrainer
+from hookcore import BaseTrainer, UnsupportedError
 from hookcore.backends.torch._data import source_for
 from hookcore.backends.torch._optimizer import RegisteredOptimizer, is_optimizer
 from hookcore.backends.torch._profiler import TorchProfiler
 from hookcore.backends.torch._random import GeneratorState, TorchRandom
 from hookcore.backends.torch._ranks import join_ranks
+from hookcore.backends.torch._schemes import shares_samples, unsupported_wrapper
 from hookcore.backends.torch._step import TorchStep
 from hookcore.backends.torch._tensors import TorchTensors, at_precision, choose_device
 from hookcore.backends.torch._weights import TorchWeights
@@ -46,6 +47,8 @@ class TorchEngine(EagerEngine):
     def __init__(self, model: Any, options: EngineOptions) -> None:
         if not isinstance(model, torch.nn.Module):
             raise wrong_framework("model", model, self.name, "a torch.nn.Module")
+        if refusal := unsupported_wrapper(model):
+            raise UnsupportedError(refusal)
         self.take_options(options)
         device = choose_device(model, options)
         self.ranks = join_ranks(device)
@@ -53,7 +56,9 @@ class TorchEngine(EagerEngine):
         self.tensors = TorchTensors(device, keeps_float64=keeps_float64)
         self.weights = TorchWeights(model, self.tensors)
         self.random = TorchRandom(device)
-        self.writer = TorchWriter(self.ranks, sharded=self.weights.is_sharded)
+        self.writer = TorchWriter(
+            self.ranks, sharded=model.parameters if self.weights.is_sharded else None
+        )
 
     def at_precision(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         return at_precision(fn, self.tensors.device, self.options.precision)
@@ -69,6 +74,14 @@ class TorchEngine(EagerEngine):
         step = TorchStep(optimizer, loss_fn, self.weights, self.tensors, self.ranks, scales_loss)
         step.check_parameters(trains)
         return step
+
+    def check_data_can_be_divided(self) -> None:
+        if shares_samples(self.weights.root, self.ranks.world_size):
+            raise UnsupportedError(
+                "The model uses tensor parallelism, or another scheme in which ranks work on the "
+                "same samples, and hookcore would give each rank different ones. Use fully_shard "
+                "alone, or divide the data yourself and wrap it in hookcore.PerRank."
+            )
 
     def source(self, data: Any, *, training: bool, shard: bool) -> Source | None:
         return source_for(data, self, training=training, shard=shard)

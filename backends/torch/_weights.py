@@ -12,6 +12,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from hookcore import ConfigError
 from hookcore.backends.torch import _private
 from hookcore.backends.torch._sharding import is_sharded, local
+from hookcore.backends.torch._shards import Unread
 from hookcore.backends.torch._tensors import TorchTensors
 from hookcore.engine import Average, EagerAverage, EagerWeights
 
@@ -56,7 +57,15 @@ class TorchWeights(EagerWeights):
 
     def load(self, values: Mapping[str, Any]) -> None:
         self._reshard()
-        self._load_state(values)
+        if unread := {name: it for name, it in values.items() if isinstance(it, Unread)}:
+            live = self.tensors()
+            next(iter(unread.values())).shards.fill({name: live[name] for name in unread})
+        else:
+            self._load_state(values)
+
+    def copy_from_main(self) -> None:
+        if not self.is_sharded and self.wrapper is None:
+            _private.broadcast_all([it.detach() for it in self.tensors().values()])
 
     def extra_state(self) -> dict[str, Any]:
         return {name: it for name, it in self._state().items() if not isinstance(it, torch.Tensor)}
@@ -98,6 +107,8 @@ class TorchWeights(EagerWeights):
     def replace_buffer(self, name: str, value: Any) -> None:
         parent, _, own = name.rpartition(".")
         module = _private.uncompiled(self.root.get_submodule(parent))
+        if isinstance(value, Unread):
+            value = torch.empty(value.shape, dtype=value.dtype)  # `load` fills it
         if value is not None:
             value = value.to(self._tensors.device, copy=True)
         if own in vars(module):  # a plain None until the first batch

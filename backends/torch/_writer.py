@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from hookcore import CheckpointError
 from hookcore.backends.torch._ranks import host_group
 from hookcore.backends.torch._sharding import is_sharded, local, whole
+from hookcore.backends.torch._shards import Shards
 from hookcore.engine import (
     Communicator,
     NothingToWrite,
@@ -26,8 +26,12 @@ _METADATA = {"format": "pt"}  # transformers asks for it
 
 
 class TorchWriter(ReusesBuffers, Writer):
-    def __init__(self, ranks: Communicator, *, sharded: bool = False) -> None:
+    def __init__(
+        self, ranks: Communicator, *, sharded: Callable[[], Iterable[Any]] | None = None
+    ) -> None:
+        """`sharded` gives the parameters of a model that is."""
         super().__init__(ranks)
+        self._sharded = sharded
         # Its own group, because the writer's thread talks while the training thread does.
         self._group = host_group("checkpoints") if sharded and ranks.world_size > 1 else None
 
@@ -48,8 +52,14 @@ class TorchWriter(ReusesBuffers, Writer):
 
     def read(self, folder: Path, stem: str) -> dict[str, Any]:
         if (folder / stem).is_dir():
-            return _read_sharded(folder / stem)
+            return Shards(folder / stem).read()
         return self.from_safetensors(folder / f"{stem}.safetensors")
+
+    def read_own(self, folder: Path, stem: str, *, is_model: bool) -> dict[str, Any]:
+        if self._sharded is None or not (folder / stem).is_dir():
+            return self.read(folder, stem)
+        shards = Shards(folder / stem)
+        return shards.unread() if is_model else shards.read(self._sharded())
 
     def to_safetensors(self, tensors: dict[str, Any], path: Path | None) -> None:
         copies = {}
@@ -121,15 +131,3 @@ class _ShardedWrite:
 
     def nonfinite(self, names: Collection[str]) -> str | None:
         return _first_nonfinite(self._tensors, names)
-
-
-def _read_sharded(folder: Path) -> dict[str, Any]:
-    import torch.distributed.checkpoint as dcp
-
-    storage = dcp.HuggingFaceStorageReader(str(folder))
-    layout: dict[str, Any] = storage.read_metadata().state_dict_metadata
-    tensors = {name: torch.empty(it.size, dtype=it.properties.dtype) for name, it in layout.items()}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        dcp.load(tensors, storage_reader=storage, no_dist=True)
-    return tensors

@@ -108,6 +108,8 @@ class BaseTrainer(TrainerView):
         self._can_train = step_fn is not None or (optimizer is not None and loss_fn is not None)
         if optimizer is not None:
             self.add_optimizer(MAIN, optimizer, loss_fn, trains=trains)
+        if loss_fn is None and self.world_size > 1 and not (optimizer is None and step_fn is None):
+            engine.weights.copy_from_main()
         self._run.check_ranks_agree("hooks", [(it.name, type(it).__name__) for it in self.hooks])
         self._dispatcher.fire("after_init")
         self._dispatcher.is_building = False
@@ -145,6 +147,7 @@ class BaseTrainer(TrainerView):
         self._state.data.take(train_data, val_data, max_epochs)
         training.read_from(train_data)
         evaluate, session = passes.validation(self._run, val_data), Session(self._run, Host())
+        training.save_if_reading_fails(session)
         with session.open(resume):
             training.loop(Boundary(self._state, session, evaluate))
         return self.history

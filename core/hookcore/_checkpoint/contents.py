@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +51,13 @@ def check_storable(states: dict[str, Any], engine: Engine) -> None:
 class Snapshot:
     """A run's state at one boundary, which training can no longer change."""
 
-    def __init__(self, contents: Contents, step: int, engine: Engine, folder: Path) -> None:
-        # Looked at by one rank, before any other can have begun to write.
-        theirs = engine.ranks.broadcast(_hooks_files(folder) if engine.ranks.rank == 0 else [])
-        self.weights_stem = _free_stem(theirs)
+    def __init__(
+        self, contents: Contents, step: int, engine: Engine, folder: Path, *, has_files: bool
+    ) -> None:
+        self.weights_stem = WEIGHT_STEMS[0]
+        if has_files:  # one rank looks, before any other can have begun to write
+            theirs = _hooks_files(folder) if engine.ranks.rank == 0 else []
+            self.weights_stem = _free_stem(engine.ranks.broadcast(theirs))
         self._folder, self._step = folder, step
         self._plain: list[tuple[str, Any, dict[str, Any]]] = []
         self._tensors: list[PendingWrite] = []
@@ -110,7 +114,8 @@ def read_part(
 ) -> dict[str, Any]:
     """Read one part of a verified checkpoint. Without `tensors`, all stays on the host."""
     tree, arrays = read_plain(folder, stem)
-    stored = writer.read(folder, stem) if tree.pop("has tensors") else {}
+    read = writer.read if tensors is None else partial(writer.read_own, is_model=False)
+    stored = read(folder, stem) if tree.pop("has tensors") else {}
 
     def on_host(key: str, placement: Any) -> Any:
         return stored[key]
@@ -145,7 +150,7 @@ def read_contents(folder: Path, engine: Engine) -> tuple[Contents, int]:
     world_size: int = manifest["world_size"]
     rank = engine.ranks.rank if engine.ranks.rank < world_size else 0
     with reading(folder):
-        weights = engine.writer.read(folder, manifest.get("weights", "model"))
+        weights = engine.writer.read_own(folder, manifest.get("weights", "model"), is_model=True)
         shared = read_part(folder, "state", engine.writer, engine.tensors)
         own = read_part(folder, _rank_stem(rank), engine.writer, engine.tensors)
     return Contents({**shared, WEIGHTS: weights}, own), world_size

@@ -37,6 +37,15 @@ def locked(work_dir: Path) -> Iterator[None]:
             os.close(descriptor)
 
 
+def is_held(work_dir: Path) -> bool:
+    """False once the folder that was locked has been removed or replaced."""
+    try:
+        found = os.stat(work_dir / ".lock")
+    except FileNotFoundError:
+        return False
+    return any(os.path.samestat(found, os.fstat(it)) for it in _held)
+
+
 def _acquire(descriptor: int, work_dir: Path) -> None:
     try:
         if sys.platform == "win32":

@@ -2,13 +2,13 @@
 
 import json
 import math
-import os
 import re
 import zlib
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from hookcore._contracts.errors import CheckpointError
+from hookcore._contracts.files import sync
 
 FORMAT_VERSION = 2
 _VERSIONS = range(1, FORMAT_VERSION + 1)
@@ -38,17 +38,6 @@ def seal(folder: Path, facts: Manifest) -> None:
 def sync_tree(folder: Path) -> None:
     for path in (*folder.rglob("*"), folder):
         sync(path)
-
-
-def sync(path: Path) -> None:
-    """Make a file's contents, or a folder's entries, survive a power cut."""
-    if os.name == "nt" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def read_manifest(folder: Path, where: str | None = None) -> Manifest:

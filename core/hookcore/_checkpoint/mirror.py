@@ -6,10 +6,11 @@ import shutil
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from hookcore._checkpoint.manifest import Damaged, Manifest, verify
+from hookcore._checkpoint.manifest import MANIFEST, Damaged, Manifest, verify
 from hookcore._checkpoint.remote import SPARE, Remote, step_in
 from hookcore._checkpoint.store import Store, best_first, folder_name, surplus
 from hookcore._contracts.errors import CheckpointError, warn
@@ -119,6 +120,7 @@ class Mirror:
 
     def _note_failure(self, error: Exception, pause: float) -> None:
         self._held = None  # whatever failed may have been half done
+        self._remote.disconnect()
         is_news, self._fault = self._fault is None, self._remote.describe(error)
         if is_news:
             self._tell(
@@ -145,11 +147,15 @@ class Mirror:
             self._held = self._remote.survey()
         held, newest = self._held, max(local)
         urgent = [newest, *best_first(local)[: self._policy.keep_best]]
+        is_tidy = False
         for step in dict.fromkeys([*urgent, *sorted(local, reverse=True)]):
             if local[step] not in self._unsound:
                 self._put(local[step], held)
-            if held.get(folder_name(newest)) == local[newest]:
-                self._tidy(newest, held)
+            if not is_tidy and held.get(folder_name(newest)) == local[newest]:
+                self._tidy(newest, held)  # at once, to make room
+                is_tidy = True
+        if is_tidy:
+            self._tidy(newest, held)
 
     def _put(self, manifest: Manifest, held: dict[str, Any]) -> None:
         name = folder_name(manifest["step"])
@@ -158,7 +164,8 @@ class Mirror:
             pinned = self._store.scratch()
             try:
                 try:
-                    shutil.copytree(self._store.root / name, pinned, copy_function=_link_or_copy)
+                    for file in (*manifest["files"], MANIFEST):
+                        _link_or_copy(self._store.root / name / file, pinned / file)
                     if verify(pinned, str(self._store.root / name)) != manifest:
                         return  # replaced meanwhile, which has asked for another round
                 except (OSError, Damaged) as error:
@@ -182,7 +189,7 @@ class Mirror:
 
     def _tidy(self, newest: int, held: dict[str, Any]) -> None:
         """With step `newest` safe in the mirror, drop what the mirror should not hold."""
-        course, local, left = self._course, self._store.steps(), self._store.superseded()
+        course, local, left = self._course, set(self._store.steps()), self._store.superseded()
         for name, entry in list(held.items()):
             if isinstance(entry, dict) and (step := entry["step"]) not in local:
                 is_redone = any(at <= step for at in course)
@@ -207,7 +214,10 @@ class Mirror:
                 del held[name]
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def _link_or_copy(source: Path, target: Path) -> None:
+    """`verify` names a file that is missing."""
+    target.parent.mkdir(parents=True, exist_ok=True)
     with suppress(OSError):
         return os.link(source, target)
-    shutil.copyfile(source, target)
+    with suppress(FileNotFoundError):
+        shutil.copyfile(source, target)

@@ -21,6 +21,8 @@ SPARE = ".new"
 
 # These have no folders, and asking for one would create a misspelt bucket.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "oss"}
+# Their `put_file` reports no progress, so a large file would be taken for a stalled one.
+_SILENT_UPLOADERS = {"sftp", "ssh"}
 _USER = re.compile(r"://([^/].*)@")  # greedy, since a secret key may hold / and @
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|connection_string", re.IGNORECASE)
 
@@ -82,6 +84,10 @@ class Remote:
             uncached = {"skip_instance_cache": True, "use_listings_cache": False}
             self._connection = fsspec.core.url_to_fs(self._url, **{**self._options, **uncached})
         return self._connection
+
+    def disconnect(self) -> None:
+        """Some file systems connect only once, and would go on using a dead connection."""
+        self._connection = None
 
     @property
     def _fs(self) -> Any:
@@ -146,7 +152,16 @@ class Remote:
         for file in (*manifest["files"], MANIFEST):
             on_progress()
             self._make_folder(posixpath.dirname(self._path(name, file)))
-            self._fs.put_file(str(folder / file), self._path(name, file), callback=progress)
+            if _SILENT_UPLOADERS.isdisjoint(self._protocols()):
+                self._fs.put_file(str(folder / file), self._path(name, file), callback=progress)
+                continue
+            with (
+                (folder / file).open("rb") as own,
+                self._fs.open(self._path(name, file), "wb") as theirs,
+            ):
+                while block := own.read(1 << 18):
+                    theirs.write(block)
+                    on_progress()
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
@@ -171,6 +186,9 @@ class Remote:
         return target
 
     def _make_folder(self, path: str) -> None:
-        protocols = self._fs.protocol
-        if _OBJECT_STORES.isdisjoint([protocols] if isinstance(protocols, str) else protocols):
+        if _OBJECT_STORES.isdisjoint(self._protocols()):
             self._fs.makedirs(path, exist_ok=True)
+
+    def _protocols(self) -> list[str]:
+        protocols = self._fs.protocol
+        return [protocols] if isinstance(protocols, str) else list(protocols)

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
+import socket
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from hookcore._checkpoint.lock import locked
+from hookcore._checkpoint.lock import is_held, locked
+from hookcore._checkpoint.manifest import read_manifest
 from hookcore._checkpoint.mirror import Mirror
 from hookcore._checkpoint.recovery import Recovery
 from hookcore._checkpoint.remote import Remote
 from hookcore._checkpoint.restart import move_aside
 from hookcore._checkpoint.store import Store, locate
-from hookcore._contracts.errors import CheckpointError, ConfigError, Preempted
+from hookcore._contracts.errors import CheckpointError, ConfigError, Preempted, warn
 
 if TYPE_CHECKING:
     from hookcore._contracts.options import CheckpointPolicy
@@ -24,6 +28,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 RUN_CONFIG = "run-config.json"
+_SECONDS_TO_APPEAR = 65  # NFS caches a listing for up to a minute
 
 Resume = str | os.PathLike[str] | bool
 
@@ -53,6 +58,8 @@ class RunFolder:
         self._work_dir, self._ranks = work_dir, ranks
         self.store = Store(work_dir / "checkpoints") if work_dir and policy else None
         self._remote: Remote | None = None
+        self.origin: str | None = None
+        """A digest of the path outside `work_dir` from which this run was started."""
         self.mirror: Mirror | None = None
         """Only on rank 0, whichever rank commits."""
         if self.store and policy and policy.remote:
@@ -67,17 +74,59 @@ class RunFolder:
                 f"not {resume!r}."
             )
 
-        def take_and_choose() -> Path | None:
+        def take_and_choose() -> tuple[Path | None, str | None]:
             self._take(cleanup)
-            return self._choose(resume)
+            checkpoint = self._choose(resume)
+            return checkpoint, read_manifest(checkpoint).get("origin") if checkpoint and self.holds(
+                checkpoint
+            ) else self.origin
 
-        checkpoint = on_main(self._ranks, take_and_choose)
+        self._cleanup = cleanup
+        checkpoint, self.origin = on_main(self._ranks, take_and_choose)
+        self._check_is_shared()
         if self.store:
             cleanup.callback(setattr, self.store, "is_held", False)
         return checkpoint
 
     def holds(self, checkpoint: Path | None) -> bool:
-        return bool(self.store and checkpoint and checkpoint.parent == self.store.root)
+        return bool(
+            self.store and checkpoint and checkpoint.resolve().parent == self.store.root.resolve()
+        )
+
+    def note_start(self, checkpoint: Path | None, step: int) -> None:
+        if self.store and checkpoint:
+            self.store.gone_back_to = step if self.holds(checkpoint) else -1
+
+    def _check_is_shared(self) -> None:
+        ranks, folder = self._ranks, self.store and self._work_dir
+        if ranks.world_size == 1:
+            return
+        name = ranks.broadcast(f".shared-{os.urandom(4).hex()}")
+        paths, hosts = zip(*ranks.all_gather((folder, socket.gethostname())), strict=True)
+        is_far = len(set(paths)) == 1 and len(set(hosts)) > 1
+        if not any(paths):
+            return
+        on_main(ranks, lambda: folder and (folder / name).touch())
+        deadline = time.monotonic() + (_SECONDS_TO_APPEAR if is_far else 1)
+        while not (is_seen := _lists(folder, name)) and time.monotonic() < deadline:
+            time.sleep(0.1)  # a network disk shows a new file to other machines late
+        blind = [rank for rank, sees in enumerate(ranks.all_gather(is_seen)) if not sees]
+        if ranks.rank == 0 and folder:
+            (folder / name).unlink(missing_ok=True)
+        if blind:
+            raise ConfigError(
+                f"Rank {blind[0]}'s work_dir, {paths[blind[0]]}, is not the folder that rank 0 has "
+                f"at {paths[0]}. work_dir must be on storage that all ranks share."
+            )
+
+    def check_is_there(self) -> None:
+        if self._work_dir and self._ranks.rank == 0 and not is_held(self._work_dir):
+            self._work_dir.mkdir(parents=True, exist_ok=True)
+            self._cleanup.enter_context(locked(self._work_dir))
+            warn(
+                f"The work_dir {self._work_dir} has been removed or replaced during the run. "
+                "Checkpoints go on in a new one, but its logs are lost until the next fit."
+            )
 
     def note_config(self, config: dict[str, Any] | None) -> None:
         if config is not None and self._work_dir and self._ranks.rank == 0:
@@ -143,7 +192,7 @@ class RunFolder:
                 move_aside(self._work_dir, self._remote)
             resume = resume == "latest"
         if resume not in (False, True, "auto", "best"):
-            return locate(Path(resume).expanduser().absolute())  # type: ignore[arg-type]
+            return self._choose_from(Path(resume).expanduser().absolute())  # type: ignore[arg-type]
         steps = self.store.steps() if self.store else []
         if resume is False:
             _refuse_a_run(steps, self._work_dir, "work_dir")
@@ -158,6 +207,20 @@ class RunFolder:
         if self.store is None:
             raise ConfigError('resume="best" needs the work_dir of the run to resume.')
         return self.store.best()
+
+    def _choose_from(self, path: Path) -> Path:
+        """A job that is started again must not go back to where it first came from."""
+        if self._work_dir is None or path.resolve().is_relative_to(self._work_dir.resolve()):
+            return locate(path)
+        self.origin = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
+        with suppress(CheckpointError):
+            if (own := self._choose("auto")) and read_manifest(own).get("origin") == self.origin:
+                return own
+        return locate(path)
+
+
+def _lists(folder: Path | None, name: str) -> bool:
+    return folder is not None and folder.is_dir() and name in os.listdir(folder)
 
 
 def _choose_with_mirror(resume: Resume, remote: Remote, store: Store) -> Path | None:

@@ -57,14 +57,21 @@ class Saver:
         return (False, False) if write is None else (not write.done, write.error is not None)
 
     def save(
-        self, contents: Callable[[Path], Contents], facts: Manifest, policy: CheckpointPolicy
+        self,
+        collect: Callable[[], Contents],
+        facts: Manifest,
+        policy: CheckpointPolicy,
+        add_files: Callable[[Path], None] | None = None,
     ) -> None:
-        """Start a write, once the one before has been waited for. `contents` may add files."""
+        """Start a write. The one before it must have been waited for."""
         self._serial, self._policy, step = self._serial + 1, policy, facts["step"]
         staging = self._store.staging(step, self._serial)
         try:
             staging.mkdir(parents=True, exist_ok=True)
-            snapshot = Snapshot(contents(staging), step, self._engine, staging)
+            if add_files is not None:
+                add_files(staging)
+                self._ranks.maximum([0.0])  # all have written before any looks at the folder
+            snapshot = Snapshot(collect(), step, self._engine, staging, has_files=bool(add_files))
         except BaseException as error:
             shutil.rmtree(staging, ignore_errors=True)
             if isinstance(error, OSError):
@@ -146,6 +153,7 @@ class Saver:
                     write.error = error
             self._raise_any_error(write)
         self._clean_up(write)
+        self._store.gone_back_to = None
         if self._mirror:
             self._mirror.committed(write.facts)
         self._on_commit(self._store.path(write.step))

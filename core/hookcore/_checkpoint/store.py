@@ -13,11 +13,11 @@ from hookcore._checkpoint.manifest import (
     Manifest,
     read_manifest,
     seal,
-    sync,
     sync_tree,
     verify,
 )
 from hookcore._contracts.errors import CheckpointError, warn
+from hookcore._contracts.files import sync
 
 _COMMITTED = re.compile(r"step-(\d{8,})")
 
@@ -59,6 +59,8 @@ class Store:
         self.root = root
         self.is_held = True
         """False once the run has let go: a write that it left behind must then not commit."""
+        self.gone_back_to: int | None = None
+        """Until the next commit: the step after which the checkpoints are of another course."""
 
     def path(self, step: int) -> Path:
         return self.root / folder_name(step)
@@ -112,6 +114,10 @@ class Store:
     def commit(self, staging: Path, facts: Manifest) -> Path:
         """Make `staging` the checkpoint of its step, in place of any that the step has."""
         seal(staging, facts)
+        if self.gone_back_to is not None:
+            for step in reversed(self.steps()):
+                if step > self.gone_back_to:
+                    self.set_aside(step, "superseded")
         final = self.path(facts["step"])
         replaced = self.root / f".replaced-{final.name}"
         if final.exists():

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from hookcore._checkpoint.codec import read_plain
 from hookcore._checkpoint.contents import check_backend, read_part, reading
-from hookcore._checkpoint.manifest import read_manifest, sync
+from hookcore._checkpoint.manifest import read_manifest
 from hookcore._checkpoint.store import locate, store_at
 from hookcore._contracts.contents import EVALUATION_WEIGHTS, LEFT_OUT
 from hookcore._contracts.errors import CheckpointError, warn
+from hookcore._contracts.files import sync
 from hookcore._contracts.protocols import Engine, Writer
 
 AVERAGE_KEY = "averaged weights"

@@ -32,7 +32,7 @@ class NonFiniteError(HookcoreError, FloatingPointError):
 
 
 class Preempted(SystemExit):
-    """The run saved and ended because of SIGTERM. Uncaught, it exits with code 143."""
+    """The run saved and ended because of a signal. Uncaught, it exits with code 143."""
 
     def __init__(self, code: int = 143) -> None:
         super().__init__(code)

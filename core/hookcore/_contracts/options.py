@@ -21,6 +21,7 @@ class UpdateOptions(NamedTuple):
     skip_nonfinite: bool = False
     loss_scale: float = 65536.0
     loss_scale_growth: int | None = 2000
+    global_batch: int | None = None
 
 
 class CheckpointPolicy(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from hookcore._contracts.errors import ConfigError, UnsupportedError, warn
 from hookcore._contracts.options import UpdateOptions
@@ -204,6 +204,10 @@ class Weights(ABC):
         """The parameters that are trainable, or have been since `watch_updates`."""
         return {name for name, flag in self.trainable().items() if flag}
 
+    def copy_from_main(self) -> None:
+        """Give every rank rank 0's weights, where no `Step` does."""
+        return None
+
     def replace_buffer(self, name: str, value: Any) -> None:
         """Add a buffer, give it another shape, or with None remove it."""
         raise UnsupportedError(f"This backend cannot add or resize the buffer {name}.")
@@ -382,6 +386,9 @@ class Communicator:
         """Rank 0's value."""
         return self.all_gather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
 
+    def before_gradients(self) -> None:
+        """The framework is about to send gradients, perhaps with a shorter time-out than ours."""
+
     def abandon(self) -> None:
         """This rank is leaving with an error: see that the others do not wait for it."""
 
@@ -408,6 +415,10 @@ class Writer(ABC):
     def read(self, folder: Path, stem: str) -> dict[str, Any]:
         """Read whole tensors onto the host, running no code from the file."""
 
+    def read_own(self, folder: Path, stem: str, *, is_model: bool) -> dict[str, Any]:
+        """`read` for a resume, in which a rank needs only its own part of a sharded tensor."""
+        return self.read(folder, stem)
+
     @abstractmethod
     def to_safetensors(self, tensors: dict[str, Any], path: Path | None) -> None:
         """Write one safetensors file. Ranks that only take part in gathering pass None."""
@@ -418,6 +429,22 @@ class Writer(ABC):
     def release(self) -> None:
         """Free the snapshot buffers."""
         return None
+
+
+class Layout(NamedTuple):
+    """How a `Source` divides one order of units among the ranks."""
+
+    count: int
+    """The units of an epoch: samples if it `splits`, and otherwise whole batches."""
+    size: int
+    """The units of one rank's batch."""
+    ranks: int
+    splits: bool = True
+    drop_last: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.size * self.ranks
 
 
 class Source(ABC):
@@ -460,6 +487,33 @@ class Source(ABC):
         """Facts that must stay the same for a resume to be exact."""
         return {}
 
+    def batch_size(self) -> int | None:
+        """The samples in a full batch of one rank."""
+        return self.signature().get("batch size")
+
+    # For a source whose epochs can be divided anew
+
+    def layout(self) -> Layout | None:
+        return None
+
+    def can_repeat(self, state: Any, signature: dict[str, Any]) -> bool:
+        """Whether `origin` can describe the epoch of the source that saved these."""
+        return True
+
+    def origin(self, saved: dict[str, Any]) -> tuple[Any, int]:
+        """Plain data for `order`, and how many of its units the run of a saved `Feed` had used."""
+        size, ranks = saved["layout"]
+        return None, saved["position"] * size * ranks
+
+    def order(self, epoch: int, origin: Any, state: Any) -> Sequence[Any]:
+        """An epoch's units. Without `origin` they depend on no layout; `state` is as in `reopen`,
+        or None when the epoch begins."""
+        raise NotImplementedError
+
+    def read(self, epoch: int, position: int, units: Sequence[Any], state: Any) -> Iterator[Any]:
+        """This rank's batches of `units`, of which the first is at `position`."""
+        raise NotImplementedError
+
     def close(self) -> None:
         return None
 
@@ -495,6 +549,10 @@ class Engine(ABC):
 
     @abstractmethod
     def profiler(self, folder: Path) -> Profiler: ...
+
+    def check_data_can_be_divided(self) -> None:
+        """Raise if ranks that must see the same samples would be given different ones."""
+        return None
 
     def set_values(self, values: Mapping[str, float]) -> None:
         """All that functions with the parameter `values` get from now on."""

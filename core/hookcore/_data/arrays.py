@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from hookcore._contracts.errors import ConfigError, whole_number
-from hookcore._contracts.protocols import Source
+from hookcore._contracts.protocols import Layout, Source
 from hookcore._data.batches import fingerprint, leaves, map_batch
 
 if TYPE_CHECKING:
@@ -67,13 +67,18 @@ def _count(loader: ArrayLoader, size: int) -> int:
     return _samples(loader) // size if loader.drop_last else -(-_samples(loader) // size)
 
 
-def _indices(loader: ArrayLoader, epoch: int, size: int, first: int, stride: int = 1) -> Any:
+def _order(loader: ArrayLoader, epoch: int) -> Any:
     import numpy as np
 
     order = np.arange(_samples(loader))
     if loader.shuffle:  # RandomState, because NumPy promises never to change its stream
         entropy = [loader.seed % 2**32, loader.seed >> 32 & 2**32 - 1, epoch]
         np.random.RandomState(entropy).shuffle(order)
+    return order
+
+
+def _indices(loader: ArrayLoader, epoch: int, size: int, first: int, stride: int = 1) -> Any:
+    order = _order(loader, epoch)
     return (order[at * size : (at + 1) * size] for at in range(first, _count(loader, size), stride))
 
 
@@ -109,10 +114,11 @@ class ArraySource(Source):
     def __init__(self, loader: ArrayLoader, engine: Engine, training: bool, shard: bool) -> None:
         self._loader, self._tensors, self._training = loader, engine.tensors, training
         self._rank, self._world_size = 0, 1
+        self._is_whole = engine.ranks.world_size == 1
         # Ranks that loaded different arrays have divided the data themselves.
         if shard and len(set(engine.ranks.all_gather((_samples(loader), self._contents())))) == 1:
             self._rank, self._world_size = engine.ranks.rank, engine.ranks.world_size
-            loader.seed = engine.ranks.broadcast(loader.seed)
+            loader.seed, self._is_whole = engine.ranks.broadcast(loader.seed), True
 
     def length(self) -> int:
         if self._training:
@@ -123,16 +129,35 @@ class ArraySource(Source):
         return self.reopen(epoch, 0, None)
 
     def reopen(self, epoch: int, position: int, state: Any) -> Iterator[Any]:
-        loader, rank, world_size = self._loader, self._rank, self._world_size
+        loader = self._loader
         if not self._training:  # whole batches in turn, so that they are one process's batches
-            indices = _indices(loader, epoch, loader.batch_size, rank, world_size)
-        else:
-            indices = _indices(loader, epoch, loader.batch_size * world_size, position)
-            if world_size > 1:
-                last = _samples(loader) % (loader.batch_size * world_size)
-                self.repeats_last_batch = 0 < last < world_size and not loader.drop_last
-                indices = (share_of(combined, rank, world_size) for combined in indices)
-        return map(partial(_take, loader), indices)
+            indices = _indices(loader, epoch, loader.batch_size, self._rank, self._world_size)
+            return map(partial(_take, loader), indices)
+        width = loader.batch_size * self._world_size
+        units = _order(loader, epoch)[position * width : self.length() * width]
+        return self.read(epoch, position, units, None)
+
+    def layout(self) -> Layout | None:
+        loader = self._loader
+        layout = Layout(
+            _samples(loader), loader.batch_size, self._world_size, True, loader.drop_last
+        )
+        return layout if self._is_whole else None
+
+    def can_repeat(self, state: Any, signature: dict[str, Any]) -> bool:
+        return bool(signature["shuffle seed"] == self.signature()["shuffle seed"])
+
+    def order(self, epoch: int, origin: Any, state: Any) -> Any:
+        return _order(self._loader, epoch)
+
+    def read(self, epoch: int, position: int, units: Any, state: Any) -> Iterator[Any]:
+        rank, world_size = self._rank, self._world_size
+        width = self._loader.batch_size * world_size
+        indices = (units[at : at + width] for at in range(0, len(units), width))
+        if world_size > 1:
+            self.repeats_last_batch = 0 < len(units) % width < world_size
+            indices = (share_of(combined, rank, world_size) for combined in indices)
+        return map(partial(_take, self._loader), indices)
 
     def signature(self) -> dict[str, Any]:
         loader = self._loader

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 from hookcore._contracts.errors import ConfigError, warn
 from hookcore._contracts.protocols import Engine, RepeatedLast
+from hookcore._data.division import Division
 from hookcore._data.random_state import RandomState
 from hookcore._data.sources import is_one_shot, source_for
 
@@ -16,10 +18,14 @@ from hookcore._data.sources import is_one_shot, source_for
 class Feed:
     """Gives the loop `window` batches at a time. Nothing is read ahead unless someone asks."""
 
-    def __init__(self, data: Any, window: int, engine: Engine) -> None:
-        self.data, self.window = data, window
+    def __init__(
+        self, data: Any, window: int, engine: Engine, global_batch: int | None = None
+    ) -> None:
+        self.data = data
         self._ranks, self._random = engine.ranks, RandomState(engine.random)
         self._source = source_for(data, "train_data", engine, training=True)
+        self._division = Division(self._source, engine.ranks, global_batch)
+        self.window = self._division.window(window, data)
         self._has_peers = engine.ranks.world_size > 1
         self._warned = False
         self.begin(0)
@@ -29,7 +35,7 @@ class Feed:
 
     def measure(self) -> None:
         """Ask for the length, which may change from epoch to epoch."""
-        own = self._source.length()
+        own = self._division.length()
         everyone = self._ranks.all_gather((own, self._source.exact))
         lengths = [length for length, _ in everyone if length is not None]
         self._length = min(lengths) if len(lengths) == len(everyone) else None
@@ -44,12 +50,16 @@ class Feed:
         return -(-self._length // self.window) if self._length else None
 
     def begin(self, epoch: int) -> None:
-        self._epoch, self.position = epoch, 0
+        self._epoch, self.position, self._division.cut = epoch, 0, None
         self._batches: Iterator[Any] | None = None
         self._ended = False
         self._ahead: list[Any] = []
         self._before_ahead: dict[str, Any] | None = None
         self._random_at_start: dict[str, Any] | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._batches is not None
 
     def fetch(self) -> list[Any]:
         """The next window: shorter at the epoch's end, and then empty."""
@@ -81,7 +91,7 @@ class Feed:
 
     def _open(self) -> Iterator[Any]:
         self._random_at_start = self._random.get()
-        self._batches = self._limited(self._source.open(self._epoch))
+        self._batches = self._limited(self._division.open(self._epoch))
         return self._batches
 
     def _limited(self, batches: Iterator[Any]) -> Iterator[Any]:
@@ -143,6 +153,7 @@ class Feed:
             "random before looking ahead": ahead and ahead["random"],
             "source": ahead["source"] if ahead else self._source.state(),
             "signature": self.signature(),
+            **self._division.state(),
         }
 
     def signature(self) -> dict[str, Any]:
@@ -153,25 +164,50 @@ class Feed:
             **self._source.signature(),
         }
 
-    def differences(self, state: dict[str, Any]) -> list[str]:
-        """How this data differs from that of the run which saved `state`."""
-        before, now = state["signature"], self.signature()
-        return [
+    def differences(self, state: dict[str, Any], world_size: int) -> list[str]:
+        """How this data differs from that of the run which saved `state`. All ranks call it."""
+        before, now, ranks = state["signature"], self.signature(), self._ranks
+        found = [
             f"the data's {fact} was {before[fact]} and is {now[fact]}"
             for fact in now
             if before.get(fact, now[fact]) != now[fact]
         ]
+        moves = self._state_to_move(state, world_size) is not None
+        if world_size != ranks.world_size:
+            found = [f"the world size was {world_size} and is {ranks.world_size}"]
+            if not moves:
+                used = state["position"] * world_size * (not state["ended"])
+                return [
+                    f"{found[0]}, and this {type(self.data).__name__} cannot be divided anew, so "
+                    f"it may repeat up to {used} batches of this epoch and miss as many"
+                ]
+        if moves and found:
+            same = (
+                "the same samples make each update"
+                if self._division.global_batch
+                else "no sample is repeated or missed"
+            )
+            found[-1] += f" ({same}, but random draws and rounding change)"
+        return found
 
-    def load(self, state: dict[str, Any], *, same_ranks: bool) -> None:
-        """Go back to `state`. The global random state is left as it is."""
+    def _state_to_move(self, state: dict[str, Any], world_size: int) -> dict[str, Any] | None:
+        """Rank 0's, if the epoch is to go on with another layout."""
+        can_move = self._division.can_move(state, self.signature(), world_size)
+        return self._ranks.broadcast(state if can_move else None)
+
+    def load(self, state: dict[str, Any], world_size: int) -> None:
+        """Go back to `state`, which that many ranks saved. The global random state stays."""
         if self.is_at(state):
             return
-        before = state["signature"]
-        usable = same_ranks and before["kind"] == self.signature()["kind"]
-        source_state = state["source"] if usable else None
+        moved = self._state_to_move(state, world_size)
+        state, before = moved or state, state["signature"]
+        is_usable = world_size == self._ranks.world_size and before["kind"] == self._source.kind
+        source_state = state["source"] if is_usable or moved else None
+        if moved and source_state:  # each rank keeps its own draws
+            source_state = {**source_state, "augmentation": {}}
         self.begin(state["epoch"])
         self.position, self._ended = state["position"], state["ended"]
-        if self._length and before["number of batches"]:  # the same fraction of the epoch
+        if self._length and before["number of batches"] and not moved:  # the same fraction
             self.position = self.position * self._length // before["number of batches"]
         self._random_at_start = state["random at start"]
         if self._random_at_start is None:
@@ -180,15 +216,25 @@ class Feed:
             return
         with self._random.forked():
             self._random.set(self._random_at_start)
-            batches = self._source.reopen(self._epoch, self.position, source_state)
-            self._batches = self._limited(batches)
-            if state["random before looking ahead"]:
+            if moved:
+                with self._random.forked():
+                    self.position = self._division.move(state, world_size)
+            elif is_usable and before["number of batches"] == self._length:
+                self._division.cut = state.get("cut")
+            self._batches = self._limited(
+                self._division.reopen(self._epoch, self.position, source_state)
+            )
+            if state["random before looking ahead"] and not moved:
                 self._random.set(state["random before looking ahead"])
                 self._look_ahead(self._batches)
+            if (skip := state.get("skip", 0)) and not moved:
+                deque(islice(self._batches, skip - len(self._ahead)), maxlen=0)
+                self.position, self._ahead, self._before_ahead = self.position + skip, [], None
 
     def is_at(self, state: dict[str, Any]) -> bool:
         """Whether a one-shot iterator, which cannot go back, is already at `state`."""
-        here = (self._epoch, self.position) == (state["epoch"], state["position"])
+        position = state["position"] + state.get("skip", 0)
+        here = (self._epoch, self.position) == (state["epoch"], position)
         return here and self._batches is not None and is_one_shot(self.data)
 
     def close(self) -> None:

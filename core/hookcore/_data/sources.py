@@ -9,12 +9,14 @@ from itertools import chain, islice
 from typing import Any
 
 from hookcore._contracts.errors import ConfigError, warn
-from hookcore._contracts.protocols import Engine, Source
+from hookcore._contracts.protocols import Engine, Layout, Source
 from hookcore._data.arrays import ArrayLoader, ArraySource
 from hookcore._data.batches import fingerprint
 from hookcore._data.generators import Generators
 from hookcore._data.identity import dataset_checksum
 from hookcore._data.parts import parts_of
+from hookcore._data.sizes import leading_size
+from hookcore._data.workers import shield, unshield
 
 _log = logging.getLogger("hookcore")
 
@@ -45,6 +47,8 @@ def source_for(data: Any, what: str, engine: Engine, *, training: bool) -> Sourc
     shard = engine.ranks.world_size > 1 and not isinstance(data, PerRank)
     data = unwrapped(data)
     _check_is_batches(data, what)
+    if shard:
+        engine.check_data_can_be_divided()
     if isinstance(data, ArrayLoader) and type(data).__iter__ is ArrayLoader.__iter__:
         return ArraySource(data, engine, training, shard)
     native = engine.source(data, training=training, shard=shard)
@@ -76,7 +80,7 @@ class _ListSource(Source):
     def __init__(self, batches: Sequence[Any], engine: Engine, training: bool, shard: bool) -> None:
         self._batches, self._tensors = batches, engine.tensors
         self._share = slice(None)
-        ranks = engine.ranks
+        ranks = self._ranks = engine.ranks
         if shard:
             everyone = ranks.all_gather((len(batches), self._contents()))
             if len(set(everyone)) == 1 and everyone[0][1] is not None:
@@ -95,6 +99,20 @@ class _ListSource(Source):
 
     def signature(self) -> dict[str, Any]:
         return {"checksum of some batches": self._contents()}
+
+    def batch_size(self) -> int | None:
+        return int(leading_size(self._batches[0])) if self._batches else None
+
+    def layout(self) -> Layout | None:
+        world_size = self._ranks.world_size
+        layout = Layout(len(self._batches), 1, world_size, splits=False, drop_last=True)
+        return layout if self._share.step or world_size == 1 else None
+
+    def order(self, epoch: int, origin: Any, state: Any) -> Sequence[Any]:
+        return range(len(self._batches))
+
+    def read(self, epoch: int, position: int, units: Sequence[Any], state: Any) -> Iterator[Any]:
+        return map(self._batches.__getitem__, units[self._share])
 
     def _contents(self) -> int | None:
         count = len(self._batches)
@@ -187,10 +205,16 @@ class StreamSource(Source):
     def signature(self) -> dict[str, Any]:
         return {} if self._checksum is None else {"checksum of some samples": self._checksum}
 
+    def batch_size(self) -> int | None:
+        sizes = (getattr(it, "batch_size", None) for it in parts_of(self._data))
+        return next((it for it in sizes if isinstance(it, int)), None)
+
     def close(self) -> None:
         self._iterator = None
+        unshield(parts_of(self._data))
 
     def _start(self) -> Iterator[Any]:
+        shield(parts_of(self._data))
         batches: Iterator[Any] = iter(self._data)
         self._iterator = batches
         return batches

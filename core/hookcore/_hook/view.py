@@ -63,6 +63,9 @@ class TrainerView(Steering):
     mode: str = _view("phase.mode", 'What the current pass does: "train", "val" or "predict".')
     eval_name: str = _view("phase.eval_name", "The prefix of the current evaluation's metrics.")
     stop_reason: str | None = _view("requests.stop_reason", "Why a hook has stopped the run.")
+    rollback_before: int | None = _view(
+        "requests.rollback_before", "The rollback that has been asked for."
+    )
     rolled_back_from: int | None = _view(
         "requests.rolled_back_from", "While a rollback restores the run, the step it had reached."
     )

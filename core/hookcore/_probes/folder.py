@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from hookcore._contracts.files import place_aside
 from hookcore._probes.data import Report
 from hookcore._probes.files import by_step, safe_name, write_json
 from hookcore._probes.gallery import gallery
@@ -67,7 +68,7 @@ def link_last(folder: Path, prefix: str) -> None:
 
 
 def remove_after(parent: Path, prefix: str, last_step: int) -> None:
-    """Remove what training wrote in `parent` after `last_step`, and mend the link."""
+    """Set aside what training wrote in `parent` after `last_step`, and mend the link."""
     found = by_step(parent, prefix)
     later = [
         step
@@ -77,7 +78,8 @@ def remove_after(parent: Path, prefix: str, last_step: int) -> None:
     link = parent / f"{prefix}-last"
     is_stale = _read_meta(link).get("step") in later
     for step in later:
-        _remove(found.pop(step))
+        path = found.pop(step)
+        path.rename(place_aside(parent.parent, f"{parent.name}-{path.name}", last_step))
     if is_stale:
         _remove(link)
         if found:

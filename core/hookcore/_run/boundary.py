@@ -75,7 +75,7 @@ class Boundary:
         writing = saver.status() if saver else (False, False)
         signal, progress.agreed_time, busy, failed = self._requests.agree(
             self._state.engine.ranks,
-            [self._session.signals.received, progress.clock.now(), *writing],
+            [self._requests.signal, progress.clock.now(), *writing],
         )
         self._signal = int(signal)
         if self._requests.rollback_before is None and saver and saver.poll(busy > 0, failed > 0):
@@ -94,8 +94,7 @@ class Boundary:
         progress = self._progress
         if self._evaluation is not None and progress.evaluated_step != progress.step:
             self._state.metrics.read()
-            with self._session.saving_if_cut_short():
-                progress.evaluated_step = progress.step
+            with self._session.evaluating():
                 self._evaluation()
             self._agree()
         self._requests.evaluation = False

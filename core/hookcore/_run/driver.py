@@ -105,6 +105,7 @@ class Driver:
         if evaluate is not None:
             data.refuse_empty_val_data(isinstance(val_data, list | tuple) and not val_data)
         self._session = Session(run, Host(save, not signals, not seeding))
+        self._training.save_if_reading_fails(self._session)
         self._boundary = Boundary(run.state, self._session, evaluate or validation(run, val_data))
 
     def __enter__(self) -> Driver:
@@ -329,7 +330,8 @@ class Driver:
                 "checkpoints. Write the files in after_checkpoint."
             )
         options = self._state.optimizers.options
-        if options != UpdateOptions(accumulate=options.accumulate if self._state.data.feed else 1):
+        windows = UpdateOptions(options.accumulate, global_batch=options.global_batch)
+        if options != (windows if self._state.data.feed else UpdateOptions()):
             raise UnsupportedError(
                 "BackwardHook's options cannot apply in a loop that makes its own updates, except "
                 "accumulate with train_data. Do that work in your step, or use Trainer.fit."

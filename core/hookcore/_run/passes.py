@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from itertools import islice
 from typing import Any
 
@@ -12,8 +13,11 @@ from hookcore._contracts.protocols import Row, Source
 from hookcore._data.batches import on_host
 from hookcore._data.sources import is_one_shot, source_for, unwrapped
 from hookcore._run.run import Run
+from hookcore._run.signals import exception_for, may_be_given_up
 from hookcore._state.data import sets_in
 from hookcore._state.metrics import MOST_UNREAD, add_rows, mean_of
+
+_TURNS_BETWEEN_LOOKS = 2
 
 
 def check_name(name: object) -> None:
@@ -37,6 +41,7 @@ class Pass:
         self._ahead: list[Any] | None = None
         self.batches: Iterator[Any] | None = None
         self.count = 0
+        self.heeds_signals = False
         scope.enter_context(state.phase.apart(mode, name))
         scope.enter_context(state.apart_from_training())
         scope.enter_context(state.engine.weights.evaluating())
@@ -123,17 +128,34 @@ class Pass:
     def loop(self, forward: Callable[[Any, int], Any], keep: Callable[[Any], None]) -> None:
         """Give `keep` what `forward` returns for each batch and its index over all ranks."""
         engine, phase = self._engine, self._phase
-        while True:
-            batches = self.next_batches()
+        for turn in itertools.count():
+            if self.heeds_signals and turn % _TURNS_BETWEEN_LOOKS == 0:
+                self._look_for_a_signal(is_done=False)
+            batches = self._next_unless_stalled() if self.heeds_signals else self.next_batches()
             if engine.weights.forward_communicates and (spare := self._spare_batch(batches)):
                 forward(spare[0], self.count)
                 continue
             if not batches:
+                while self.heeds_signals and self._look_for_a_signal(is_done=True):
+                    pass  # the other ranks have more
                 return
             self.begin_iter(batches)
             batch = phase.batches[-1] = engine.tensors.to_device(phase.batches[-1])
             keep(forward(batch, phase.index * engine.ranks.world_size + engine.ranks.rank))
             self.end_iter()
+
+    @may_be_given_up
+    def _next_unless_stalled(self) -> list[Any]:
+        return self.next_batches()
+
+    def _look_for_a_signal(self, *, is_done: bool) -> bool:
+        """Raise on all ranks if one has had a signal. True while any has more to evaluate."""
+        requests = self._state.requests
+        received, is_busy = self._engine.ranks.maximum([requests.signal, not is_done])
+        if received and is_busy:
+            requests.signal = int(received)
+            raise exception_for(requests.signal)
+        return bool(is_busy)
 
     def _spare_batch(self, batches: list[Any]) -> list[Any]:
         """A batch for a rank that has run out while the others of a sharded model go on."""
@@ -145,10 +167,17 @@ class Pass:
 
 
 def evaluate(
-    run: Run, data: Any, source: Source, name: str = "val", seed: int | None = None
+    run: Run,
+    data: Any,
+    source: Source,
+    name: str,
+    seed: int | None = None,
+    *,
+    heeds_signals: bool = False,
 ) -> dict[str, float]:
     with run.state.random.forked(seed), ExitStack() as scope:
         current = Pass(run, scope, "val", name)
+        current.heeds_signals = heeds_signals
         current.begin(source)
         current.loop(run.evaluator(), lambda result: current.record(*result))
         return current.end(data)
@@ -170,7 +199,8 @@ def evaluate_for_user(
     def call() -> dict[str, float]:
         for wanted, source in sources.items():
             used = _free_name(run, wanted, sets[wanted])
-            means = evaluate(run, sets[wanted], source, used, seed)
+            with closing(source):
+                means = evaluate(run, sets[wanted], source, used, seed)
             results.update({wanted + key.removeprefix(used): it for key, it in means.items()})
         return results
 
@@ -205,7 +235,7 @@ def predict(run: Run, data: Any, source: Source, fn: Any, seed: int | None) -> l
         results.append(on_host(outputs, engine.tensors))
         current.record(outputs, None)
 
-    with run.state.random.forked(seed), ExitStack() as scope:
+    with run.state.random.forked(seed), closing(source), ExitStack() as scope:
         current = Pass(run, scope, "predict", "val")
         current.begin(source)
         current.loop(engine.predictor(fn), keep)
@@ -221,4 +251,7 @@ def validation(run: Run, val_data: Any) -> Callable[[], object] | None:
         return None
     run.evaluator()  # raises now if there is nothing to evaluate with
     sets, sources = sets_in(val_data), run.state.data.read_val_data(val_data)
-    return lambda: [evaluate(run, sets[name], source, name) for name, source in sources.items()]
+    return lambda: [
+        evaluate(run, sets[name], source, name, heeds_signals=True)
+        for name, source in sources.items()
+    ]

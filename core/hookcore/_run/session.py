@@ -12,10 +12,12 @@ from hookcore._checkpoint.run_folder import Resume, RunFolder
 from hookcore._checkpoint.saver import Saver
 from hookcore._contracts.contents import EVALUATION_WEIGHTS, LEFT_OUT, WEIGHTS, Contents
 from hookcore._contracts.errors import NonFiniteError, warn
+from hookcore._data.marks import Marks
 from hookcore._hook.base import VAL_STAGES
 from hookcore._run.run import Run
-from hookcore._run.signals import Signals
+from hookcore._run.signals import Signals, exception_for
 from hookcore._run.start import Start
+from hookcore._state.data import TRAIN, VAL
 from hookcore._state.registry import fixed
 
 _log = logging.getLogger("hookcore")
@@ -42,7 +44,7 @@ class Session:
         self.saver = folder.store and Saver(
             engine, folder.store, folder.mirror, wake, self._committed
         )
-        self.signals = Signals(wake)
+        self.signals = Signals(run.state.requests, is_alone=engine.ranks.world_size == 1)
         self._start = Start(run, seeds=not host.seeding)
         self._saved_at: tuple[Any, ...] | None = None
 
@@ -61,7 +63,7 @@ class Session:
             cleanup.callback(state.engine.writer.release)
             with (
                 self._run.call("fit"),
-                self._folder.mirroring(signals.wake, signals.is_impatient),
+                self._folder.mirroring(state.requests.wake, signals.is_impatient),
                 state.optimizers.training(),
             ):
                 leaves_out = bool(self.saver) and not state.checkpoint_policy.save_frozen
@@ -69,6 +71,7 @@ class Session:
                 start()
                 if is_given or self._folder.holds(checkpoint):
                     self._saved_at = state.progress.place()
+                self._folder.note_start(checkpoint, state.progress.step)
                 self._try_saving()
                 try:
                     yield
@@ -127,40 +130,61 @@ class Session:
                 "world_size": state.engine.ranks.world_size,
                 "score": None if earlier else progress.score_of_this_step(),
                 "config": state.config,
+                "origin": self._folder.origin,
             }
-            self.saver.save(partial(self._contents, earlier), facts, state.checkpoint_policy)
+            self._folder.check_is_there()
+            add_files = self._add_files if self._run.hooks.calls["before_checkpoint"] else None
+            self.saver.save(
+                partial(self._collect, earlier), facts, state.checkpoint_policy, add_files
+            )
         self._saved_at = progress.place()
 
-    def _contents(self, earlier: Contents | None, folder: Path) -> Contents:
+    def _add_files(self, folder: Path) -> None:
+        with self._state.random.forked(), self._state.apart_from_training():
+            self._run.hooks.fire("before_checkpoint", folder)
+
+    def _collect(self, earlier: Contents | None) -> Contents:
         state = self._state
-        if self._run.hooks.calls["before_checkpoint"]:
-            with state.random.forked(), state.apart_from_training():
-                self._run.hooks.fire("before_checkpoint", folder)
-            state.engine.ranks.maximum([0.0])  # all have written before any looks at the folder
         state.weights.left_out.refresh()
-        contents = self._run.registry.collect()
-        return contents.overlaid(earlier) if earlier else contents
+        state.weights.compare_ranks()
+        if earlier is None:
+            return self._run.registry.collect()
+        return self._run.registry.collect(earlier.own.keys() & {TRAIN, VAL}).overlaid(earlier)
 
     @contextmanager
-    def saving_if_cut_short(self) -> Iterator[None]:
-        """Around an evaluation. The checkpoint is of the moment before it, and owes it."""
-        state, run = self._state, self._run
-        if not (self.saver and state.engine.ranks.world_size == 1 and self.has_unsaved_work()):
-            yield
-            return
-        state.progress.owed = state.requests.stop_reason or ""
-        takers = {hook.name for stage in VAL_STAGES for hook in run.hooks.takers(stage)}
-        parts = run.registry.collect([*_OF_THE_MODEL, "train data", "random"], hooks=takers)
-        earlier, state.progress.owed = fixed(parts, state.engine.tensors), None
+    def evaluating(self) -> Iterator[None]:
+        """If the evaluation is cut short, save the moment before it, which then owes it."""
+        state, run, earlier = self._state, self._run, None
+        progress, before = state.progress, state.progress.evaluated_step
+        progress.owed = owed = state.requests.stop_reason or ""
+        if self.saver and self.has_unsaved_work():
+            takers = {hook.name for stage in VAL_STAGES for hook in run.hooks.takers(stage)}
+            parts = run.registry.collect([*_OF_THE_MODEL, TRAIN, "random"], hooks=takers)
+            earlier = fixed(parts, state.engine.tensors)
+        progress.owed, progress.evaluated_step = None, progress.step
         try:
             yield
         except BaseException as error:
-            if not (isinstance(error, NonFiniteError) or self.signals.is_impatient()):
-                try:
-                    self.save(earlier)
-                except Exception as also:
-                    error.add_note(f"Step {state.progress.step} could not be saved: {also}")
+            is_agreed = state.requests.signal and type(error) is type(
+                exception_for(state.requests.signal)
+            )
+            if earlier and (is_agreed or state.engine.ranks.world_size == 1):
+                self._save_at_last(earlier, error)
+            progress.owed, progress.evaluated_step = owed, before
             raise
+
+    def save_before_the_read(self, marks: Marks, error: BaseException) -> None:
+        is_saved = self._saved_at is not None and self._saved_at[0] == self._state.progress.step
+        if self._state.progress.step and not is_saved and (position := marks.before_the_read()):
+            self._save_at_last(Contents({}, {TRAIN: position}), error)
+
+    def _save_at_last(self, earlier: Contents, error: BaseException) -> None:
+        if not (isinstance(error, NonFiniteError) or self.signals.is_impatient()):
+            try:
+                self.save(earlier)
+                self.wait()
+            except Exception as also:
+                error.add_note(f"Step {self._state.progress.step} could not be saved: {also}")
 
     def state_for_host(self) -> dict[str, Any]:
         state = self._state
@@ -190,4 +214,5 @@ class Session:
         requests.drop()
         requests.rolled_back_from = self._state.progress.step
         self._start.restore(checkpoint)
+        self._folder.note_start(checkpoint, self._state.progress.step)
         self._saved_at, requests.rolled_back_from = self._state.progress.place(), None

@@ -68,18 +68,19 @@ class Start:
     def _go_on(self, hook_states: dict[str, Any]) -> None:
         """From this trainer's earlier call, without a file."""
         progress, data = self._state.progress, self._state.data
+        world_size = self._state.engine.ranks.world_size
         progress.start_clock(progress.clock.elapsed)
         with suppress(NonFiniteError):  # it was raised by the call in which it happened
             self._state.metrics.read()
         for name, hook in self._run.hooks.parts().items():
             hook.load(hook_states[name])
-        if differences := data.differences():
+        if differences := data.differences(world_size):
             if progress.in_epoch:
                 warn(f"Going on in the middle of an epoch, but {'; '.join(differences)}.")
             else:
                 data.positions = {}
         self._tell_hooks()
-        data.go_back(progress.epoch, same_ranks=True)
+        data.go_back(progress.epoch, world_size)
 
     def restore(self, checkpoint: Path) -> None:
         contents, world_size = read_contents(checkpoint, self._state.engine)
@@ -98,13 +99,7 @@ class Start:
         differences, self._differences = self._differences, []
         late = state.hold_back(parts)
         differences += self._run.registry.restore(parts, where)
-        if world_size == ranks.world_size:
-            differences[:0] = state.data.differences()
-        else:
-            differences[:0] = [
-                f"the world size was {world_size} and is {ranks.world_size}, so the order of the "
-                "data and the random draws change"
-            ]
+        differences[:0] = state.data.differences(world_size)
         _warn_of(differences, where)
         self.is_unchecked &= not differences
         if ranks.rank == 0:
@@ -112,7 +107,7 @@ class Start:
         self._tell_hooks()
         _warn_of(self._run.registry.restore(late, where), where)
         # After the hooks, which give samplers their epoch.
-        state.data.go_back(state.progress.epoch, same_ranks=world_size == ranks.world_size)
+        state.data.go_back(state.progress.epoch, world_size)
 
     def _tell_hooks(self) -> None:
         progress, requests = self._state.progress, self._state.requests

@@ -15,8 +15,11 @@ from typing import Any
 
 from hookcore._contracts.errors import ConfigError, whole_number
 from hookcore._contracts.protocols import Row
+from hookcore._data.marks import Marks
 from hookcore._run.boundary import Boundary
 from hookcore._run.run import Run
+from hookcore._run.session import Session
+from hookcore._run.signals import may_be_given_up
 from hookcore._state.metrics import MOST_UNREAD
 
 
@@ -31,13 +34,22 @@ class Training:
         self._unread, self._is_alone = state.metrics.unread, state.engine.ranks.world_size == 1
         for name, limit in {"max_epochs": max_epochs, "max_iters": max_iters}.items():
             setattr(state.progress, name, None if limit is None else whole_number(name, limit))
+        self._marks: Marks | None = None
         run.check_ranks_agree("limits", (max_epochs, max_iters, state.optimizers.options))
 
     def read_from(self, train_data: Any) -> None:
-        window = self._run.state.optimizers.options.accumulate
-        feed = self._data.read_training_data(train_data, window)
+        optimizers = self._run.state.optimizers
+        feed = self._data.read_training_data(train_data, optimizers.options)
+        optimizers.options = optimizers.options._replace(accumulate=feed.window)
         self._fetch = self._run.hooks.timed(feed.fetch, "data")
         self._progress.iters_per_epoch = feed.iters_per_epoch
+
+    def save_if_reading_fails(self, session: Session) -> None:
+        """Other ranks could not be told, and would wait for this one in their update."""
+        if session.saver and self._is_alone and self._data.feed is not None:
+            random = self._run.state.random
+            self._marks = self._data.marks = Marks(self._data.feed, random, self._fetch)
+            self._save_before_the_read = session.save_before_the_read
 
     def loop(self, boundary: Boundary) -> None:
         progress, phase, update = self._progress, self._phase, self._run.updater.function()
@@ -59,17 +71,27 @@ class Training:
         self._progress.begin_epoch()
         if feed is not None:
             feed.begin(self._progress.epoch)
+        if self._marks is not None:
+            self._marks.forget()
         self._fire("before_train_epoch")
         if feed is not None:  # a hook may just have changed the data
             feed.measure()
             self._progress.iters_per_epoch = feed.iters_per_epoch
 
+    @may_be_given_up
     def next_batches(self) -> list[Any]:
         """The next iteration's window; empty if the epoch's data has ended."""
-        progress, started = self._progress, perf_counter()
-        while (batches := self._fetch()) and self._requests.excluded and self.is_next_excluded():
-            progress.windows += 1
+        progress, started, marks = self._progress, perf_counter(), self._marks
+        try:
+            batches = self._fetch() if marks is None or started < marks.due else marks.fetch()
+        except BaseException as error:
+            if marks is not None:
+                self._save_before_the_read(marks, error)
+            raise
         progress.clock.data_seconds += perf_counter() - started
+        if self._requests.excluded and batches and self.is_next_excluded():
+            progress.windows += 1
+            return self.next_batches()
         return batches
 
     def is_next_excluded(self) -> bool:

@@ -5,8 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 from hookcore._contracts.errors import ConfigError
+from hookcore._contracts.options import UpdateOptions
 from hookcore._contracts.protocols import Engine, Source
 from hookcore._data.feed import Feed
+from hookcore._data.marks import Marks
 from hookcore._data.sources import is_one_shot, source_for, unwrapped
 
 TRAIN, VAL = "train data", "val data"
@@ -35,6 +37,7 @@ class RunData:
         self.train: Any = None
         self.val: Any = None
         self.feed: Feed | None = None
+        self.marks: Marks | None = None
         self.val_sources: dict[str, Source] = {}
         self._saved_checksums: dict[str, Any] = {}
         self.positions: dict[str, Any] = {}
@@ -54,10 +57,10 @@ class RunData:
         self.train, self.val, self.val_sources = unwrapped(train), unwrapped(val), {}
         self._saved_checksums = {}
 
-    def read_training_data(self, data: Any, window: int) -> Feed:
+    def read_training_data(self, data: Any, options: UpdateOptions) -> Feed:
         # A one-shot iterator keeps its feed, which may hold a batch that was read ahead.
         if self.feed is None or self.feed.data is not data or not is_one_shot(data):
-            self.feed = Feed(data, window, self._engine)
+            self.feed = Feed(data, options.accumulate, self._engine, options.global_batch)
         return self.feed
 
     def read_val_data(self, data: Any) -> dict[str, Source]:
@@ -89,18 +92,26 @@ class RunData:
     def aim_at(self, which: str, position: Any) -> None:
         self.positions[which] = position
 
-    def differences(self) -> list[str]:
+    def differences(self, world_size: int) -> list[str]:
         saved = self.positions.get(TRAIN)
         before, self._saved_checksums = self._saved_checksums, {}
-        return (self.feed.differences(saved) if self.feed and saved else []) + [
+        now = self._engine.ranks.world_size
+        found = [f"the world size was {world_size} and is {now}"] * (world_size != now)
+        if self.feed and saved:
+            found = self.feed.differences(saved, world_size)
+        return found + [
             f"the validation data ({name}) is other data, so its best scores no longer compare"
-            for name, now in self.val_checksums().items()
-            if now and before.get(name) and before[name][0] == now[0] and before[name] != now
+            for name, own in self.val_checksums().items()
+            if own and before.get(name) and before[name][0] == own[0] and before[name] != own
+            if world_size == now
         ]
 
-    def go_back(self, epoch: int, *, same_ranks: bool) -> None:
+    def go_back(self, epoch: int, world_size: int) -> None:
+        same_ranks = world_size == self._engine.ranks.world_size
+        if self.marks is not None:
+            self.marks.forget()
         if self.feed is not None and self.positions.get(TRAIN):
-            self.feed.load(self.positions[TRAIN], same_ranks=same_ranks)
+            self.feed.load(self.positions[TRAIN], world_size)
         elif self.feed is not None:
             self.feed.begin(epoch)
         saved = self.positions.get(VAL) if same_ranks else None
@@ -109,7 +120,7 @@ class RunData:
                 self.val_sources[name].load(state)
 
     def close(self) -> None:
-        self.positions = {}
+        self.positions, self.marks = {}, None
         with suppress(Exception):  # a loader that has just failed may have no state to give
             self.positions = {it: self.position(it) for it in (TRAIN, VAL)}
         for holder in (self.feed, *self.val_sources.values()):

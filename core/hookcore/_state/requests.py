@@ -7,6 +7,8 @@ from hookcore._contracts.protocols import Communicator
 
 class Requests:
     def __init__(self) -> None:
+        self.signal = 0
+        """The signal that this process has received."""
         self.reset()
 
     def reset(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-from hookcore._contracts.errors import ConfigError, abridge
+from hookcore._contracts.errors import ConfigError, abridge, warn
 from hookcore._contracts.protocols import Engine
 from hookcore._contracts.refusals import check_same_tensors
 from hookcore._state.frozen import LeftOut
@@ -31,6 +31,7 @@ class _Loan(NamedTuple):
 class ModelWeights:
     def __init__(self, engine: Engine) -> None:
         self._weights, self._tensors = engine.weights, engine.tensors
+        self._ranks, self._has_drifted = engine.ranks, False
         self._loans: list[_Loan] = []
         self._first_shapes: dict[str, list[int]] | None = None
         self._left: str | None = None
@@ -113,6 +114,26 @@ class ModelWeights:
         message = "These weights do not fit the model"
         check_same_tensors(weights, self._weights.tensors(), ConfigError, message, partial=True)
         self._weights.load(weights)
+
+    def compare_ranks(self) -> None:
+        """Before rank 0's weights are saved for all."""
+        if self._ranks.world_size == 1 or self._has_drifted:
+            return
+        parameters = self._weights.parameter_names()
+        saved = {name: it for name, it in self.state_dict().items() if name in parameters}
+        first, *others = self._ranks.all_gather(self._tensors.norms(list(saved.values())))
+        apart = {
+            name
+            for theirs in others
+            for name, one, other in zip(saved, first, theirs, strict=False)
+            if abs(one - other) > 1e-6 * one
+        }
+        if apart:
+            self._has_drifted = True
+            warn(
+                f"The ranks' weights differ ({abridge(apart)}), and only rank 0's are saved. A "
+                "step of your own must average its gradients, and a hook must treat ranks alike."
+            )
 
     # Between two calls of fit
 

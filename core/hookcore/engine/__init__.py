@@ -4,12 +4,14 @@ Only the authors of backends need this package. See docs/architecture.md.
 """
 
 from hookcore._contracts.console import filter_framework_handlers
+from hookcore._contracts.files import place_aside, sync
 from hookcore._contracts.options import EngineOptions, UpdateOptions
 from hookcore._contracts.patterns import matching
 from hookcore._contracts.protocols import (
     Average,
     Communicator,
     Engine,
+    Layout,
     PendingWrite,
     Profiler,
     Random,
@@ -45,6 +47,7 @@ from hookcore.engine._indexed import IndexedSource
 from hookcore.engine._outputs import host_scalar, make_row, named_outputs
 from hookcore.engine._replicas import Replicas
 from hookcore.engine._schedulers import EagerScheduler, Schedulers, SchedulerState
+from hookcore.engine._sockets import SocketCommunicator
 from hookcore.engine._workers import SeededBatches, WorkerDataset
 
 __all__ = [
@@ -61,6 +64,7 @@ __all__ = [
     "Engine",
     "EngineOptions",
     "IndexedSource",
+    "Layout",
     "NothingToWrite",
     "PendingWrite",
     "Profiler",
@@ -74,6 +78,7 @@ __all__ = [
     "SchedulerState",
     "Schedulers",
     "SeededBatches",
+    "SocketCommunicator",
     "Source",
     "Stateful",
     "Step",
@@ -96,7 +101,9 @@ __all__ = [
     "missing_framework",
     "named_outputs",
     "parts_of",
+    "place_aside",
     "plateau_scheduler",
+    "sync",
     "write_safetensors",
     "wrong_framework",
 ]

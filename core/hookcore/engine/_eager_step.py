@@ -404,6 +404,8 @@ class EagerStep(Step):
         if is_last and self.ranks.world_size > 1 and isinstance(batches, RepeatedLast):
             weight = self.tensors.stack([weight])[0] / self.ranks.world_size
             self._rows[-1] = layout, [weight, *values]
+        if is_last:
+            self.ranks.before_gradients()
         if not self._unit:
             # A window's total weight is known only at its end. Meanwhile a power of two of
             # about that size keeps gradients in fp16's range, and it rounds nothing.

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -57,4 +58,5 @@ def write_safetensors(
         if match := re.search(r"os error (\d+)", str(error)):
             raise OSError(int(match[1]), os.strerror(int(match[1])), str(path)) from error
         raise
-    path.chmod(mode)  # it writes through a temporary file, which only the owner can read
+    with suppress(OSError):  # some network disks have no modes
+        path.chmod(mode)  # it writes through a temporary file, which only the owner can read

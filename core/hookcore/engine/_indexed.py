@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from itertools import chain, islice
 from typing import Any
 
-from hookcore._contracts.protocols import Engine, Source
+from hookcore._contracts.protocols import Engine, Layout, Source
 from hookcore._data.arrays import share_of
 from hookcore._data.batches import fingerprint
 from hookcore._data.generators import Generators
@@ -21,6 +21,7 @@ from hookcore._data.random_state import RandomState, derive_seed
 _CHUNK = 16  # few enough for a sampler that reacts to training, enough to spread the cost
 _REPLICA_COUNTS = ("num_replicas", "nranks")
 _IN_ORDER = {"SequentialSampler", "SequenceSampler"}
+_FRAMEWORKS = {"torch", "torchdata", "paddle", "builtins"}
 _SHUFFLERS = {"RandomSampler", "WeightedRandomSampler", "SubsetRandomSampler"}
 
 
@@ -59,6 +60,9 @@ class IndexedSource(Source):
         self.epoch = 0
         self._seed: int | None = None
         self._at_start: dict[str, Any] = {}
+        self._common_seed: int | None = None
+        self._ordered_by: str | None = None
+        self._distributed: dict[str, Any] | None = None
         self._divided = shard and self._needs_dividing()
 
     @abstractmethod
@@ -68,6 +72,15 @@ class IndexedSource(Source):
     @abstractmethod
     def fetch(self, jobs: Iterator[tuple[int, Any]]) -> Iterator[Any]:
         """Load a batch for each seed and its indices, drawing nothing to do so."""
+
+    def distributed_options(self) -> dict[str, Any] | None:
+        """What decides the next order, if the framework's own distributed sampler makes it."""
+        return None
+
+    def stock_batches(self, name: str, size: int, distributed: dict[str, Any] | None) -> Any:
+        """A batch sampler over the dataset, with the framework's sampler `name` and its defaults,
+        or with those `distributed_options` and a "rank" among so many "ranks"."""
+        raise NotImplementedError
 
     def length(self) -> int | None:
         try:
@@ -100,6 +113,9 @@ class IndexedSource(Source):
             "at start": self._at_start,
             "now": self._order_state(),
             "augmentation": self.augmentation.get(),
+            "distributed": self._distributed,
+            "is plain": self._is_plain(),
+            "sampler": self._ordered_by or type(self._samplers[-1]).__name__,
         }
 
     def load(self, state: Any) -> None:
@@ -117,28 +133,135 @@ class IndexedSource(Source):
         }
 
     def _order_state(self) -> dict[str, Any]:
-        return {"seed": self._seed, "generators": self._order.get()}
+        return {
+            "seed": self._seed,
+            "common seed": self._common_seed,
+            "generators": self._order.get(),
+        }
 
     def _load_order(self, state: dict[str, Any]) -> None:
-        self._seed = state["seed"]
+        self._seed, self._common_seed = state["seed"], state.get("common seed")
         self._order.set(state["generators"])
 
     def _open(self, epoch: int, position: int) -> Iterator[Any]:
         self._at_start, self.epoch = self._order_state(), epoch
-        if self._seed is None or not self._persistent:
-            self._seed = self.draw_seed()
-        ranks = self._engine.ranks
-        seed = derive_seed(self._seed, epoch)
+        self._distributed, ranks = self.distributed_options(), self._engine.ranks
+        seed = self._epochs_seed(epoch)
         if self._divided:
             seed = ranks.broadcast(seed)
-        self.worker_seed = derive_seed(self._seed, ranks.rank)
         sampler, to_skip = self._sampler_from(position)
-        indices = self._index_batches(sampler, seed)
+        indices = self._index_batches(sampler, seed, is_divided=self._divided)
         if self._divided:
             indices = self._my_share(indices)
         deque(islice(indices, to_skip), maxlen=0)
         return self.fetch(
             (derive_seed(seed, ranks.rank, at), batch) for at, batch in enumerate(indices, position)
+        )
+
+    def _epochs_seed(self, epoch: int) -> int:
+        if self._seed is None or not self._persistent:
+            self._seed = self.draw_seed()
+        self.worker_seed = derive_seed(self._seed, self._engine.ranks.rank)
+        return derive_seed(self._seed, epoch)
+
+    # Dividing an epoch anew
+
+    def _splits(self) -> bool:
+        kind = type(self._sampler)
+        is_usual = kind.__name__ in ("BatchSampler", "DistributedBatchSampler")
+        return self.batched and is_usual and kind.__module__.partition(".")[0] in _FRAMEWORKS
+
+    def _is_plain(self) -> bool:
+        """Whether `stock_batches` gives this sampler's order from its name alone."""
+        inner = self._samplers[-1]
+        is_named = type(inner).__name__ in (*_IN_ORDER, "RandomSampler") and self._is_stock()
+        is_whole = is_named and len(inner) == len(self.loader.dataset)
+        return is_whole and self._splits() and not getattr(inner, "replacement", False)
+
+    def layout(self) -> Layout | None:
+        world_size, sampler = self._engine.ranks.world_size, self._sampler
+        replicas = max(getattr(it, name, 1) for it in self._samplers for name in _REPLICA_COUNTS)
+        if self.distributed_options() is not None and self._splits():
+            count = len(self.loader.dataset) if replicas == world_size else None
+        elif replicas != 1 or not (self._divided or world_size == 1):
+            count = None
+        else:
+            counted = sampler.sampler if self._splits() else sampler
+            count = len(counted) if hasattr(counted, "__len__") else None
+        if count is None or not self._splits():
+            return None if count is None else Layout(count, 1, world_size, splits=False)
+        return Layout(count, sampler.batch_size, world_size, True, sampler.drop_last)
+
+    def can_repeat(self, state: Any, signature: dict[str, Any]) -> bool:
+        if not state or state.get("distributed") or "Distributed" in signature["sampler"]:
+            return bool(state and state.get("distributed")) and self._splits()
+        if signature["sampler"] == self.signature()["sampler"]:
+            return self._splits() or signature["batch size"] == self.signature()["batch size"]
+        has_generators = state["at start"].get("generators", {}).keys() <= self._order.get().keys()
+        return bool(state.get("is plain")) and has_generators and self._splits()
+
+    def origin(self, saved: dict[str, Any]) -> tuple[Any, int]:
+        source = saved["source"]
+        return {
+            **{key: saved[key] for key in ("layout", "position", "random at start")},
+            **{key: source.get(key) for key in ("at start", "distributed")},
+            "sampler": saved["signature"]["sampler"],
+        }, 0
+
+    def order(self, epoch: int, origin: Any, state: Any) -> Sequence[Any]:
+        if state is not None:
+            self._load_order(origin["at start"] if origin else state["at start"])
+        self._at_start, self.epoch = self._order_state(), epoch
+        if origin is not None:
+            self._distributed = origin["distributed"]
+            with self._random.forked():
+                self._random.set(origin["random at start"])
+                return self._rest_of(origin, self._epochs_seed(epoch))
+        if self._common_seed is None:
+            self._common_seed = self._engine.ranks.broadcast(self.draw_seed())
+        self._seed = self._common_seed
+        self.worker_seed = derive_seed(self._seed, self._engine.ranks.rank)
+        own = self.distributed_options()
+        self._distributed = state["distributed"] if state else own and {**own, "epoch": epoch}
+        # The rest of an epoch that another kind of sampler has begun is still in its order.
+        is_other = state and state["sampler"] != type(self._samplers[-1]).__name__
+        name = self._ordered_by = state["sampler"] if is_other else None
+        with self._random.forked(derive_seed(self._seed, epoch)):
+            if self._distributed:
+                alone = {**self._distributed, "rank": 0, "ranks": 1}
+                return [it for batch in self.stock_batches("", 1, alone) for it in batch]
+            return list(
+                self.stock_batches(name, 1, None).sampler if name else self._sampler.sampler
+            )
+
+    def _rest_of(self, origin: dict[str, Any], seed: int) -> list[Any]:
+        """What the saved run had not yet read, found by making its batches again."""
+        (size, ranks), position = origin["layout"], origin["position"]
+        if origin["distributed"]:
+            options = ({**origin["distributed"], "rank": it, "ranks": ranks} for it in range(ranks))
+            each = [list(self.stock_batches("", size, it)) for it in options]
+            used = {it for own in each for batch in own[:position] for it in batch}
+            turns = zip(*(own[position:] for own in each), strict=True)
+            rest = dict.fromkeys(it for turn in turns for batch in turn for it in batch)
+            return [it for it in rest if it not in used]  # without the sampler's padding
+        sampler = self._sampler
+        if origin["sampler"] != self.signature()["sampler"]:
+            sampler = self.stock_batches(origin["sampler"], size, None)
+        elif self._splits():
+            sampler = copy.copy(sampler)
+            sampler.batch_size = size
+        batches = list(self._index_batches(sampler, seed, is_divided=ranks > 1))[position * ranks :]
+        return [it for batch in batches for it in batch] if self._splits() else batches
+
+    def read(self, epoch: int, position: int, units: Sequence[Any], state: Any) -> Iterator[Any]:
+        if state is not None:
+            self.augmentation.set(state["augmentation"])
+        size = self._sampler.batch_size if self._splits() else 0
+        starts = range(0, len(units), size or 1)
+        indices = self._my_share(units[at : at + size] if size else units[at] for at in starts)
+        rank, seed = self._engine.ranks.rank, derive_seed(self._seed or 0, epoch)
+        return self.fetch(
+            (derive_seed(seed, rank, at), it) for at, it in enumerate(indices, position)
         )
 
     def _sampler_from(self, position: int) -> tuple[Any, int]:
@@ -157,13 +280,13 @@ class IndexedSource(Source):
             rest.sampler = islice(rest.sampler, start, None)
         return rest, 0
 
-    def _index_batches(self, sampler: Any, seed: int) -> Iterator[Any]:
+    def _index_batches(self, sampler: Any, seed: int, *, is_divided: bool) -> Iterator[Any]:
         """The sampler's batches, with its draws kept apart from the training step's.
 
         The first draws from the global state, as the framework's loader would. Later ones
         must not, because a resumed run does not repeat the steps in between.
         """
-        with self._random.forked(seed) if self._divided else nullcontext():
+        with self._random.forked(seed) if is_divided else nullcontext():
             batches = iter(sampler)
             first = list(islice(batches, 1))
         # The frameworks' own samplers draw from the global state only at the start.
@@ -180,7 +303,7 @@ class IndexedSource(Source):
 
     def _is_stock(self) -> bool:
         packages = {type(part).__module__.partition(".")[0] for part in self._samplers}
-        return packages <= {"torch", "torchdata", "paddle", "builtins"}
+        return packages <= _FRAMEWORKS
 
     def _my_share(self, indices: Iterator[Any]) -> Iterator[Any]:
         rank, world_size = self._engine.ranks.rank, self._engine.ranks.world_size

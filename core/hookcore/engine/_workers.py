@@ -1,13 +1,11 @@
 """What runs inside a loader's worker processes."""
 
-import os
-import signal
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from hookcore._data.generators import reseed
 from hookcore._data.random_state import derive_seed, seed_host
+from hookcore._data.workers import outlive_signals
 from hookcore.engine._indexed import IndexedSource
 
 
@@ -34,7 +32,7 @@ class WorkerDataset:
         return len(self._dataset)
 
     def __call__(self, worker: int) -> None:
-        _outlive_signals()
+        outlive_signals()
         if self._init is not None:
             self._init(worker)
 
@@ -59,19 +57,3 @@ class SeededBatches(WorkerDataset):
         self._seed(seed)
         self._seed_native(seed)
         return self._batch_for(indices)
-
-
-def _outlive_signals() -> None:
-    """Schedulers and terminals signal every process of a job, and the parent must save first."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if not hasattr(signal, "sigwaitinfo"):
-        return
-    parent = os.getppid()
-
-    def obey_only_the_parent() -> None:
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent and os.getppid() == parent:
-            pass
-        os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    threading.Thread(target=obey_only_the_parent, daemon=True).start()

@@ -22,6 +22,7 @@ from hookcore.hooks._safetensors import SafetensorsHook
 from hookcore.hooks._tensorboard import TensorboardLogHook
 from hookcore.hooks._val_loss import ValLossHook
 from hookcore.hooks._wandb import WandbHook
+from hookcore.hooks._watchdog import WatchdogHook
 
 __all__ = [
     "BackwardHook",
@@ -46,4 +47,5 @@ __all__ = [
     "TensorboardLogHook",
     "ValLossHook",
     "WandbHook",
+    "WatchdogHook",
 ]

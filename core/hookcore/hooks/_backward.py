@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from hookcore import BaseTrainer, Hook, Priority, UpdateOptions
+from hookcore import BaseTrainer, ConfigError, Hook, Priority, UpdateOptions
 from hookcore.checks import real_number, whole_number
 
 
@@ -13,6 +13,8 @@ class BackwardHook(Hook):
         clip_value: Then clamp each element to this size.
         skip_nonfinite: Skip an update whose loss or gradient is NaN or infinite, instead of
             ending the run. To know, PyTorch and Paddle wait for the device in each iteration.
+        global_batch: Samples for each update over all ranks, instead of `accumulate`. The same
+            samples then make each update at any world size and batch size.
         loss_scale: What the loss is first multiplied by in fp16. It halves at each overflow.
         loss_scale_growth: Updates without an overflow after which the scale doubles.
             None keeps the scale fixed.
@@ -28,6 +30,7 @@ class BackwardHook(Hook):
         clip_value: float | None = None,
         skip_nonfinite: bool = False,
         *,
+        global_batch: int | None = None,
         loss_scale: float = 65536.0,
         loss_scale_growth: int | None = 2000,
         priority: float | str | None = None,
@@ -36,6 +39,11 @@ class BackwardHook(Hook):
         super().__init__(priority=priority, name=name)
         own = f"{self.name}'s"
         self.accumulate = whole_number(f"{own} accumulate", accumulate)
+        self.global_batch = (
+            None if global_batch is None else whole_number(f"{own} global_batch", global_batch)
+        )
+        if global_batch is not None and accumulate != 1:
+            raise ConfigError(f"{own} accumulate follows from global_batch. Give only one of them.")
         self.clip_norm, self.clip_value = (
             None if limit is None else real_number(f"{own} {option}", limit, above=0)
             for option, limit in (("clip_norm", clip_norm), ("clip_value", clip_value))

@@ -1,16 +1,19 @@
 from __future__ import annotations
 
 import csv
+import io
 import math
 import os
 import re
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO
 
 from hookcore import BaseTrainer, ConfigError, Every
 from hookcore.checks import warn
+from hookcore.engine import sync
+from hookcore.hooks import _log_tail
 from hookcore.hooks._logger import LoggerHook, Row, place
 
 _FIRST_COLUMNS = ["step", "epoch"]
@@ -37,8 +40,8 @@ class CsvLogHook(LoggerHook):
         super().__init__(every, priority=priority, name=name)
         self.path = place(f"{self.name}'s path", path)
         self._target: Path | None = None
-        self._file: TextIO | None = None
-        self._writer: csv.DictWriter[str] | None = None
+        self._file: BinaryIO | None = None
+        self._columns: list[str] = []
 
     def after_init(self, trainer: BaseTrainer) -> None:
         super().after_init(trainer)
@@ -51,21 +54,35 @@ class CsvLogHook(LoggerHook):
         if path is None:
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        header = self._header(path)
-        last = -1 if last_step is None else last_step
-        # Columns are in order of appearance, so those that only lost rows had are at the end.
-        width = max(map(_filled_width, _rows(path, last)), default=len(_FIRST_COLUMNS))
-        self._rewrite(path, header[:width], _rows(path, last))
+        columns = self._columns = self._header(path)
+        header = _line(columns)
+        with path.open("a+b") as file:
+            is_ours = file.seek(0) == 0 and file.read(len(header)) == header
+        if not is_ours:  # it is new, or a spreadsheet has saved it
+            self._rewrite(path, columns, _rows(path))
+        self._close_file()
+
+        def step_of(line: bytes) -> int | None:
+            cells = line.split(b",")
+            return int(cells[0]) if len(cells) == len(columns) and cells[0].isdigit() else None
+
+        self._file = _log_tail.open_after(
+            path, last_step, step_of, resume_step=trainer.resume_step, header=len(header)
+        )
+        end = self._file.seek(-1, os.SEEK_END) + 1
+        if end == len(header):  # the columns were those of the rows that are gone
+            self._rewrite(path, _FIRST_COLUMNS, [])
+        elif self._file.read() != b"\n":
+            _log_tail.append(self._file, b"\r\n")
 
     def write(self, trainer: BaseTrainer, step: int, row: Row) -> None:
-        if self._target is None or self._writer is None:
+        if self._target is None or self._file is None:
             return
         cells = {"step": str(step)} | {_heading(name): _number(it) for name, it in row.items()}
-        known = self._writer.fieldnames
-        if new := cells.keys() - known:
-            columns = [*known, *(it for it in cells if it in new)]
-            self._rewrite(self._target, columns, _rows(self._target, step))
-        self._writer.writerow(cells)
+        if new := cells.keys() - self._columns:
+            columns = [*self._columns, *(it for it in cells if it in new)]
+            self._rewrite(self._target, columns, _rows(self._target))
+        _log_tail.append(self._file, _line([cells.get(it, "") for it in self._columns]))
 
     def close(self, trainer: BaseTrainer) -> None:
         self._close_file()
@@ -94,11 +111,14 @@ class CsvLogHook(LoggerHook):
         with draft.open("w", encoding="utf-8", newline="") as file:
             csv.writer(file).writerow(columns)
             csv.writer(file).writerows((row + blank)[: len(columns)] for row in rows)
-            file.flush()
-            os.fsync(file.fileno())
+        sync(draft)
         draft.replace(path)
-        self._file = path.open("a", buffering=1, encoding="utf-8", newline="")
-        self._writer = csv.DictWriter(self._file, columns)
+        self._file, self._columns = path.open("ab", buffering=0), columns
+
+
+def _line(cells: list[str]) -> bytes:
+    csv.writer(text := io.StringIO()).writerow(cells)
+    return text.getvalue().encode()
 
 
 def _table(path: Path) -> Generator[list[str], None, None]:
@@ -107,17 +127,13 @@ def _table(path: Path) -> Generator[list[str], None, None]:
             yield from csv.reader(file)
 
 
-def _rows(path: Path, last_step: int) -> Iterator[list[str]]:
-    """The whole rows up to `last_step`. One that a kill has torn is later, or too short."""
+def _rows(path: Path) -> Iterator[list[str]]:
+    """The rows, without one that a kill has left too short."""
     with closing(_table(path)) as table:
         width = len(next(table, ()))
         for row in table:
-            if len(row) == width and row[0].isdecimal() and int(row[0]) <= last_step:
+            if len(row) == width and row[0].isdecimal():
                 yield row
-
-
-def _filled_width(row: list[str]) -> int:
-    return next(at for at in range(len(row), 0, -1) if row[at - 1])
 
 
 def _heading(name: str) -> str:

@@ -1,6 +1,7 @@
 """TensorBoard's event files, written with its own record format and messages."""
 
 import os
+import shutil
 import struct
 import time
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
+
+from hookcore.engine import place_aside
 
 _PATTERN = "events.out.tfevents.*.hookcore"
 _HEADER, _FOOTER = struct.Struct("<QI"), 4
@@ -40,9 +43,16 @@ class EventFile:
             cuts[path] = _cut(path, first_step, -1 if resume_step is None else resume_step)
             if cuts[path][0]:
                 break
-        for path, (size, media) in reversed(cuts.items()):
+        for path, (size, media, has_later) in reversed(cuts.items()):
             for event in media:
                 self._write_media(event)
+            if has_later:  # under a name that TensorBoard does not take for part of the run
+                with (
+                    path.open("rb") as own,
+                    place_aside(folder, "events", resume_step).open("xb") as aside,
+                ):
+                    own.seek(size)
+                    shutil.copyfileobj(own, aside)
             if size:
                 os.truncate(path, size)
             else:
@@ -79,8 +89,8 @@ class EventFile:
         self._records.flush()
 
 
-def _cut(path: Path, first_step: int, resume_step: int) -> tuple[int, list[Any]]:
-    """How many bytes of a file come before `first_step`, and the later media that stay."""
+def _cut(path: Path, first_step: int, resume_step: int) -> tuple[int, list[Any], bool]:
+    """The bytes before `first_step`, the later media that stay, and whether more follows."""
     size, media = 0, []
     for event, end in _events(path):
         if not event.HasField("summary"):
@@ -88,10 +98,10 @@ def _cut(path: Path, first_step: int, resume_step: int) -> tuple[int, list[Any]]
         if event.step < first_step:
             size = end
         elif event.step > resume_step:
-            break
+            return size, media, True
         elif not event.summary.value[0].HasField("simple_value"):
             media.append(event)
-    return size, media
+    return size, media, False
 
 
 def _events(path: Path) -> Iterator[tuple[Any, int]]:

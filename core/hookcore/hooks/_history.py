@@ -4,6 +4,8 @@ from typing import Any
 
 from hookcore import BaseTrainer, History, Hook, Priority
 
+_LONG = 64
+
 
 class HistoryHook(Hook):
     """Keeps the `History` that `fit` returns.
@@ -40,7 +42,7 @@ class HistoryHook(Hook):
 
     def state_dict(self) -> dict[str, Any]:
         history = self._history
-        return {name: [list(history.steps[name]), list(history[name])] for name in history}
+        return {name: [_packed(history.steps[name]), _packed(history[name])] for name in history}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._history = _history_from(state)
@@ -49,5 +51,23 @@ class HistoryHook(Hook):
 def _history_from(state: dict[str, Any]) -> History:
     history = History()
     for name, (steps, values) in state.items():
-        history.steps[name], history[name] = list(steps), list(values)
+        history.steps[name], history[name] = _unpacked(steps), _unpacked(values)
     return history
+
+
+def _packed(numbers: list[Any]) -> Any:
+    """Every checkpoint holds the whole history, so a long one must be small and quick to write."""
+    if len(numbers) < _LONG:
+        return list(numbers)
+    import numpy as np
+
+    array = np.array(numbers)
+    if array.dtype.kind == "i" and (gaps := np.diff(array))[0] > 0 and (gaps == gaps[0]).all():
+        return {"range": [numbers[0], numbers[-1] + 1, int(gaps[0])]}
+    return array
+
+
+def _unpacked(packed: Any) -> list[Any]:
+    if isinstance(packed, dict):
+        return list(range(*packed["range"]))
+    return list(packed) if isinstance(packed, list) else list(packed.tolist())

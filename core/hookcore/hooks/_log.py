@@ -32,8 +32,8 @@ class LogHook(LoggerHook):
 
     def open(self, trainer: BaseTrainer, last_step: int | None) -> None:
         if trainer.work_dir is not None:
-            last = -1 if last_step is None else last_step
-            self._file = _jsonl.open_after(trainer.work_dir / "metrics.jsonl", last)
+            path = trainer.work_dir / "metrics.jsonl"
+            self._file = _jsonl.open_after(path, last_step, trainer.resume_step)
             if trainer.resume_step is None:
                 _forget_earlier_run(trainer.work_dir / "events.jsonl")
 

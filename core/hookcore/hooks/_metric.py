@@ -51,6 +51,8 @@ class MetricHook(Hook):
         self.modes = {one_of(f"{self.name}'s modes", it, ("val", "train")) for it in listed}
         self._new_tally()  # raises if it is no metric
         self._epoch: list[Batch] = []
+        self._ranks: int | None = None
+        """How many ranks this epoch began with."""
         self._passes: dict[str, Tally | list[Batch]] = {}
 
     def _new_tally(self) -> Tally:
@@ -64,15 +66,21 @@ class MetricHook(Hook):
         if "train" in self.modes:
             trainer.keep_all_outputs()
 
+    def after_resume(self, trainer: BaseTrainer) -> None:
+        if self._ranks != trainer.world_size:
+            self._epoch, self._ranks = [], None
+
     def before_train_epoch(self, trainer: BaseTrainer) -> None:
-        self._epoch = []
+        self._epoch, self._ranks = [], trainer.world_size
 
     def after_train_iter(self, trainer: BaseTrainer) -> None:
         self._epoch += [trainer.to_numpy(self._picked(it)) for it in trainer.all_outputs]
 
     def after_train_epoch(self, trainer: BaseTrainer) -> None:
         batches, self._epoch = self._epoch, []
-        self._log(trainer, "train", batches)
+        # After a resume with other ranks, or without this hook, some of its samples are missing.
+        if self._ranks == trainer.world_size:
+            self._log(trainer, "train", batches)
 
     def before_val_epoch(self, trainer: BaseTrainer) -> None:
         # Alone, an object sums up as it goes, and so needs no memory for the whole set.
@@ -105,17 +113,15 @@ class MetricHook(Hook):
             # The ranks took batches in turn, so this is one process's order.
             turns, tally = zip_longest(*trainer.all_gather(tally)), self._new_tally()
             batches = [batch for turn in turns for batch in turn if batch is not None]
-            if not batches:  # the hook was added at this epoch's very end
-                return
             for batch in batches:
                 tally.add(batch, trainer.to_numpy)
         trainer.log(_flattened(f"{prefix}/{self.metric_name}", trainer.to_numpy(tally.result())))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": list(self._epoch)}
+        return {"epoch": list(self._epoch), "ranks": self._ranks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._epoch = list(state["epoch"])
+        self._epoch, self._ranks = list(state["epoch"]), state["ranks"]
 
 
 def _flattened(name: str, result: Any) -> dict[str, Any]:

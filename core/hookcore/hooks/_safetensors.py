@@ -5,6 +5,7 @@ import re
 from hookcore import BaseTrainer, ConfigError, Every, NonFiniteError, PeriodicHook, Priority
 from hookcore._probes.files import by_step
 from hookcore.checks import abridge, warn, whole_number
+from hookcore.engine import place_aside
 from hookcore.hooks._ema import ModelEmaHook
 
 
@@ -50,8 +51,15 @@ class SafetensorsHook(PeriodicHook):
             # An attention mask may hold infinities from the start.
             self._masks = set() if self.keep is None else _nonfinite(trainer)
 
+    def after_resume(self, trainer: BaseTrainer) -> None:
+        self._written_step = None
+        if trainer.is_main and trainer.work_dir and (trainer.work_dir / "safetensors").is_dir():
+            files = by_step(trainer.work_dir / "safetensors", self.prefix, ".safetensors")
+            for path in (it for step, it in files.items() if step > trainer.step):
+                path.rename(place_aside(trainer.work_dir, path.name, trainer.step))
+
     def on_interval(self, trainer: BaseTrainer) -> None:
-        if trainer.work_dir is None:
+        if trainer.work_dir is None or trainer.rollback_before is not None:
             return
         trainer.metrics.read()  # raises if the run has diverged
         # The loss of the step that spoils the weights is still finite.

@@ -7,21 +7,21 @@ import json
 import logging
 import random
 import re
-import time
-from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hookcore import BaseTrainer, ConfigError, Every
 from hookcore.checks import warn
+from hookcore.hooks._courier import Courier
 from hookcore.hooks._logger import LoggerHook, Row
 
 _log = logging.getLogger("hookcore")
 
-_SECONDS_BEFORE_RETRY = 300
-_MOST_WAITING = 100_000
+_PATIENCE_AT_THE_END = 20.0
+_PATIENCE_AT_A_SAVE = 0.5
 
 
 class TrackerHook(LoggerHook):
@@ -40,8 +40,9 @@ class TrackerHook(LoggerHook):
         self._has_place = self._is_connected = False
         self._outcome = "failed"
         self._record = _new_record()
-        self._waiting: deque[tuple[int, Row]] = deque(maxlen=_MOST_WAITING)
-        self._retry_at: float | None = None
+        self._courier: Courier
+        self._queued_step = 0
+        self._has_warned = self._is_behind = False
 
     def _connect(self, trainer: BaseTrainer, run_id: str | None) -> str:
         """Go on with `run_id`, or start a run. Return its id."""
@@ -69,14 +70,25 @@ class TrackerHook(LoggerHook):
                 self.run_id = self._connect(trainer, self._record["run id"])
                 self._is_connected, self._outcome = True, "failed"
                 self._record.update({"run id": self.run_id, "finished": False})
+                self._queued_step = max(self._record["last steps"].values(), default=0)
+                self._save_record(trainer)
+                self._courier = Courier(partial(self._save_record, trainer))
+                self._has_warned = self._is_behind = False
             self._explain_overlap(trainer)
-        self._save_record(trainer)
 
     def write(self, trainer: BaseTrainer, step: int, row: Row) -> None:
         if self._is_connected:
-            self._waiting.append((step, {self._acceptable(name): row[name] for name in row}))
-            if self._retry_at is None or time.monotonic() >= self._retry_at:
-                self._send_waiting(trainer)
+            named = {self._acceptable(name): row[name] for name in row}
+            self._courier.add(partial(self._send_what_is_new, step, named))
+            self._queued_step = max(self._queued_step, step)
+            self._warn_of_an_outage()
+
+    def state_dict(self) -> dict[str, Any]:
+        # A resumed run does not repeat the rows before its checkpoint, so they should be out.
+        if self._is_connected:
+            patience = 0.0 if self._is_behind else _PATIENCE_AT_A_SAVE
+            self._is_behind = not self._courier.catch_up(patience, tries_again=False)
+        return super().state_dict()
 
     def after_run(self, trainer: BaseTrainer) -> None:
         super().after_run(trainer)
@@ -93,48 +105,36 @@ class TrackerHook(LoggerHook):
                 self._finish(trainer)
 
     def _finish(self, trainer: BaseTrainer) -> None:
-        self._is_connected = False
+        self._is_connected, courier = False, self._courier
         self._record["finished"] = self._outcome == "finished"
-        self._send_waiting(trainer)
-        lost, self._retry_at = len(self._waiting), None
-        self._waiting.clear()
-        try:
-            with random_state_kept():
-                self._disconnect(self._outcome)
-        except Exception as error:
-            warn(f"{self.name} could not end the tracked run, and lost {lost} rows: {error}")
-        else:
-            self._save_record(trainer)
-            if lost:
-                warn(f"{self.name} could not send its last {lost} rows.")
+        courier.add(partial(self._disconnect, self._outcome))
+        self._warn_of_an_outage()
+        courier.catch_up(_PATIENCE_AT_THE_END, tries_again=True)
+        if lost := courier.close():
+            why = courier.fault or f"no answer for {_PATIENCE_AT_THE_END:g} s"
+            warn(f"{self.name} could not end the tracked run, and lost {lost - 1} rows: {why}")
 
-    def _send_waiting(self, trainer: BaseTrainer) -> None:
-        sent, failure = self._record["last steps"], None
-        try:
-            with random_state_kept():
-                while self._waiting:
-                    step, row = self._waiting[0]
-                    if new := {name: it for name, it in row.items() if step > sent.get(name, -1)}:
-                        self._send(step, new)
-                        sent.update(dict.fromkeys(new, step))
-                    self._waiting.popleft()
-        except Exception as error:  # an outage of the tracker must not end the training
-            failure = error
-        self._save_record(trainer)
-        is_news = self._retry_at is None
-        self._retry_at = None if failure is None else time.monotonic() + _SECONDS_BEFORE_RETRY
-        if failure is not None and is_news:
-            warn(f"{self.name} cannot send, so it keeps the rows to try again later: {failure}")
+    def _send_what_is_new(self, step: int, row: Row) -> None:
+        sent = self._record["last steps"]
+        if new := {name: it for name, it in row.items() if step > sent.get(name, -1)}:
+            self._send(step, new)
+            sent.update(dict.fromkeys(new, step))
+
+    def _warn_of_an_outage(self) -> None:
+        fault, had_warned = self._courier.fault, self._has_warned
+        self._has_warned = fault is not None
+        if fault is not None and not had_warned:
+            warn(f"{self.name} cannot send, so it keeps the rows to try again later: {fault}")
 
     def _explain_overlap(self, trainer: BaseTrainer) -> None:
-        first, last = trainer.step + 1, max(self._record["last steps"].values(), default=0)
+        first, last = trainer.step + 1, self._queued_step
         if last < first:
             return
         _log.info("%s has sent up to step %d already, and goes on from there.", self.name, last)
         if trainer.rolled_back_from is not None:  # after a resume the values come out the same
             self._record["rolled back"].append(f"{first}-{last}")
-            with suppress(Exception):  # if the tracker is down, the next row says so
-                self._note("rolled_back_steps", ", ".join(self._record["rolled back"]))
+            steps = ", ".join(self._record["rolled back"])
+            self._courier.add(partial(self._note, "rolled_back_steps", steps))
 
     def _record_path(self, trainer: BaseTrainer) -> Path | None:
         name = safe_name(self.name, r"[^\w-]", 100)

@@ -12,7 +12,7 @@ from typing import Any
 from hookcore import BaseTrainer, ConfigError, Every, PeriodicHook, PerRank
 from hookcore._probes.files import safe_name, write_json
 from hookcore.checks import suggest, whole_number
-from hookcore.engine import leading_size, missing_framework
+from hookcore.engine import leading_size, missing_framework, place_aside
 from hookcore.hooks._jsonl import finite_or_none
 
 Field = str | int | Callable[[Any], Any]
@@ -96,7 +96,9 @@ class ValLossHook(PeriodicHook):
             for path in folder.glob("detail/step-*.json"):
                 step = path.stem.removeprefix("step-")
                 if step.isdecimal() and int(step) > trainer.step:
-                    path.unlink()
+                    path.rename(
+                        place_aside(folder.parent, f"{folder.name}-{path.name}", trainer.step)
+                    )
             self._write_history(folder)
 
     def before_train_epoch(self, trainer: BaseTrainer) -> None:

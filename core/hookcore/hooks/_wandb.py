@@ -56,6 +56,7 @@ class WandbHook(TrackerHook):
                 f"{self.name} chooses the run to continue, so remove {taken[0]!r} from its options."
             )
         self._run: Any = None
+        self._is_borrowed = False
 
     def after_init(self, trainer: BaseTrainer) -> None:
         super().after_init(trainer)
@@ -81,10 +82,17 @@ class WandbHook(TrackerHook):
             "dir": self.log_dir or trainer.work_dir,
             **self.options,
         }
-        # A run of its own, so that one which the program has opened is left alone.
-        self._run = wandb.init(
-            **arguments, id=run_id, resume=run_id and "allow", reinit="create_new"
-        )
+        # A sweep's agent sets the run's id for the whole trial, so there can be no second run.
+        self._is_borrowed = "WANDB_SWEEP_ID" in os.environ and wandb.run is not None
+        if self._is_borrowed:
+            self._run = wandb.run
+            self._run.config.setdefaults(arguments["config"])
+        else:  # a run of its own, so that one which the program has opened is left alone
+            self._run = wandb.init(
+                **arguments, id=run_id, resume=run_id and "allow", reinit="create_new"
+            )
+        if self._run.id != run_id:
+            self._record.update({"last steps": {}, "rolled back": [], "held when opened": None})
         self._run.define_metric("*", step_metric="step")
         self._forget_what_a_kill_lost()
         return str(self._run.id)
@@ -112,6 +120,6 @@ class WandbHook(TrackerHook):
         self._run.summary[name] = text
 
     def _disconnect(self, outcome: str) -> None:
-        run, self._run = self._run, None
-        run.finish(exit_code=0 if outcome == "finished" else 1)
+        if not self._is_borrowed:
+            self._run.finish(exit_code=0 if outcome == "finished" else 1)
         self._record["held when opened"] = None  # all has arrived

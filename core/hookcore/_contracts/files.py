@@ -1,0 +1,31 @@
+"""Two things that every writer of a run's files does alike."""
+
+import errno
+import itertools
+import os
+from pathlib import Path
+
+SET_ASIDE = "set-aside"
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+
+
+def sync(path: Path) -> None:
+    """Make a file's contents, or a folder's entries, survive a power cut, if the disk can."""
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:  # as on some FUSE and SMB mounts
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def place_aside(folder: Path, name: str, last_step: int | None) -> Path:
+    """A free path in `folder` for what a run has left behind by going back to `last_step`."""
+    (folder / SET_ASIDE).mkdir(parents=True, exist_ok=True)
+    why = "restarted" if last_step is None else f"superseded-after-step-{last_step}"
+    paths = (folder / SET_ASIDE / f"{why}-{count}.{name}" for count in itertools.count(1))
+    return next(path for path in paths if not os.path.lexists(path))

@@ -1,0 +1,66 @@
+"""Messages between ranks over plain connections, where the framework's time-out is fixed."""
+
+import os
+import pickle
+import socket
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Client, Connection, Listener
+from typing import Any, TypeVar
+
+from hookcore._contracts.errors import HookcoreError
+from hookcore._contracts.protocols import Communicator
+
+T = TypeVar("T")
+
+
+class SocketCommunicator(Communicator):
+    """Every rank talks to rank 0, which listens on `host` only until all have come.
+
+    `share` must return on every rank what it was given on rank 0.
+    """
+
+    def __init__(
+        self, rank: int, world_size: int, host: str, share: Callable[[str], str], seconds: float
+    ) -> None:
+        self.rank, self.world_size, self._seconds = rank, world_size, seconds
+        self._peers: dict[int, Connection] = {}
+        if rank:
+            port, secret = share("").split()
+            self._peers[0] = Client((host, int(port)), authkey=secret.encode())
+            self._peers[0].send(rank)
+        else:
+            secret = os.urandom(16).hex()
+            with Listener((host, 0), backlog=world_size, authkey=secret.encode()) as listener:
+                share(f"{listener.address[1]} {secret}")
+                arrivals = [listener.accept() for _ in range(world_size - 1)]
+            self._peers = dict(sorted((it.recv(), it) for it in arrivals))
+        for peer in self._peers.values():
+            with socket.fromfd(peer.fileno(), socket.AF_INET, socket.SOCK_STREAM) as same:
+                same.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def maximum(self, values: Sequence[float]) -> Sequence[float]:
+        own = [float(it) for it in values]
+        return self._exchange(own, lambda each: [max(it) for it in zip(*each, strict=True)])  # type: ignore[no-any-return]
+
+    def all_gather(self, value: T) -> list[T]:
+        return self._exchange(value, list)  # type: ignore[no-any-return]
+
+    def broadcast(self, value: T) -> T:
+        return self._exchange(None if self.rank else value, lambda each: each[0])  # type: ignore[no-any-return]
+
+    def _exchange(self, value: Any, combine: Callable[[list[Any]], Any]) -> Any:
+        if self.rank:
+            self._peers[0].send_bytes(pickle.dumps(value))
+            return self._receive(0)
+        answer = pickle.dumps(combine([value, *map(self._receive, self._peers)]))
+        for peer in self._peers.values():
+            peer.send_bytes(answer)
+        return pickle.loads(answer)
+
+    def _receive(self, rank: int) -> Any:
+        try:
+            if self._peers[rank].poll(self._seconds):
+                return pickle.loads(self._peers[rank].recv_bytes())
+        except (EOFError, ConnectionError):
+            raise HookcoreError(f"Rank {rank} has ended, so this one cannot go on.") from None
+        raise TimeoutError(f"Rank {self.rank} has waited {self._seconds:g} s for rank {rank}.")
