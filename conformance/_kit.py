@@ -14,6 +14,7 @@ _BUILT_IN = {
     "paddle": "hookcore.conformance.kits.paddle_kit:PaddleKit",
     "jax": "hookcore.conformance.kits.jax_kit:JaxKit",
     "paddle-fit": "hookcore.conformance.kits.paddle_fit_kit:PaddleFitKit",
+    "paddle-engine": "hookcore.conformance.kits.paddle_engine_kit:PaddleEngineKit",
 }
 _GROUP = "hookcore.conformance"
 

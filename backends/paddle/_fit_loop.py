@@ -18,7 +18,7 @@ from paddle.io import DistributedBatchSampler
 
 from hookcore import BaseTrainer, Driver, PerRank
 from hookcore.backends.paddle import _private_fit
-from hookcore.backends.paddle._fit_state import apply_reduced_rate, attributes_of
+from hookcore.backends.paddle._fit_state import apply_reduced_rate, counting_apart
 from hookcore.engine import leading_size, map_batch
 
 Logs = dict[str, Any]
@@ -69,17 +69,6 @@ def length_of(data: Any) -> int | None:
         return len(data)
     except (TypeError, ValueError, RuntimeError):
         return None
-
-
-@contextmanager
-def _counting_apart(metrics: list[Any]) -> Iterator[None]:
-    """Training and evaluation share their metrics, and an evaluation may come in mid-epoch."""
-    before = [attributes_of(metric) for metric in metrics]
-    for metric in metrics:
-        metric.reset()
-    yield
-    for metric, state in zip(metrics, before, strict=True):
-        vars(metric).update(state)
 
 
 class _Batches:
@@ -297,7 +286,7 @@ class ModelCall:
         names += [name for metric in metrics for name in _listed(metric.name())]
         self._tell("on_eval_begin", {"steps": length_of(loader), "metrics": names})
         _private_fit.begin_evaluation(model, loader)
-        with _counting_apart(metrics):
+        with counting_apart(metrics):
             logs = self._evaluate(loader, None)
         self._tell("on_eval_end", logs)
         for callback in self._callbacks:

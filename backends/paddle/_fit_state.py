@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import copy
 import numbers
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle.callbacks import EarlyStopping, ReduceLROnPlateau
 
-from hookcore.backends.paddle import _private, _private_fit
+from hookcore.backends.paddle import _private, _private_engine, _private_fit
 
 _PROGRESS_OF = {
     EarlyStopping: ("best_value", "wait_epoch", "stopped_epoch"),
+    _private_engine.History: ("epoch", "history"),
     ReduceLROnPlateau: ("best", "wait", "cooldown_counter", "epoch"),
 }
 
@@ -51,6 +54,17 @@ def has_patience_left(callback: Any) -> bool:
 def attributes_of(metric: Any) -> dict[str, Any]:
     """Copies, which the metric's `reset` and `update` leave alone."""
     return {name: copy.copy(it) if _is_count(it) else it for name, it in vars(metric).items()}
+
+
+@contextmanager
+def counting_apart(metrics: list[Any]) -> Iterator[None]:
+    """Training and evaluation share their metrics, and an evaluation may come in mid-epoch."""
+    before = [attributes_of(metric) for metric in metrics]
+    for metric in metrics:
+        metric.reset()
+    yield
+    for metric, state in zip(metrics, before, strict=True):
+        vars(metric).update(state)
 
 
 def _is_count(value: Any) -> bool:
@@ -102,6 +116,8 @@ class ModelState:
         callbacks = _numbered(self.callbacks)
         for key, callback in callbacks.items():
             load_callback_state(callback, state["callbacks"].get(key, {}))
+            if isinstance(callback, _private_engine.History):
+                self.model.history = callback
         may_go_on = state["callbacks"].keys() - callbacks.keys() or any(
             map(has_patience_left, self.callbacks)
         )

@@ -9,7 +9,7 @@ import paddle
 from paddle import callbacks
 
 from hookcore import BaseTrainer, ConfigError, Hook, Priority, UnsupportedError
-from hookcore.backends.paddle import _private, _private_fit
+from hookcore.backends.paddle import _private, _private_engine, _private_fit
 from hookcore.backends.paddle._fit_loop import Logs, length_of
 from hookcore.backends.paddle._fit_state import (
     apply_reduced_rate,
@@ -21,7 +21,7 @@ from hookcore.backends.paddle._hook_callback import HookCallback
 from hookcore.engine import host_scalar, leading_size
 from hookcore.hooks import LrHook
 
-_PROVIDED = ("mode", "network", "optimizer", "parameters", "save", "stop_training")
+_PROVIDED = ("history", "mode", "network", "optimizer", "parameters", "save", "stop_training")
 _EVENT_OF = {
     f"{when}_{mode}_iter": f"on_{theirs}_batch_{edge}"
     for when, edge in (("before", "begin"), ("after", "end"))
@@ -51,6 +51,12 @@ def from_callback(
     return _CallbackHook(callback, priority, name or type(callback).__name__)
 
 
+def _batch_size(data: Any) -> int | None:
+    if isinstance(data, list | tuple) and data:
+        return leading_size(data[0])
+    return getattr(getattr(data, "batch_sampler", None) or data, "batch_size", None)
+
+
 class _NotProvided(UnsupportedError, AttributeError):
     """Both, so that `hasattr` works."""
 
@@ -63,7 +69,11 @@ class _Model(_private_fit.HasOptimizer):
 
     def __init__(self, trainer: BaseTrainer, owner: str) -> None:
         vars(self).update(
-            _trainer=trainer, _owner=owner, optimizer=trainer.optimizer, stop_training=False
+            _trainer=trainer,
+            _owner=owner,
+            optimizer=trainer.optimizer,
+            stop_training=False,
+            history=None,
         )
 
     @property
@@ -93,10 +103,10 @@ class _Model(_private_fit.HasOptimizer):
         raise AttributeError(name) if name.startswith("__") else self._not_provided(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "stop_training":
+        if name not in ("stop_training", "history"):
             raise self._not_provided(f"{name} = ...")
         vars(self)[name] = value
-        if value:
+        if name == "stop_training" and value:
             self._trainer.request_stop(f"{self._owner} set stop_training")
 
     def _not_provided(self, what: str) -> _NotProvided:
@@ -118,6 +128,13 @@ class _CallbackHook(Hook):
         self._names = ["loss"]  # callbacks keep this list, which grows as metrics appear
         self._totals: dict[str, list[float]] = {}
         self._in_epoch = False
+        # The Engine's callbacks expect an epoch's end after its evaluation, and with its results.
+        self._is_engines = _private_engine.is_engines_own(callback)
+        self._waits_for_results = self._is_engines and not isinstance(
+            callback, callbacks.LRScheduler | callbacks.ModelCheckpoint
+        )
+        self._ending: tuple[int, Logs] | None = None
+        self._results: tuple[int | None, Logs] = None, {}
 
     def get_triggered_stages(self) -> list[str]:
         """Logs are read from the device, so a callback without batch methods must not pay."""
@@ -157,7 +174,8 @@ class _CallbackHook(Hook):
         callback.set_model(model)
         callback.set_params(
             {
-                "batch_size": None,
+                "batch_size": _batch_size(trainer.train_data) if self._is_engines else None,
+                "acc_step": 1,  # a batch here is a whole update
                 "epochs": epochs if is_fit else None,
                 "steps": steps if is_fit else None,
                 "verbose": 0,
@@ -167,6 +185,7 @@ class _CallbackHook(Hook):
         trainer.metrics.watch(self.name)
         if is_fit:
             self._model, self._in_epoch = model, False
+            self._ending, self._results = None, (None, {})
             callback.on_train_begin(None)
 
     def after_resume(self, trainer: BaseTrainer) -> None:
@@ -174,11 +193,13 @@ class _CallbackHook(Hook):
 
     def after_run(self, trainer: BaseTrainer) -> None:
         if trainer.task == "fit":
+            self._end_epoch()
             self.callback.on_train_end(self._train_logs(trainer))
 
     # Training
 
     def before_train_epoch(self, trainer: BaseTrainer) -> None:
+        self._end_epoch()
         self._in_epoch = False
         self._ensure_epoch(trainer, 0)
 
@@ -201,8 +222,17 @@ class _CallbackHook(Hook):
     def after_train_epoch(self, trainer: BaseTrainer) -> None:
         self._ensure_epoch(trainer, trainer.inner_iter + 1)
         means = trainer.metrics.take(self.name)
-        self.callback.on_epoch_end(trainer.epoch, self._logs(trainer, means, "train/"))
-        self._in_epoch = False
+        self._ending, self._in_epoch = (trainer.epoch, self._logs(trainer, means, "train/")), False
+        if self._results[0] == trainer.step:
+            self._end_epoch(self._results[1])
+        elif trainer.val_data is None or not self._waits_for_results:
+            self._end_epoch()
+
+    def _end_epoch(self, results: Logs | None = None) -> None:
+        if self._ending is not None:
+            (epoch, logs), self._ending = self._ending, None
+            logs.update({f"val_{name}": it for name, it in (results or {}).items()})
+            self.callback.on_epoch_end(epoch, logs)
 
     def _train_logs(self, trainer: BaseTrainer) -> Logs:
         means = trainer.metrics.take(self.name, mode="train", clear=False)
@@ -215,9 +245,13 @@ class _CallbackHook(Hook):
             name.removeprefix(prefix): it for name, it in values.items() if name.startswith(prefix)
         }
         self._names += [name for name in logs if name not in self._names]
+        size = sum(map(leading_size, trainer.batches)) * trainer.world_size
+        if self._is_engines:
+            self.callback.params["batch_size"] = size
+            rate = {"epoch": trainer.epoch, "lr": trainer.lr} if trainer.mode == "train" else {}
+            return {**logs, **rate, "step": trainer.inner_iter + 1}
         if "loss" in logs:
             logs["loss"] = [logs["loss"]]
-        size = sum(map(leading_size, trainer.batches)) * trainer.world_size
         return {**logs, "step": trainer.inner_iter, "batch_size": size}
 
     # Evaluation and prediction
@@ -254,7 +288,11 @@ class _CallbackHook(Hook):
     def after_val_epoch(self, trainer: BaseTrainer) -> None:
         means = trainer.metrics.take(self.name, mode="val")
         if self._is_watched(trainer):
-            self.callback.on_eval_end(self._logs(trainer, means, f"{trainer.eval_name}/"))
+            logs = self._logs(trainer, means, f"{trainer.eval_name}/")
+            self.callback.on_eval_end(logs)
+            if self._waits_for_results and trainer.task == "fit":
+                self._results = trainer.step, logs
+                self._end_epoch(logs)
             apply_reduced_rate(self.callback, trainer.optimizer)
 
     def before_predict_epoch(self, trainer: BaseTrainer) -> None:
@@ -271,9 +309,13 @@ class _CallbackHook(Hook):
 
     def state_dict(self) -> dict[str, Any]:
         stopped = self._model is not None and bool(self._model.stop_training)
-        return {"callback": callback_state(self.callback), "stopped": stopped}
+        state = {"callback": callback_state(self.callback), "stopped": stopped}
+        if self._waits_for_results:
+            state |= {"ending": self._ending, "results": self._results}
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         load_callback_state(self.callback, state["callback"])
+        self._ending, self._results = state.get("ending"), state.get("results", (None, {}))
         if self._model is not None and state["stopped"] and not has_patience_left(self.callback):
             self._model.stop_training = True

@@ -1,4 +1,4 @@
-"""hookcore's hooks as one callback of paddle.Model."""
+"""hookcore's hooks as one callback of paddle.Model or of the auto-parallel Engine."""
 
 from __future__ import annotations
 
@@ -9,74 +9,17 @@ from typing import Any
 import paddle
 from paddle.callbacks import Callback, LRScheduler
 
-from hookcore import BaseTrainer, ConfigError, Driver, Every, Hook, UnsupportedError, UpdateOptions
-from hookcore.backends.paddle import _private, _private_fit
+from hookcore import BaseTrainer, ConfigError, Driver, Every, Hook, UnsupportedError
+from hookcore.backends.paddle import _private, _private_engine, _private_fit
 from hookcore.backends.paddle._fit_engine import EngineCall
 from hookcore.backends.paddle._fit_loop import ModelCall, length_of, loss_on
-from hookcore.backends.paddle._fit_state import ModelState
-from hookcore.backends.paddle._trainer import Trainer
+from hookcore.backends.paddle._fit_trainer import CallbackSteps, EngineTrainer, ModelTrainer
 from hookcore.checks import whole_number
-from hookcore.hooks import EvalHook, LrHook, ReduceLrOnPlateauHook
-
-
-class ModelTrainer(Trainer):
-    """What hooks get as `trainer` inside paddle.Model."""
-
-    def __init__(
-        self,
-        model: Any,
-        optimizer: Any,
-        *,
-        hooks: Iterable[Hook],
-        default_hooks: bool = True,
-        stepped_by: str | None = "iter",
-        **options: Any,
-    ) -> None:
-        """`stepped_by` says when the default `LrHook` steps; None leaves that to a callback."""
-        self.default_evaluation = EvalHook(None)
-        self.model_call: ModelCall | None = None
-        if isinstance(hooks, Iterable) and not isinstance(hooks, str | dict):
-            hooks = list(hooks)
-            self.follows_eval_freq = not any(isinstance(it, EvalHook) for it in hooks)
-            if default_hooks and self.follows_eval_freq:
-                hooks.append(self.default_evaluation)
-            if default_hooks and not any(getattr(it, "owns", None) == LrHook.owns for it in hooks):
-                hooks.append(LrHook(by=stepped_by) if stepped_by else _CallbackSteps())
-        super().__init__(
-            model, optimizer, None, hooks=hooks, default_hooks=default_hooks, **options
-        )
-        self.model_state = ModelState()
-        self.register_state("paddle.Model", self.model_state, per_rank=True)
-
-    def configure_update(self, options: UpdateOptions) -> None:
-        if options != UpdateOptions():
-            raise UnsupportedError(
-                "paddle.Model makes the update itself, so BackwardHook's options cannot apply. Use "
-                "fit's accumulate_grad_batches and the optimizer's grad_clip, or the Trainer."
-            )
-
-    def evaluate(
-        self, data: Any, *, name: str = "val", seed: int | None = None
-    ) -> dict[str, float]:
-        """A hook that evaluates `val_data` takes the place of an evaluation by Paddle, and so
-        must get Paddle's metrics too."""
-        call, is_usual = self.model_call, data is self.val_data and (name, seed) == ("val", None)
-        if self.task == "fit" and is_usual and call is not None and call.can_evaluate():
-            return call.evaluate_val_data()
-        return super().evaluate(data, name=name, seed=seed)
-
-    def count_windows_of(self, batches: int) -> None:
-        super().configure_update(UpdateOptions(accumulate=batches))
-
-
-class _CallbackSteps(Hook):
-    """Keeps the default `LrHook` out, where a callback has its own way with the scheduler."""
-
-    owns = LrHook.owns
+from hookcore.hooks import LrHook
 
 
 class HookCallback(Callback):  # type: ignore[misc]
-    """Runs hooks inside `paddle.Model`'s `fit`, `evaluate` and `predict`::
+    """Runs hooks inside `fit`, `evaluate` and `predict` of a `paddle.Model` or an `Engine`::
 
         model.fit(train, val, epochs=20, callbacks=[HookCallback(hooks, work_dir="runs/a")])
 
@@ -119,7 +62,6 @@ class HookCallback(Callback):  # type: ignore[misc]
         self._max_iters = None if max_iters is None else whole_number("max_iters", max_iters)
         self._trainer: ModelTrainer | None = None
         self._built_for: tuple[Any, ...] = ()
-        self._engine_call: EngineCall | None = None
 
     @property
     def trainer(self) -> BaseTrainer:
@@ -131,12 +73,13 @@ class HookCallback(Callback):  # type: ignore[misc]
     def set_params(self, params: dict[str, Any]) -> None:
         """Paddle calls this once, just before the first event of a call."""
         self.params = params
-        if not isinstance(self.model, paddle.Model):
-            return
-        call = _private_fit.call_in_progress(self.model)
+        in_engine = not isinstance(self.model, paddle.Model) and _private_engine.is_engine(
+            self.model
+        )
+        call: Any = (_private_engine if in_engine else _private_fit).call_in_progress(self.model)
         if call is None:
             raise ConfigError("Pass HookCallback in the callbacks of fit, evaluate or predict.")
-        if not paddle.in_dynamic_mode():
+        if not (in_engine or paddle.in_dynamic_mode()):
             raise UnsupportedError("HookCallback needs dynamic mode: call paddle.disable_static().")
         others = [it for it in call.callbacks if it is not self]
         if len(others) + 1 != len(list(call.callbacks)) or _any(others, HookCallback):
@@ -146,6 +89,10 @@ class HookCallback(Callback):  # type: ignore[misc]
                 f"This HookCallback is already running in {self._trainer.task}. Leave it out of "
                 f"the inner {call.task}, or use trainer.evaluate from a hook."
             )
+        receiver = (self._join_engine if in_engine else self._join_model)(call, others)
+        _private_fit.take_events(call.callbacks, receiver.receive)
+
+    def _join_model(self, call: _private_fit.Call, others: list[Any]) -> ModelCall:
         trainer = self._trainer_for(call.task, others)
         if call.task == "fit":
             others = _without_second_stepper(others, trainer)
@@ -161,7 +108,7 @@ class HookCallback(Callback):  # type: ignore[misc]
             eval_freq=call.eval_freq if follows else None,
             eval_name=self._eval_name,
         )
-        _private_fit.take_events(call.callbacks, receiver.receive)
+        return receiver
 
     def _trainer_for(self, task: str, callbacks: list[Any]) -> ModelTrainer:
         model, optimizer = self.model, _private_fit.optimizer_of(self.model)
@@ -208,46 +155,51 @@ class HookCallback(Callback):  # type: ignore[misc]
             evaluate=evaluate,
         )
 
-    # paddle.Model's events go to a ModelCall, so only the auto-parallel Engine's arrive below.
+    def _join_engine(self, call: _private_engine.Call, others: list[Any]) -> EngineCall:
+        trainer = self._trainer_for_engine(call.task, others)
+        if call.task == "fit":
+            others = _without_second_stepper(others, trainer)
+            trainer.default_evaluation.every = Every(call.variables["valid_freq"], "epoch")
+        trainer.model_call = receiver = EngineCall(
+            self.model,
+            call,
+            others,
+            trainer,
+            eval_name=self._eval_name,
+            max_epochs=self.params["epochs"],
+            max_iters=self._max_iters,
+            resume=self._resume,
+        )
+        return receiver
 
-    def _from_engine(self, event: str, *arguments: Any) -> None:
-        call = self._engine_call
-        if call is not None and call.is_open and event in ("on_train_begin", "on_predict_begin"):
-            call.abandon(RuntimeError("The Engine's earlier call ended with an exception."))
-        if call is None or not call.is_open:
-            call = EngineCall(self._trainer_for_engine(), self.params, self._eval_name)
-            self._engine_call = call
-        call.receive(event, *arguments)
-
-    def _trainer_for_engine(self) -> ModelTrainer:
-        hooks = self._options["hooks"]
-        if self._options["work_dir"] is not None or self._max_iters is not None:
-            raise UnsupportedError(
-                "The auto-parallel Engine keeps its weights in a static program and cannot be "
-                "stopped, so HookCallback takes no work_dir or max_iters there. Use its save_dir."
-            )
-        if _any(hooks, LrHook) or _any(hooks, ReduceLrOnPlateauHook):
-            raise UnsupportedError(
-                "The auto-parallel Engine sets the learning rate itself. Give the optimizer a "
-                "scheduler instead of using LrHook or ReduceLrOnPlateauHook."
-            )
-        if self._trainer is None or self._built_for != (self.model,):
-            network = _private_fit.network_of_engine(self.model)
-            self._trainer = ModelTrainer(network, None, **self._options)
-            self._built_for = (self.model,)
-        return self._trainer
+    def _trainer_for_engine(self, task: str, callbacks: list[Any]) -> EngineTrainer:
+        engine = self.model
+        key = (engine, _private_engine.program_of(engine, "train"), _stepped_by(callbacks))
+        compared = len(key) if task == "fit" else 1
+        if (
+            isinstance(self._trainer, EngineTrainer)
+            and key[:compared] == self._built_for[:compared]
+        ):
+            return self._trainer
+        self._trainer = trainer = EngineTrainer(
+            engine,
+            _private_fit.optimizer_of(engine),
+            eval_fn=engine.run,
+            stepped_by=key[-1],
+            **self._options,
+        )
+        self._built_for = key
+        return trainer
 
 
-def _forward(event: str) -> Callable[..., None]:
-    def method(self: HookCallback, *arguments: Any) -> None:
-        self._from_engine(event, *arguments)
-
-    return method
+def _refuse_event(self: HookCallback, *arguments: Any) -> None:
+    raise ConfigError("Pass HookCallback in the callbacks of fit, evaluate or predict.")
 
 
+# Those calls send their events to a `ModelCall` or an `EngineCall`, so none should arrive here.
 for _event in vars(Callback):
     if _event.startswith("on_"):
-        setattr(HookCallback, _event, _forward(_event))
+        setattr(HookCallback, _event, _refuse_event)
 
 
 def _any(things: Iterable[Any], kind: type) -> bool:
@@ -257,7 +209,7 @@ def _any(things: Iterable[Any], kind: type) -> bool:
 def _stepped_by(callbacks: list[Any]) -> str | None:
     """When Paddle's callback, which `Model` always adds, would step the optimizer's scheduler."""
     stepper: Any = next((it for it in callbacks if isinstance(it, LRScheduler)), None)
-    if type(stepper) is not LRScheduler:
+    if type(stepper) not in _private_engine.STOCK_STEPPERS:
         return None
     return "iter" if stepper.by_step else "epoch" if stepper.by_epoch else None
 
@@ -265,14 +217,14 @@ def _stepped_by(callbacks: list[Any]) -> str | None:
 def _without_second_stepper(callbacks: list[Any], trainer: BaseTrainer) -> list[Any]:
     """Leave out Paddle's `LRScheduler` callback if a hook does its work."""
     owner = next((it for it in trainer.hooks if it.owns == LrHook.owns), None)
-    if owner is None or isinstance(owner, _CallbackSteps):
+    if owner is None or isinstance(owner, CallbackSteps):
         return callbacks
     steppers = [it for it in callbacks if isinstance(it, LRScheduler)]
     for stepper in steppers if _private.owned_scheduler(trainer.optimizer) else ():
         by_epoch = stepper.by_epoch and getattr(owner, "by", "epoch") != "epoch"
-        if type(stepper) is not LRScheduler or by_epoch:
+        if type(stepper) not in _private_engine.STOCK_STEPPERS or by_epoch:
             raise ConfigError(
                 f"The scheduler has two owners: {owner.name} and the callback "
                 f'{type(stepper).__name__}. Keep one; LrHook(by="epoch") steps once an epoch.'
             )
-    return [it for it in callbacks if type(it) is not LRScheduler]
+    return [it for it in callbacks if type(it) not in _private_engine.STOCK_STEPPERS]

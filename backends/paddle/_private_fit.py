@@ -102,7 +102,7 @@ def split_batch(model: Any, batch: Any) -> tuple[list[Any], list[Any]]:
 
 def loss_scaler(model: Any) -> Any:
     """The `GradScaler`, made now if the first batch would make it; None without AMP."""
-    if model._adapter._amp_level == "O0":
+    if not isinstance(model, paddle.Model) or model._adapter._amp_level == "O0":
         return None
     if getattr(model, "_scaler", None) is None:
         model._scaler = paddle.amp.GradScaler(**model._adapter._amp_configs)
@@ -114,10 +114,6 @@ def skip_into_epoch(callback: Any, batches: int) -> None:
     if isinstance(callback, paddle.callbacks.ProgBarLogger) and batches:
         callback.train_step = batches
         getattr(callback, "_train_timer", {})["batch_time"] = 1e-9
-
-
-def network_of_engine(engine: Any) -> Any:
-    return engine._model
 
 
 class HasOptimizer:

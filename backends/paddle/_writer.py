@@ -23,7 +23,7 @@ _PARTS_OF_ARRAYS = {
 }
 
 
-class _ArrayUnpickler(pickle.Unpickler):
+class ArrayUnpickler(pickle.Unpickler):
     """`paddle.load` is a plain pickle, which would import and call whatever the file names."""
 
     def find_class(self, module: str, name: str) -> Any:
@@ -40,13 +40,13 @@ class PaddleWriter(ReusesBuffers, Writer):
             return NothingToWrite()
         with paddle.no_grad():
             copies = self.copies(stem, tensors, _copy)
-        return _Write(
+        return ArrayWrite(
             {name: _as_array(it) for name, it in copies.items()}, folder / f"{stem}.pdparams"
         )
 
     def read(self, folder: Path, stem: str) -> dict[str, Any]:
         with (folder / f"{stem}.pdparams").open("rb") as file:
-            stored = _ArrayUnpickler(file).load()
+            stored = ArrayUnpickler(file).load()
         # Paddle reads uint16 as bfloat16, which is how it stores that.
         return {
             name: paddle.to_tensor(stored.pop(name), place=paddle.CPUPlace())
@@ -88,12 +88,14 @@ def _as_array(tensor: Any) -> NDArray[Any]:
     return np.from_dlpack(tensor)
 
 
-class _Write:
-    def __init__(self, arrays: dict[str, NDArray[Any]], path: Path) -> None:
-        self._arrays, self._path = arrays, path
+class ArrayWrite:
+    def __init__(
+        self, arrays: dict[str, NDArray[Any]], path: Path, save: Any = paddle.save
+    ) -> None:
+        self._arrays, self._path, self._save = arrays, path, save
 
     def write(self) -> None:
-        paddle.save(self._arrays, str(self._path))
+        self._save(self._arrays, str(self._path))
 
     def nonfinite(self, names: Collection[str]) -> str | None:
         for name, array in self._arrays.items():

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hookcore import BaseTrainer, Driver, History, UnsupportedError
-from hookcore.backends.paddle._hook_callback import HookCallback, ModelTrainer
+from hookcore.backends.paddle._fit_trainer import ModelTrainer
+from hookcore.backends.paddle._hook_callback import HookCallback
 from hookcore.conformance.kits.paddle_kit import PaddleKit
 
 # isort: split

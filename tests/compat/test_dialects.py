@@ -32,10 +32,10 @@ def rates_with(kit, load, path, batches=2, epochs=2, scheduled=True):
     [
         (cpu.HookBase, lambda it: it.cur_itr, "self.trainer.cur_itr. Did you mean 'cur_iter'"),
         (cpu.HookBase, lambda it: it.ckpt_dir, "Give the Trainer a work_dir"),
-        (modelscope.Hook, lambda it: it.visualization_buffer, "trainer.visualization_buffer"),
+        (modelscope.Hook, lambda it: it.parallel_groups, "trainer.parallel_groups"),
         (modelscope.Hook, lambda it: setattr(it, "_iter", 0), "set trainer._iter"),
         (modelscope.Hook, lambda it: setattr(it, "optimizer", 0), "set trainer.optimizer"),
-        (scepter.Hook, lambda it: it.scaler, "solver.scaler"),
+        (scepter.Hook, lambda it: it.use_pl, "solver.use_pl"),
         (scepter.Hook, lambda it: scepter.we.use_pl, "we.use_pl"),
         (scepter.Hook, lambda it: scepter.FS.get_url, "FS.get_url"),
     ],
@@ -193,7 +193,7 @@ def test_modelscopes_mistakes(written, train, message):
         ([], [0.8, 0.4, 0.2, 0.1]),
         ([{"NAME": "LrHook", "WARMUP_FUNC": None}], [0.8, 0.8, 0.4, 0.4]),
         ([{"NAME": "LrHook", "WARMUP_START_LR": 0.2}], [0.2, 0.2, 0.4, 0.4]),
-        ([{"NAME": "LrHook", "WARMUP_START_LR": 0.2, "SET_BY_EPOCH": False}], [0.2, 0.5, 0.4, 0.4]),
+        ([{"NAME": "LrHook", "WARMUP_START_LR": 0.2, "SET_BY_EPOCH": False}], [0.2, 0.3, 0.4, 0.4]),
     ],
 )
 def test_scepters_scheduler_options(any_kit, written, entries, rates):

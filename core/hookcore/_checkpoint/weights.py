@@ -16,9 +16,13 @@ AVERAGE_KEY = "averaged weights"
 
 
 def read_weights(path: Path, engine: Engine, *, ema: bool) -> dict[str, Any]:
-    if path.is_file():
+    from hookcore._checkpoint.foreign import foreign_file, read_foreign
+
+    if (foreign := foreign_file(path)) or path.is_file():
         if ema:
             raise CheckpointError(f"{path} is one set of weights; ema=True needs a checkpoint.")
+        if foreign:
+            return read_foreign(foreign, engine.name, engine.weights.tensors())
         try:
             return engine.writer.from_safetensors(path)
         except Exception as error:  # the library has no common base class for its errors

@@ -11,8 +11,8 @@ from hookcore._hook.priority import priority_value
 
 ADAPTER = "__hookcore_hook__"
 """An object with this method may stand in a hook list. It is given the hooks before it in the
-list, and returns the `Hook` that runs for it. If that has a true `wins_ties`, it runs before the
-hooks of its priority that were given earlier."""
+list, and returns the `Hook` that runs for it, or a list. One with a true `wins_ties` runs before
+the hooks of its priority that were given earlier."""
 
 _ARGUMENTS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys((*STAGES, *FALLS_THROUGH_TO.values()), ("trainer",)),
@@ -61,7 +61,8 @@ def listed(hooks: object) -> list[Hook]:
     found: list[Hook] = []
     for hook in hooks:
         adapt = getattr(type(hook), ADAPTER, None)
-        found.append(_checked(hook if adapt is None else adapt(hook, tuple(found))))
+        made = hook if adapt is None else adapt(hook, tuple(found))
+        found += map(_checked, made if adapt and isinstance(made, list) else [made])
     return found
 
 

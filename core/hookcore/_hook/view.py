@@ -233,6 +233,7 @@ class TrainerView:
     ) -> None:
         """Take the weights, and nothing else, from a checkpoint, a run or a safetensors file.
 
+        It also reads what cpu, modelscope, scepter and `paddle.Model.save` have written.
         Without `strict`, weights that are missing or of another shape are left as they are,
         with a warning. `ema` takes those of the run's `ModelEmaHook`.
         """

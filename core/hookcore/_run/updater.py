@@ -22,6 +22,7 @@ class Updater:
     ) -> None:
         self._state, self._hooks, self._step_fn = state, hooks, step_fn
         self._steps = state.optimizers.steps
+        self.has_step_fn = step_fn is not None
         self._rows: list[Row] | None = None
 
     def function(self) -> Update:

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from hookcore import BaseTrainer, ConfigError, Hook, hooks
+from hookcore._contracts.errors import warn
+from hookcore._hook.registration import names_used
+from hookcore.compat._handover import FOR_THE_UPDATE, trainer_updates
+from hookcore.compat._outputs import FixedList
 from hookcore.compat._view import View
+
+_Hook = TypeVar("_Hook", bound=Hook)
 
 Routes = Mapping[str, tuple[str, ...]]
 """For each of our stages, the dialect's stages that it stands for, in order."""
@@ -28,7 +35,9 @@ class Adapter(Hook):
             name = type(hook).__name__
             raise ConfigError(f"The same {name} object is in the hook list twice. Remove one.")
         super().__init__(priority=priority, name=_free_name(hook, earlier))
-        self.hook = hook
+        self.hook, self.owns = hook, getattr(hook, "__hookcore_owns__", None)
+        self._is_suspect = False
+        """Whether it seems to make an update after the trainer has made one."""
         self._peers: list[Adapter] = []
         self.wanted: Routes = {}
         self.called_early: set[str] = set()
@@ -37,6 +46,11 @@ class Adapter(Hook):
             for method in ("state_dict", "load_state_dict"):
                 if hasattr(hook, method):
                     setattr(self, method, getattr(hook, method))
+
+    def with_natives(self, earlier: Sequence[Hook]) -> Hook | list[Hook]:
+        """A stock class may bring hooks of ours, which do its work."""
+        bring = getattr(self.hook, "__hookcore_natives__", None)
+        return [self, *(it for it in bring(earlier) if it not in earlier)] if bring else self
 
     def routes(self, trainer: BaseTrainer) -> Routes:
         """Asked at the start of each run."""
@@ -54,9 +68,15 @@ class Adapter(Hook):
         self._peers = [it for it in trainer.hooks if type(it) is type(self)]
         if self is self._peers[0]:
             view = self.view_class(trainer)
+            view.take_provided()
             for peer in self._peers:
                 peer.view = view
                 peer.subscribe(trainer)
+        if configure := getattr(self.hook, "__hookcore_init__", None):
+            configure(trainer)
+        names = names_in(self.hook)
+        updates = "backward" in names and not names.isdisjoint({"train_outputs", "loss"})
+        self._is_suspect = updates and self.owns is None and trainer_updates(trainer)
         self.run_stage("after_init", trainer)
 
     def before_run(self, trainer: BaseTrainer) -> None:
@@ -70,13 +90,14 @@ class Adapter(Hook):
 
         Their hooks set things up when an epoch starts. Saved state is put back afterwards.
         """
+        if self is self._peers[0]:
+            self.view.resumed()
         is_inside = trainer.step > 0 and trainer.finished_epochs == trainer.epoch
         if is_inside and self._opened_epoch != trainer.epoch:
             saves = self.overrides("state_dict") and self.checkpointable
             state = copy.deepcopy(self.hook.state_dict()) if saves else None
-            self.view.enter("before_train_epoch", self)
             for name in self.wanted.get("before_train_epoch", ()):
-                self.call(name)
+                self.view.run("before_train_epoch", self, name)
             if saves:
                 self.hook.load_state_dict(state)
             self._opened_epoch = trainer.epoch
@@ -101,8 +122,11 @@ class Adapter(Hook):
                 self.called_early.remove(name)
                 continue
             self._let_peers_catch_up(stage, name, trainer)
-            self.view.enter(stage, self)
-            self.call(name)
+            self.view.run(stage, self, name)
+        # PyTorch raises at a second backward pass. Paddle does not, and would step again.
+        if self._is_suspect and stage == "after_train_iter" and trainer.backend == "paddle":
+            self._is_suspect = False
+            warn(f"{self.name} calls backward, but the update has been made. {FOR_THE_UPDATE}")
 
     def _let_peers_catch_up(self, stage: str, name: str, trainer: BaseTrainer) -> None:
         """Where two of their stages share one of ours, all hooks get the first before any gets
@@ -113,8 +137,7 @@ class Adapter(Hook):
                 is_due = first in peer.wanted.get(stage, ()) and first not in peer.called_early
                 if is_due and peer.applies(trainer):
                     peer.called_early.add(first)
-                    self.view.enter(stage, peer)
-                    peer.call(first)
+                    self.view.run(stage, peer, first)
 
     def subscribe(self, trainer: BaseTrainer) -> None:
         self._all_routes = self.routes(trainer)
@@ -134,7 +157,28 @@ class Adapter(Hook):
 
 
 def hooks_as_given(view: View) -> list[Any]:
-    return [it.hook if isinstance(it, Adapter) else it for it in view.native.hooks]
+    given = (it.hook if isinstance(it, Adapter) else it for it in view.native.hooks)
+    return FixedList(given, "the list of hooks")
+
+
+def first_of(kind: type[_Hook], earlier: Sequence[Hook]) -> _Hook | None:
+    return next((it for it in earlier if isinstance(it, kind)), None)
+
+
+def overridden(hook: object, base: type, *methods: str) -> bool:
+    return any(getattr(type(hook), it) is not getattr(base, it) for it in methods)
+
+
+def names_in(hook: object) -> set[str]:
+    """The attributes and globals that the methods of `hook` name."""
+    members = (it for owner in type(hook).__mro__ for it in vars(owner).values())
+    functions = (inspect.unwrap(it) for it in members if callable(it))
+    return {name for it in functions if inspect.isfunction(it) for name in names_used(it.__code__)}
+
+
+def is_a(hook: object, *names: str) -> bool:
+    """Whether its class has one of these names, or derives from one that has; a copy counts."""
+    return any(it.__name__ in names for it in type(hook).__mro__)
 
 
 def _free_name(hook: Any, earlier: Sequence[Hook]) -> str:

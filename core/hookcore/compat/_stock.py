@@ -1,13 +1,33 @@
 """The options of a system's stock hook, as they are carried over to one of ours."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from hookcore import ConfigError
 from hookcore._config.arguments import convert, is_left_out
-from hookcore._config.documents import located
+from hookcore._config.documents import located, read_document
 from hookcore._config.scalars import is_empty, lookup, match, unknown
 from hookcore._config.signatures import REQUIRED, Option
+from hookcore._contracts.errors import suggest, warn
+
+
+def document_of(given: Any, read: Any = read_document) -> tuple[Any, str]:
+    """The contents of a file, a dict or either system's `Config`, and its name for messages."""
+    if isinstance(given, str | os.PathLike):
+        return read(given), os.fspath(given)
+    if not isinstance(document := _as_plain_data(given), dict):
+        raise ConfigError(f"load_hooks takes a path, a dict or a Config, not {given!r:.100}.")
+    return document, "The configuration"
+
+
+def _as_plain_data(value: Any) -> Any:
+    for method in ("to_dict", "get_dict"):
+        if hasattr(type(value), method):
+            return _as_plain_data(dict(getattr(value, method)()))
+    if isinstance(value, Mapping):
+        return {key: _as_plain_data(it) for key, it in value.items()}
+    return [_as_plain_data(it) for it in value] if isinstance(value, list | tuple) else value
 
 
 def section(document: Any, *path: str) -> Any:
@@ -60,7 +80,12 @@ class Options:
         if value not in (None, "", *unless):
             raise ConfigError(f"hookcore does not provide the option {name!r}. {advice}")
 
-    def finish(self) -> None:
+    def finish(self, ignored_by: str | None = None) -> None:
+        """With `ignored_by`, the system that takes any option, an unknown one gets a warning."""
         for key in self._given:
-            if match(key, self._known) is None:
+            if match(key, self._known) is not None:
+                continue
+            if ignored_by is None:
                 raise unknown("option", key, self._known)
+            hint = suggest(str(key), self._known)
+            warn(f"The option {key!r} has no effect, here or in {ignored_by}.{hint}")

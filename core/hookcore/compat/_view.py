@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import logging
+import math
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 from hookcore import BaseTrainer, ConfigError
-from hookcore._contracts.errors import suggest
+from hookcore._contracts.errors import suggest, warn
+from hookcore._run.run import run_of
+from hookcore.compat._counters import go_on_from
+from hookcore.compat._handover import FOR_THE_SCHEDULER, FOR_THE_UPDATE, provided
+from hookcore.compat._outputs import Outputs
+from hookcore.compat._ranks import follow
 from hookcore.hooks import LrHook
 
 
@@ -31,6 +38,10 @@ class View:
     """What the system's hooks call it, for errors."""
     without_effect: ClassVar[tuple[str, ...]] = ()
     """Attributes whose assignment steers the system's own loop, and would not steer ours."""
+    replaceable: ClassVar[tuple[str, ...]] = ()
+    """Methods that only hooks call, so that another function in their place takes effect."""
+    updates_at: ClassVar[float] = -math.inf
+    """The priority, in our terms, of the hook that makes the update in the system itself."""
 
     optimizer = alias("optimizer")
 
@@ -44,8 +55,107 @@ class View:
         if not trainer.is_main:
             self.logger.setLevel(logging.ERROR)
 
+        self._lr_hook = next((it for it in trainer.hooks if isinstance(it, LrHook)), None)
+        self._shared: tuple[Any, Outputs | None] = None, None
+        self._touched: set[str] = set()
+        """Which of "outputs" and "scheduler" the running hook has asked for."""
+        follow(trainer)
+
+    def take_provided(self) -> None:
+        for name, value in provided(self.native).items():
+            setattr(self, name, value)
+
     def enter(self, stage: str, caller: object) -> None:
         vars(self).update(_stage=stage, _caller=caller)
+        follow(self.native)
+
+    def run(self, stage: str, caller: Any, name: str) -> None:
+        """Call one of a hook's stages, and see that it does nothing that would be lost."""
+        outer, touched = (self._stage, self._caller, self._touched), set[str]()
+        self.enter(stage, caller)
+        vars(self)["_touched"] = touched
+        lr_hook = self._lr_hook
+        ours = None if lr_hook is None or lr_hook.by == "manual" else lr_hook.scheduler
+        position = getattr(ours, "last_epoch", None)
+        try:
+            caller.call(name)
+            self.leave()
+        except (AttributeError, RuntimeError, TypeError) as error:
+            self._explain(error, touched)
+            raise
+        finally:
+            if outer[0].endswith(("_train_iter", "_train_epoch", "_run")) and "_val_" in stage:
+                self.enter(*outer[:2])  # the evaluation may be inside another hook's stage
+            vars(self)["_touched"] = outer[2]
+        # After the run, a hook may put back an earlier state.
+        if getattr(ours, "last_epoch", None) != position and stage != "after_run":
+            raise ConfigError(
+                f"{caller.name} and LrHook both step the scheduler. {FOR_THE_SCHEDULER}"
+            )
+        outputs = self._shared[1]
+        if "outputs" in touched and outputs is not None and outputs.has_changed_a_used_loss():
+            message = (
+                f"{caller.name} changes the loss, but the update has been made. {FOR_THE_UPDATE}"
+            )
+            if caller.priority < self.updates_at:
+                raise ConfigError(message)
+            warn(message)
+
+    def leave(self) -> None:
+        """A hook's stage has returned."""
+
+    def go_on_from(self, step: int, epoch: int, inner_iter: int) -> None:
+        go_on_from(self.native, step, epoch, inner_iter)
+        self._loaded_step: int | None = step
+
+    def resumed(self) -> None:
+        loaded, self._loaded_step = vars(self).get("_loaded_step"), None
+        if loaded is None or self.native.rolled_back_from is not None:
+            return
+        run_of(self.native).state.requests.excluded.clear()
+        if loaded != self.native.step:
+            warn(
+                f"A hook has loaded a checkpoint of step {loaded}, but the run goes on from its "
+                f"own, of step {self.native.step}. To start from the hook's, use a new work_dir."
+            )
+
+    def _explain(self, error: Exception, touched: set[str]) -> None:
+        if isinstance(error, ConfigError):
+            return
+        if "outputs" in touched and isinstance(error, RuntimeError) and "grad" in str(error):
+            raise ConfigError(
+                f"The loss has been through the backward pass. {FOR_THE_UPDATE}"
+            ) from error
+        is_about_it = isinstance(error, AttributeError) and (
+            "NoneType" in str(error) or error.obj is getattr(self._lr_hook, "scheduler", None)
+        )
+        if "scheduler" in touched and is_about_it and not self.steps_scheduler:
+            raise ConfigError(
+                f"{self.called}.lr_scheduler: {error}. {FOR_THE_SCHEDULER}"
+            ) from error
+
+    @property
+    def steps_scheduler(self) -> bool:
+        """Whether the scheduler has been left to the hooks."""
+        return self._lr_hook is not None and self._lr_hook.by == "manual"
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Evaluation mode without gradients; each layer's own mode comes back afterwards."""
+        return run_of(self.native).state.engine.weights.evaluating()
+
+    def _outputs(self) -> Outputs:
+        """The same dict for all hooks, until the next iteration."""
+        native = self.native
+        place = native.mode, native.step, native.inner_iter, native.batches
+        kept, outputs = self._shared
+        if outputs is None or kept[:3] != place[:3] or kept[3] is not place[3]:
+            outputs = Outputs(native, self._notice_output)
+            vars(self)["_shared"] = place, outputs
+        self._touched.add("outputs")
+        return outputs
+
+    def _notice_output(self, name: str, value: Any) -> None:
+        """A hook has written to the outputs."""
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(type(self), name, None)
@@ -55,7 +165,8 @@ class View:
 
     def __setattr__(self, name: str, value: Any) -> None:
         member = getattr(type(self), name, None)
-        if name in self.without_effect or (isinstance(member, property) and member.fset is None):
+        is_fixed = member.fset is None if isinstance(member, property) else member is not None
+        if name in self.without_effect or (is_fixed and name not in self.replaceable):
             raise NotProvided(f"hookcore does not let a hook set {self.called}.{name}.")
         super().__setattr__(name, value)
 
@@ -70,7 +181,8 @@ class View:
     @property
     def lr_scheduler(self) -> Any:
         """The native scheduler that `LrHook` was given, or None."""
-        return next((it.scheduler for it in self.native.hooks if isinstance(it, LrHook)), None)
+        self._touched.add("scheduler")
+        return None if self._lr_hook is None else self._lr_hook.scheduler
 
     @property
     def work_dir(self) -> str:

@@ -20,6 +20,7 @@ from hookcore.hooks._rollback import RollbackHook
 from hookcore.hooks._safetensors import SafetensorsHook
 from hookcore.hooks._tensorboard import TensorboardLogHook
 from hookcore.hooks._val_loss import ValLossHook
+from hookcore.hooks._visualdl import VisualDLHook
 from hookcore.hooks._wandb import WandbHook
 
 __all__ = [
@@ -43,5 +44,6 @@ __all__ = [
     "SafetensorsHook",
     "TensorboardLogHook",
     "ValLossHook",
+    "VisualDLHook",
     "WandbHook",
 ]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from hookcore import BaseTrainer, ConfigError, Hook, Priority
 from hookcore.checks import one_of, real_number
+from hookcore.hooks._held_scheduler import held
 from hookcore.schedules import Schedule, Warmup
 
 if TYPE_CHECKING:
@@ -25,7 +26,8 @@ class LrHook(Hook):
         factor: `factor(t)` multiplies each group's base rate. `hookcore.schedules` has the
             usual ones.
         scheduler: One of the framework's own schedulers, instead of `factor`.
-        by: What `t` counts, and when `scheduler` steps: "iter" or "epoch".
+        by: What `t` counts, and when `scheduler` steps: "iter" or "epoch". With "manual" it
+            is only held and saved, and another hook steps it.
         warmup: A number of updates over which the rate rises in a line, or a `Warmup`.
         base_lr: Use this base rate instead of the optimizer's, also after a resume.
     """
@@ -48,13 +50,17 @@ class LrHook(Hook):
         if factor is not None and not callable(factor):
             raise ConfigError(f"{self.name}'s factor must be a function of t, not {factor!r}.")
         self.factor, self.scheduler = factor, scheduler
-        self.by = one_of(f"{self.name}'s by", by, ("iter", "epoch"))
+        self.by = one_of(f"{self.name}'s by", by, ("iter", "epoch", "manual"))
         self.warmup = warmup if isinstance(warmup, Warmup) else Warmup(warmup)
         self.base_lr = None if base_lr is None else real_number("base_lr", base_lr, minimum=0)
         self._scheduler: Scheduler | None = None
         self._factor = factor
         self._stepped = 0
         self._warmup_ends: list[list[float]] | None = None
+        if by == "manual" and self.warmup.length:
+            raise ConfigError(
+                f'With by="manual" another hook sets the rate, so {self.name} takes no warmup.'
+            )
         if scheduler is not None:
             self._refuse_a_second_owner("the scheduler")
 
@@ -67,7 +73,8 @@ class LrHook(Hook):
                 )
 
     def after_init(self, trainer: BaseTrainer) -> None:
-        self._scheduler = trainer.adapt_scheduler(self.scheduler)
+        adapt = held if self.by == "manual" else BaseTrainer.adapt_scheduler
+        self._scheduler = adapt(trainer, self.scheduler)
         if self._scheduler is not None:
             self._refuse_a_second_owner("the optimizer's own scheduler")
         if self._warms_by_rates():
@@ -119,7 +126,7 @@ class LrHook(Hook):
             trainer.set_lr_factor(self, self._scheduled(t))
 
     def _step_to(self, t: int) -> None:
-        while self._scheduler is not None and self._stepped < t:
+        while self._scheduler is not None and self.by != "manual" and self._stepped < t:
             self._scheduler.step()
             self._stepped += 1
 

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import enum
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import hookcore
 from hookcore import BaseTrainer, ConfigError, Priority
 from hookcore._hook.priority import priority_value
-from hookcore._hook.registration import names_used
 from hookcore._run.run import run_of
-from hookcore.compat._adapter import Adapter, Routes
+from hookcore.compat._adapter import Adapter, Routes, is_a, names_in
 from hookcore.compat.modelscope._trainer import TrainerView
 from hookcore.hooks import EvalHook
 
@@ -128,19 +126,20 @@ class Hook:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take back what `state_dict` returned."""
 
-    def __hookcore_hook__(self, earlier: Sequence[hookcore.Hook]) -> hookcore.Hook:
+    def __hookcore_hook__(self, earlier: Sequence[hookcore.Hook]) -> Any:
         name = type(self).__name__
         priority = priority_value(self.PRIORITY, name)
         if not 0 <= priority <= 100:
             raise ConfigError(f"{name} has PRIORITY {self.PRIORITY!r}; it must be from 0 to 100.")
-        return _ModelscopeAdapter(self, priority, earlier)
+        return _ModelscopeAdapter(self, priority, earlier).with_natives(earlier)
 
 
 class _ModelscopeAdapter(Adapter):
     base = Hook
     view_class = TrainerView
     wins_ties = True
-    _evaluator: EvalHook | None = None
+    _ahead: Sequence[hookcore.Hook] = ()
+    """The hooks before this one, if it reads the results of evaluations."""
 
     def routes(self, trainer: BaseTrainer) -> Routes:
         routes = {
@@ -163,28 +162,37 @@ class _ModelscopeAdapter(Adapter):
         return trainer.task != "fit" or trainer.mode == "train" or trainer.eval_name == "val"
 
     def after_init(self, trainer: BaseTrainer) -> None:
-        if _mentions(self.hook, "metric_values"):
-            ahead = trainer.hooks[: trainer.hooks.index(self)]
-            self._evaluator = next((it for it in ahead if isinstance(it, EvalHook)), None)
+        steps_with_metric = is_a(self.hook, "LrSchedulerHook") and _has_plateau(trainer)
+        if steps_with_metric or names_in(self.hook) & {"metric_values", "score_of"}:
+            self._ahead = trainer.hooks[: trainer.hooks.index(self)]
         super().after_init(trainer)
+
+    def before_run(self, trainer: BaseTrainer) -> None:
+        if self is self._peers[0]:
+            self.view.start()
+        super().before_run(trainer)
 
     def run_stage(self, stage: str, trainer: BaseTrainer) -> None:
         # modelscope evaluates inside the stage, so hooks behind its EvaluationHook read this
-        # step's results. Going by the interval, and not by requests, all ranks decide alike.
-        every = self._evaluator and self._evaluator.every
-        if every and trainer.val_data is not None and stage.startswith("after_train_"):
-            is_due = every.due_after_iter if stage == "after_train_iter" else every.due_after_epoch
-            progress = run_of(trainer).state.progress
-            if is_due(trainer) and progress.evaluated_step != trainer.step:
-                progress.evaluated_step = trainer.step
-                trainer.evaluate(trainer.val_data)
+        # step's results.
+        if self._ahead and evaluation_is_coming(trainer, self._ahead, stage):
+            run_of(trainer).state.progress.evaluated_step = trainer.step
+            trainer.evaluate(trainer.val_data)
         super().run_stage(stage, trainer)
 
 
-def _mentions(hook: object, attribute: str) -> bool:
-    members = (it for owner in type(hook).__mro__ for it in vars(owner).values())
-    functions = (inspect.unwrap(it) for it in members if callable(it))
-    return any(attribute in names_used(it.__code__) for it in functions if inspect.isfunction(it))
+def _has_plateau(trainer: BaseTrainer) -> bool:
+    return any(is_a(getattr(it, "hook", None), "PlateauLrSchedulerHook") for it in trainer.hooks)
+
+
+def evaluation_is_coming(trainer: BaseTrainer, hooks: Sequence[hookcore.Hook], stage: str) -> bool:
+    """At the boundary after `stage`. Going by the interval, and not by requests, all ranks
+    decide alike."""
+    every = next((it.every for it in hooks if isinstance(it, EvalHook)), None)
+    if every is None or trainer.val_data is None or not stage.startswith("after_train_"):
+        return False
+    is_due = every.due_after_iter if stage == "after_train_iter" else every.due_after_epoch
+    return is_due(trainer) and run_of(trainer).state.progress.evaluated_step != trainer.step
 
 
 class _Registry:

@@ -7,14 +7,17 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import hookcore
-from hookcore import BaseTrainer, ConfigError, Every, hooks
+from hookcore import ConfigError, Every, hooks
 from hookcore._config.arguments import construct, split_entry
 from hookcore._config.building import numbered
-from hookcore._config.documents import located, read_document
-from hookcore._config.scalars import lookup, match, unknown
-from hookcore.compat._stock import Options, section
+from hookcore._config.documents import located
+from hookcore._config.scalars import lookup, match, plain, unknown
+from hookcore.compat._adapter import is_a
+from hookcore.compat._handover import PROVIDES
+from hookcore.compat._stock import Options, document_of, section
+from hookcore.compat.modelscope import _mapped
 from hookcore.compat.modelscope._hook import HOOKS
+from hookcore.compat.modelscope._training import WARMUPS, LrSchedulerHook
 from hookcore.schedules import Warmup
 
 _SHORT_FORMS = {
@@ -37,22 +40,24 @@ _REPLACED = {
 }
 
 
-def load_hooks(path: str | os.PathLike[str], *, scheduler: Any = None) -> list[Any]:
+def load_hooks(
+    path: str | os.PathLike[str] | Mapping[str, Any], *, scheduler: Any = None
+) -> list[Any]:
     """The hooks of `train.hooks` and of the short forms, for `Trainer(hooks=...)`.
 
     Args:
-        path: A JSON or YAML configuration.
+        path: A JSON or YAML configuration, or its contents as a dict or a `Config`.
         scheduler: The native scheduler that `train.lr_scheduler` describes. The file says when
             it steps, and how it warms up.
     """
-    document = read_document(path)
-    with located(os.fspath(path)):
+    document, name = document_of(path)
+    with located(name):
         if section(document, "train") is None and section(document, "evaluation") is None:
             raise ConfigError("There is no 'train' section, which is where the hooks are.")
         loader = _Loader(document, scheduler)
         for where, entry in _entries(document):
             with located(where):
-                loader.add(*split_entry(entry))
+                loader.add(*split_entry(entry), steps=where == "train.lr_scheduler_hook")
         return loader.finish()
 
 
@@ -68,6 +73,12 @@ def _entries(document: Any) -> Iterator[tuple[str, Any]]:
         )
         if options or hook:
             where = f"train.{part}_hook" if hook else f"train.{part}.options"
+            kind = section(hook, "type") if isinstance(hook, Mapping) else None
+            if kind and match(kind, HOOKS.classes) and not match(kind, [name]):
+                yield where, hook  # it replaces the stock hook, and those options with it
+                if not match(kind, ["PlateauLrSchedulerHook"]):
+                    continue
+                hook = {key: it for key, it in hook.items() if key != lookup(hook, "type")}
             yield where, _entry(where, name, options or {}, hook or {})
 
 
@@ -85,7 +96,9 @@ class _Loader:
         self._seen: set[str] = set()
         self._saving: dict[str, Any] = {}
         self._by: str | None = "epoch"
-        self._warmup = Warmup(0)
+        self._warmup: tuple[str, int, float] | None = None
+        self._batches = 1
+        self._has_own_plateau = False
         self._stock: dict[str, Callable[[Options], None]] = {
             "CheckpointHook": self._checkpoint,
             "BestCkptSaverHook": self._best,
@@ -101,16 +114,24 @@ class _Loader:
             "DDPHook": lambda options: options.ignore("launcher"),  # the backend wraps the model
         }
 
-    def add(self, name: str, given: dict[Any, Any]) -> None:
-        if own := match(name, HOOKS.classes):
-            self._hooks.append(construct(HOOKS.classes[own], given, {}))
+    def add(self, name: str, given: dict[Any, Any], *, steps: bool) -> None:
+        """`steps` says that this entry is the one that steps the scheduler."""
+        own = match(name, HOOKS.classes)
+        if own or (self._has_own_plateau and match(name, ["LrSchedulerHook"])):
+            hook = construct(HOOKS.classes[own] if own else LrSchedulerHook, given, {})
+            setattr(hook, PROVIDES, {"cfg": plain(self._document)})
+            self._hooks.append(hook)
+            self._has_own_plateau |= is_a(hook, "PlateauLrSchedulerHook")
+            if steps or is_a(hook, "LrSchedulerHook"):
+                self._seen.add("manual")
         elif stock := match(name, self._stock):
             if stock in self._seen and stock != "EarlyStopHook":
                 raise ConfigError(f"{stock} is given twice, counting the short forms. Remove one.")
             self._seen.add(stock)
             options = Options(given)
             self._stock[stock](options)
-            options.finish()
+            # These two raise in modelscope too. The others take any option there.
+            options.finish(None if stock in ("TextLoggerHook", "TensorboardHook") else "modelscope")
         elif replaced := match(name, _REPLACED):
             raise ConfigError(f"hookcore does not provide {replaced}. {_REPLACED[replaced]}")
         else:
@@ -120,30 +141,45 @@ class _Loader:
         if self._saving:
             self._saving.setdefault("keep", None)
             self._hooks.append(hooks.CheckpointHook(**self._saving))
+        if "manual" in self._seen:
+            if self._scheduler is not None:
+                self._hooks.append(hooks.LrHook(scheduler=self._scheduler, by="manual"))
+            return self._hooks
         if self._by is None and self._scheduler is not None:
             raise ConfigError("It does not step a scheduler, so leave out scheduler=....")
-        if self._scheduler is not None or self._warmup.length or "LrSchedulerHook" in self._seen:
-            by = self._by or "epoch"
-            self._hooks.append(hooks.LrHook(scheduler=self._scheduler, by=by, warmup=self._warmup))
+        by, warmup = self._by or "epoch", Warmup(0)
+        batches = self._batches if by == "iter" else 1
+        if self._warmup and self._warmup[0] == "LinearWarmup" and batches == 1:
+            warmup = Warmup(self._warmup[1], "factor", factor=self._warmup[2], by=by)
+        elif self._warmup:
+            self._hooks.append(
+                _mapped.WarmupFactor(*self._warmup, batches if by == "iter" else None)
+            )
+        if self._scheduler is not None or warmup.length or "LrSchedulerHook" in self._seen:
+            hook = _mapped.ByBatch(scheduler=self._scheduler, by=by, warmup=warmup, name="LrHook")
+            hook.batches = batches
+            self._hooks.append(hook)
         return self._hooks
 
     def _checkpoint(self, options: Options) -> None:
-        self._saving["every"] = _interval(options, "save_strategy", 0)
+        self._saving["every"] = _interval(options, "save_strategy", 1)  # its trainer's default
         self._saving["keep"] = options.take("max_checkpoint_num", "int", None)
         _where_to_save(options)
 
     def _best(self, options: Options) -> None:
         monitor, mode = _monitor(options), options.choice("rule", "max", "min")
         keep = options.take("max_checkpoint_num", "int", 1)
+        file_name = options.take("save_file_name", "str", None)
         if options.take("save_best", "bool", True):
             self._saving |= {"monitor": monitor, "mode": mode, "keep_best": keep}
+            if file_name:
+                self._hooks.append(_mapped.NamedBest(monitor, mode, file_name))
         if options.take("restore_best", "bool", False):
             never = sys.maxsize
             self._hooks.append(
                 hooks.EarlyStopHook(monitor, mode, never, restore_best=True, name="RestoreBest")
             )
         options.ignore("interval", "save_strategy", "by_epoch")  # as modelscope does
-        options.refuse("save_file_name", "Checkpoints are named after their step.")
         _where_to_save(options)
 
     def _evaluation(self, options: Options) -> None:
@@ -152,17 +188,19 @@ class _Loader:
 
     def _early_stop(self, options: Options) -> None:
         monitor = _monitor(options)
-        hook = hooks.EarlyStopHook(
+        hook = _mapped.EarlyStop(
             monitor,
             options.choice("rule", "max", "min"),
             options.take("patience", "int", 3),
             options.take("min_delta", "float", 0.0),
+            name="EarlyStopHook",
         )
+        hook.check_finite = options.take("check_finite", "bool", True)
         if any(isinstance(it, hooks.EarlyStopHook) and it.name == hook.name for it in self._hooks):
             hook.name = f"{hook.name} {monitor}"
-        if _unit(options, "early_stop_strategy") is not None:
+        if checks := _interval(options, "early_stop_strategy", 1):
+            hook.checks = checks
             self._hooks.append(hook)
-        options.ignore("check_finite", "interval")  # each evaluation counts once
 
     def _text_logger(self, options: Options) -> None:
         self._hooks.append(hooks.LogHook(_logging_interval(options)))
@@ -184,23 +222,20 @@ class _Loader:
                 clipping.finish()
         advice = 'Have loss_fn return their sum as "loss".'
         options.refuse("loss_keys", advice, unless=("loss", ["loss"]))
-        self._hooks.append(hooks.BackwardHook(options.take("cumulative_iters", "int", 1), norm))
+        self._batches = options.take("cumulative_iters", "int", 1)
+        self._hooks.append(hooks.BackwardHook(self._batches, norm))
 
     def _lr_scheduler(self, options: Options) -> None:
         self._by = _unit(options, "lr_strategy")
         if not (given := options.take("warmup", "dict", None)):
             return
         with located("warmup"):
-            warmup, by = Options(given), self._by or "epoch"
-            kind = warmup.choice("type", "LinearWarmup", "ConstantWarmup", "ExponentialWarmup")
-            length = warmup.take("warmup_iters", "int")
+            warmup = Options(given)
+            kind, length = warmup.choice("type", *WARMUPS), warmup.take("warmup_iters", "int")
             ratio = warmup.take("warmup_ratio", "float", 0.1)
             warmup.finish()
-            line = Warmup(length, "factor", factor=ratio, by=by)
-        if kind == "LinearWarmup":
-            self._warmup = line
-        else:
-            self._hooks.append(_CurvedWarmup(line, name=kind))
+            if Warmup(length, factor=ratio).length:
+                self._warmup = kind, length, ratio
 
     def _no_scheduler(self, options: Options) -> None:
         self._by = None
@@ -221,22 +256,6 @@ class _Loader:
                 _monitor(options), mode, factor, patience, threshold * is_absolute, cooldown, min_lr
             )
         )
-
-
-class _CurvedWarmup(hookcore.Hook):
-    """The two warm-ups that are not a line, as a second factor on the rate."""
-
-    priority = hookcore.Priority.VERY_HIGH
-
-    def __init__(self, span: Warmup, *, name: str) -> None:
-        super().__init__(name=name)
-        self._span = span
-
-    def before_train_iter(self, trainer: BaseTrainer) -> None:
-        span = self._span
-        left = span.length - (trainer.updates if span.by == "iter" else trainer.epoch)
-        power = 0 if left <= 0 else 1 if self.name == "ConstantWarmup" else left / span.length
-        trainer.set_lr_factor(self, span.factor**power)
 
 
 def _unit(options: Options, strategy: str) -> str | None:

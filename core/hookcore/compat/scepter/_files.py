@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from hookcore import ConfigError
+from hookcore.compat._named_files import link, replacing
 from hookcore.compat._view import not_provided
 
 _Path = str | os.PathLike[str]
@@ -31,6 +31,16 @@ class _Readable(str):
 
     def __enter__(self) -> str:
         return str(self)
+
+    def __exit__(self, *error: object) -> None:
+        return None
+
+
+class _Contents(bytes):
+    """Bytes that also serve in a `with` statement."""
+
+    def __enter__(self) -> bytes:
+        return bytes(self)
 
     def __exit__(self, *error: object) -> None:
         return None
@@ -71,21 +81,19 @@ class _FileSystem:
             self.put_object_from_local_file(target_path, local_path)
         return _Readable(_local(local_path or target_path))
 
-    def get_object(self, target_path: _Path) -> AbstractContextManager[bytes]:
-        return nullcontext(_local(target_path).read_bytes())
+    def get_dir_to_local_dir(
+        self, target_path: _Path, local_path: _Path | None = None, **options: Any
+    ) -> _Readable:
+        if local_path is not None:
+            self.put_dir_from_local_dir(target_path, local_path)
+        return _Readable(_local(local_path or target_path))
 
-    @contextmanager
-    def put_to(self, target_path: _Path) -> Iterator[str]:
+    def get_object(self, target_path: _Path) -> _Contents:
+        return _Contents(_local(target_path).read_bytes())
+
+    def put_to(self, target_path: _Path) -> AbstractContextManager[str]:
         """A path to write to. The file gets its real name only if the block succeeds."""
-        target = _local(target_path)
-        self.make_dir(target.parent)
-        temporary = target.with_name(f".{uuid.uuid4().hex}{target.suffix}")
-        try:
-            yield str(temporary)
-            if temporary.exists():
-                temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
+        return replacing(_local(target_path))
 
     def put_object(self, local_data: bytes | str, target_path: _Path) -> bool:
         data = local_data.encode() if isinstance(local_data, str) else local_data
@@ -123,10 +131,7 @@ class _FileSystem:
         return str(_local(target_path))
 
     def make_link(self, target_link_path: _Path, target_path: _Path) -> bool:
-        link = _local(target_link_path)
-        self.make_dir(link.parent)
-        link.unlink(missing_ok=True)
-        link.symlink_to(os.path.relpath(_local(target_path), link.parent))
+        link(_local(target_link_path), _local(target_path))
         return True
 
     def __getattr__(self, name: str) -> Any:

@@ -10,7 +10,7 @@ import hookcore
 from hookcore import BaseTrainer, ConfigError
 from hookcore._config.scalars import match, unknown
 from hookcore._contracts.errors import one_of, real_number, warn
-from hookcore.compat._adapter import Adapter, Routes
+from hookcore.compat._adapter import Adapter, Routes, names_in
 from hookcore.compat.scepter._config import Config
 from hookcore.compat.scepter._solver import READER, SolverView, mode_of
 
@@ -61,8 +61,9 @@ class Hook:
     def after_iter(self, solver: Any) -> None:
         """`solver.iter_outputs` holds the result; in training, the update has been made."""
 
-    def __hookcore_hook__(self, earlier: Sequence[hookcore.Hook]) -> hookcore.Hook:
-        return _ScepterAdapter(self, our_priority(self.priority, type(self).__name__), earlier)
+    def __hookcore_hook__(self, earlier: Sequence[hookcore.Hook]) -> Any:
+        priority = our_priority(self.priority, type(self).__name__)
+        return _ScepterAdapter(self, priority, earlier).with_natives(earlier)
 
 
 class _ScepterAdapter(Adapter):
@@ -72,6 +73,7 @@ class _ScepterAdapter(Adapter):
     def __init__(self, hook: Hook, priority: float, earlier: Sequence[hookcore.Hook]) -> None:
         super().__init__(hook, priority, earlier)
         self._mode = hook.__hookcore_mode__
+        self.reads_probes = "probe_data" in names_in(hook)
         self.earlier_iters = 0
         """The iterations of this hook's earlier evaluations."""
         if self._mode != "train" and self.checkpointable == self.overrides("state_dict"):
@@ -97,9 +99,25 @@ class _ScepterAdapter(Adapter):
         return found
 
     def needs(self, trainer: BaseTrainer) -> tuple[str, ...]:
-        if self._mode == "train":
-            return ("before_train_epoch",)
-        return ("before_train_epoch", *(f"after_{mode}_epoch" for mode in self._our_modes()))
+        stages = ["before_train_epoch"]
+        if self._mode != "train":
+            stages += [f"after_{mode}_epoch" for mode in self._our_modes()]
+        self._clears = self._clears_probes()
+        if self._clears:
+            stages += [f"after_{mode}_iter" for mode in self._our_modes()]
+        return tuple(stages)
+
+    def _clears_probes(self) -> bool:
+        """The last hook of a list does, after each iteration, if any reads them."""
+        listed: list[Any] = [it for it in self._peers if it.hook.__hookcore_mode__ == self._mode]
+        return listed[-1:] == [self] and any(it.reads_probes for it in listed)
+
+    def get_triggered_stages(self) -> list[str]:
+        readers = [it for it in self._peers if getattr(it, "reads_probes", False)]
+        return [*super().get_triggered_stages(), *["on_probe"] * (readers[:1] == [self])]
+
+    def on_probe(self, trainer: BaseTrainer, name: str, value: Any) -> None:
+        self.view.probes().offer(name, value)
 
     def applies(self, trainer: BaseTrainer) -> bool:
         return trainer.mode == "train" or mode_of(trainer) == self._mode
@@ -113,6 +131,8 @@ class _ScepterAdapter(Adapter):
         elif stage == "before_train_epoch" and trainer.max_epochs and self is self._peers[0]:
             trainer.metrics.take(READER)
         super().run_stage(stage, trainer)
+        if stage.startswith("after_") and stage.endswith("_iter") and self._clears:
+            self.view.clear_probe()
         if stage in ("after_val_epoch", "after_predict_epoch"):
             self.earlier_iters += trainer.inner_iter + 1
 
@@ -121,16 +141,18 @@ class _ScepterAdapter(Adapter):
 
     def _state(self) -> dict[str, Any]:
         own = self.hook.state_dict() if self.overrides("state_dict") else None
-        return {"iters": self.earlier_iters, "hook": own}
+        return {"iters": self.earlier_iters, "hook": own, "interval": self.view.assigned_interval}
 
     def _load_state(self, state: dict[str, Any]) -> None:
         self.earlier_iters = state["iters"]
+        if state.get("interval") is not None and hasattr(self.view, "eval_interval"):
+            self.view.eval_interval = state["interval"]
         if self.overrides("state_dict"):
             self.hook.load_state_dict(state["hook"])
 
 
-class _Registry:
-    """The hook classes that a scepter configuration can name."""
+class Registry:
+    """The classes that a scepter configuration can name."""
 
     def __init__(self) -> None:
         self.classes: dict[str, Any] = {}
@@ -167,4 +189,4 @@ class _Registry:
         return self.classes[found]
 
 
-HOOKS = _Registry()
+HOOKS = Registry()

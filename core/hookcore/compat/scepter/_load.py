@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import hookcore
@@ -13,7 +14,11 @@ from hookcore._config.arguments import split_entry
 from hookcore._config.building import numbered
 from hookcore._config.documents import located
 from hookcore._config.scalars import is_blank, lookup, match, number_in, plain, unknown
-from hookcore.compat._stock import Options, section
+from hookcore._contracts.errors import warn
+from hookcore.compat._adapter import is_a
+from hookcore.compat._handover import PROVIDES
+from hookcore.compat._named_files import link
+from hookcore.compat._stock import Options, document_of, section
 from hookcore.compat.scepter._config import Config, read_config
 from hookcore.compat.scepter._hook import HOOKS, Hook, our_priority
 from hookcore.schedules import Warmup
@@ -22,18 +27,21 @@ _LISTS = {"train": "TRAIN_HOOKS", "eval": "EVAL_HOOKS", "test": "TEST_HOOKS"}
 
 
 def load_hooks(
-    path: str | os.PathLike[str], *, scheduler: Any = None, val_loss_data: Any = None
+    path: str | os.PathLike[str] | Mapping[str, Any] | Config,
+    *,
+    scheduler: Any = None,
+    val_loss_data: Any = None,
 ) -> list[Any]:
     """The SOLVER's TRAIN_HOOKS, EVAL_HOOKS and TEST_HOOKS, for `Trainer(hooks=...)`.
 
     Args:
-        path: A YAML or JSON configuration.
+        path: A YAML or JSON configuration, or its contents as a dict or a `Config`.
         scheduler: The native scheduler that LR_SCHEDULER describes. It steps after each update,
             unless an LrHook says otherwise.
         val_loss_data: The batches that a ValLossHook's DATA describes.
     """
-    document = read_config(path)
-    with located(os.fspath(path)):
+    document, name = document_of(path, read_config)
+    with located(name):
         solver = section(document, "SOLVER")
         if not isinstance(solver, dict):
             raise ConfigError("There is no SOLVER section, which is where the hooks are.")
@@ -56,6 +64,8 @@ class _Loader:
         by_epochs = solver.take("MAX_EPOCHS", "int", 0) > 0 >= solver.take("MAX_STEPS", "int", 0)
         self._unit = "epoch" if by_epochs else "iter"
         self._eval_interval = solver.take("EVAL_INTERVAL", "int", None)
+        self._resume_from = solver.take("RESUME_FROM", "str None", None) or None
+        self._names: _Names | None = None
         self._hooks: list[Any] = []
         self._seen: set[tuple[str, str]] = set()
         self._mode = "train"
@@ -94,11 +104,18 @@ class _Loader:
             self._hooks.append(hook)
 
     def finish(self) -> list[Any]:
+        own = self._earlier(Hook)
         if self._scheduler is not None and not self._earlier(hooks.LrHook):
-            self._hooks.append(hooks.LrHook(scheduler=self._scheduler))
+            is_stepped = any(is_a(it, "LrHook", "BackwardHook") for it in own)
+            by = "manual" if is_stepped else "iter"
+            self._hooks.append(hooks.LrHook(scheduler=self._scheduler, by=by))
+        for hook in own if self._resume_from else ():
+            setattr(hook, PROVIDES, {"resume_from": self._resume_from})
+        if self._resume_from and not any(is_a(it, "CheckpointHook") for it in own):
+            warn("RESUME_FROM is not loaded. Use trainer.load_weights(...), or fit(resume=...).")
         if self._eval_interval is not None:
             self._hooks.append(hooks.EvalHook(_every(self._eval_interval, self._unit)))
-        return self._hooks
+        return [*self._hooks, *filter(None, [self._names])]
 
     def _earlier(self, kind: type) -> list[Any]:
         return [hook for hook in self._hooks if isinstance(hook, kind)]
@@ -136,7 +153,13 @@ class _Loader:
 
     def _checkpoint(self, options: Options) -> hookcore.Hook:
         every = _every(options.take("INTERVAL", "int", 1), self._unit)
-        options.ignore("SAVE_NAME_PREFIX", "SAVE_LAST", "DISABLE_SNAPSHOT")
+        options.ignore("DISABLE_SNAPSHOT")
+        prefix, last = (
+            options.take("SAVE_NAME_PREFIX", "str", ""),
+            options.take("SAVE_LAST", "bool", False),
+        )
+        if (prefix or last) and self._unit == "iter":
+            self._names = _Names(prefix or "ldm_step", last)
         options.ignore("HUB_MODEL_ID", "HUB_PRIVATE")
         options.refuse("PUSH_TO_HUB", "Upload from a hook's after_checkpoint.", unless=(False,))
         by, monitor, mode = options.take("SAVE_BEST_BY", "str", ""), None, None
@@ -159,13 +182,14 @@ class _Loader:
         return hooks.TensorboardLogHook(1 if self._mode == "train" else None, log_dir=folder)
 
     def _lr(self, options: Options) -> hookcore.Hook:
-        kind = hooks.LrHook if options.take("SET_BY_EPOCH", "bool", True) else _SmoothLrHook
+        kind = _LrHook if options.take("SET_BY_EPOCH", "bool", True) else _SmoothLrHook
         curve = options.take("WARMUP_FUNC", "str None", "linear")
         if curve is not None and not match(curve, ["linear"]):
             raise unknown("WARMUP_FUNC", curve, ["linear"])
         epochs = options.take("WARMUP_EPOCHS", "int", 1)
         start = options.take("WARMUP_START_LR", "float", 1e-4)
-        warmup = Warmup(max(epochs, 0) if curve else 0, "fix", init_lr=start, by="epoch")
+        mode = "fix" if self._scheduler is None else "auto"
+        warmup = Warmup(max(epochs, 0) if curve else 0, mode, init_lr=start, by="epoch")
         return kind(scheduler=self._scheduler, by="epoch", warmup=warmup, name="LrHook")
 
     def _ema(self, options: Options) -> hookcore.Hook:
@@ -214,7 +238,30 @@ class _Loader:
         )
 
 
-class _SmoothLrHook(hooks.LrHook):
+class _Names(hookcore.Hook):
+    """Links `{prefix}-{step}`, and `{prefix}-last`, to each checkpoint."""
+
+    def __init__(self, prefix: str, last: bool) -> None:
+        super().__init__(name="CheckpointNames")
+        self._prefix, self._last = prefix, last
+
+    def after_checkpoint(self, trainer: hookcore.BaseTrainer, path: Path) -> None:
+        step = int(path.name.rpartition("-")[2])
+        for ending in (step, *["last"] * self._last) if trainer.is_main else ():
+            # A name that the store would take for one of its own checkpoints is one already.
+            if (own := path.with_name(f"{self._prefix}-{ending}")) != path:
+                link(own, path)
+
+
+class _LrHook(hooks.LrHook):
+    """Warms up from one rate for all groups, to the scheduler's at the warm-up's end."""
+
+    def _rates_at_warmup_ends(self, trainer: hookcore.BaseTrainer) -> list[list[float]]:
+        _, ends = super()._rates_at_warmup_ends(trainer)
+        return [[self.warmup.init_lr] * len(ends), ends]
+
+
+class _SmoothLrHook(_LrHook):
     """Warms up at every update, over a length that is given in epochs."""
 
     _epochs: int | None = None
@@ -225,7 +272,7 @@ class _SmoothLrHook(hooks.LrHook):
                 raise ConfigError("LrHook's SET_BY_EPOCH: false needs data that has a length.")
             self._epochs = self._epochs or self.warmup.length
             length = self._epochs * trainer.iters_per_epoch
-            self.warmup = Warmup(length, "fix", init_lr=self.warmup.init_lr)
+            self.warmup = Warmup(length, self.warmup.mode, init_lr=self.warmup.init_lr)
         super().before_run(trainer)
 
 

@@ -1,17 +1,18 @@
-"""The hooks of core-pytorch-utils: `from hookcore.compat.cpu import HookBase`."""
+"""cpu's base class, and the trainer as its hooks see it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from hookcore import BaseTrainer, ConfigError, Hook
-from hookcore._contracts.errors import suggest
+from hookcore._contracts.errors import suggest, warn
 from hookcore._run.run import run_of
 from hookcore.compat._adapter import Adapter, Routes, hooks_as_given
+from hookcore.compat._named_files import link, save_named, states_of
 from hookcore.compat._view import View, alias, not_provided
-
-__all__ = ["HookBase"]
+from hookcore.compat.cpu._scheduler import LRWarmupScheduler
 
 _WINDOW = 20
 
@@ -75,13 +76,13 @@ class HookBase:
     def is_last_inner_iter(self) -> bool:
         return Hook().is_last_inner_iter(self.trainer.native)
 
-    def __hookcore_hook__(self, earlier: Sequence[Hook]) -> Hook:
+    def __hookcore_hook__(self, earlier: Sequence[Hook]) -> Hook | list[Hook]:
         if isinstance(self.priority, bool) or self.priority not in range(1, 11):
             raise ConfigError(
                 f"{self.class_name} has priority {self.priority!r}. In the cpu dialect, give a "
                 "whole number from 1 to 10."
             )
-        return _CpuAdapter(self, 10 * self.priority, earlier)
+        return _CpuAdapter(self, 10 * self.priority, earlier).with_natives(earlier)
 
 
 class _Buffer(NamedTuple):
@@ -160,6 +161,10 @@ class _MetricStorage(Mapping[str, _Buffer]):
 
 class _CpuView(View):
     called = "self.trainer"
+    without_effect = (
+        *("_clip_grad_norm", "_enable_amp", "_grad_scaler", "_data_iter", "train_one_iter"),
+        *("train_one_epoch", "unpack_batch_dict"),
+    )
 
     cur_epoch = alias("epoch")
     cur_iter = alias("iter")
@@ -173,8 +178,33 @@ class _CpuView(View):
 
     def __init__(self, trainer: BaseTrainer) -> None:
         super().__init__(trainer)
-        self.metric_storage = _MetricStorage(trainer)
-        self.log = self.metric_storage.update
+        vars(self)["_storage"] = _MetricStorage(trainer)
+
+    lr = alias("lr")
+
+    @property
+    def metric_storage(self) -> _MetricStorage:
+        storage: _MetricStorage = self._storage
+        return storage
+
+    def log(self, *args: Any, **values: Any) -> None:
+        self.metric_storage.update(*args, **values)
+
+    @property
+    def lr_scheduler(self) -> Any:
+        """One that is left to the hooks gets cpu's `iter_update` and `epoch_update`."""
+        scheduler = super().lr_scheduler
+        if self.steps_scheduler and scheduler is not None and not hasattr(scheduler, "iter_update"):
+            return LRWarmupScheduler(scheduler, by_epoch=self.train_by_epoch)
+        return scheduler
+
+    @property
+    def start_epoch(self) -> int:
+        return self.start_iter // (self.native.iters_per_epoch or self.start_iter + 1)
+
+    @property
+    def tb_log_dir(self) -> str:
+        return f"{self.work_dir}/tb_logs"
 
     @property
     def start_iter(self) -> int:
@@ -193,8 +223,21 @@ class _CpuView(View):
         return f"{self.work_dir}/checkpoints"
 
     def save_checkpoint(self, file_name: str | None = None) -> None:
-        """Ask for a checkpoint at the next boundary. It is named after its step."""
-        self.native.request_checkpoint()
+        """Write `ckpt_dir/file_name` now, and ask for a checkpoint to resume from."""
+        native = self.native
+        native.request_checkpoint()
+        if file_name is None:
+            return
+        if native.work_dir is None:
+            return warn(f"{file_name} is not saved, because the trainer has no work_dir.")
+        path = Path(self.ckpt_dir, file_name)
+        save_named(native, path, self._checkpoint)
+        if native.is_main and path.name != "latest.pth":
+            link(Path(self.ckpt_dir, "latest.pth"), path)
+
+    def _checkpoint(self, weights: dict[str, Any]) -> dict[str, Any]:
+        states = states_of(optimizer=self.optimizer, lr_scheduler=super().lr_scheduler)
+        return {"epoch": self.epoch, "iter": self.iter, "model": weights, **states}
 
 
 class _CpuAdapter(Adapter):

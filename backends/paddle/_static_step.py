@@ -1,0 +1,138 @@
+"""The optimizer inside a static program: its rate and its state. The program makes the update."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import paddle
+
+from hookcore import CheckpointError, ConfigError, UnsupportedError
+from hookcore.backends.paddle import _private, _private_engine
+from hookcore.checks import abridge
+from hookcore.engine import Scheduler, Step, plateau_scheduler, wrong_framework
+
+
+class StaticStep(Step):
+    """`weights` has the variable of each of the network's tensors, by the tensor's name."""
+
+    def __init__(
+        self, optimizer: Any, program: Any, scope: Any, weights: Mapping[str, str]
+    ) -> None:
+        self.optimizer, self._scope = optimizer, scope
+        self._owned = _private.owned_scheduler(optimizer)
+        lasting = [it.name for it in program.list_vars() if it.persistable] if program else []
+        self._rates = [it for it in lasting if re.fullmatch(r"(opt_)?learning_rate_\d+", it)]
+        others = set(lasting) - {*self._rates, *weights.values(), "feed", "fetch"}
+        self._slots = _by_lasting_name(sorted(others), weights)
+
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise UnsupportedError("The Engine's static program keeps its gradients to itself.")
+
+    backward = apply = gradients = grad_norm = _refuse
+
+    def outputs(self) -> dict[str, Any]:
+        return {}
+
+    def skipped(self) -> int:
+        return 0
+
+    def forget_skipped(self) -> None:
+        """No update is ever skipped."""
+
+    def loss_scale(self) -> float:
+        scale = self._slots.get("loss_scaling")
+        return 1.0 if scale is None else float(self._read(scale).item())
+
+    def _read(self, variable: str) -> Any:
+        return _private_engine.read_variable(self._scope, variable)
+
+    def get_lrs(self) -> list[float]:
+        return [float(self.optimizer.get_lr())]
+
+    def set_lrs(self, rates: list[float]) -> None:
+        if self._owned is not None:  # the executor copies this in before each step
+            self._owned.last_lr = rates[0]
+            return
+        if not self._rates:
+            raise UnsupportedError("The Engine's program has no learning rate that can be set.")
+        _private_engine.report_rate(self.optimizer, rates[0])
+        for variable in self._rates:
+            value = self._read(variable)
+            value[...] = rates[0]
+            _private_engine.write_variable(self._scope, variable, value)
+
+    def scheduler(self, native: Any) -> Scheduler | None:
+        scheduler = self._owned if native is None else native
+        if scheduler is None:
+            return None
+        if isinstance(scheduler, paddle.optimizer.lr.ReduceOnPlateau):
+            raise plateau_scheduler(scheduler)
+        if not isinstance(scheduler, paddle.optimizer.lr.LRScheduler):
+            raise wrong_framework("scheduler", scheduler, "paddle", "a paddle LRScheduler")
+        if self._owned not in (None, scheduler):
+            raise ConfigError(
+                "The learning rate has two owners: LrHook's scheduler and the one that the "
+                "optimizer was built with. Keep one of them."
+            )
+        self.set_lrs([scheduler.last_lr])
+        return _Scheduler(scheduler, self)
+
+    def state_dict(self) -> dict[str, Any]:
+        slots = {name: self._read(it) for name, it in self._slots.items()}
+        return {
+            "kind": type(self.optimizer).__name__,
+            "variables": {name: it for name, it in slots.items() if it is not None},
+            "lr": self.get_lrs()[0],
+            "scheduler": None if self._owned is None else self._owned.state_dict(),
+        }
+
+    def check_state(self, state: dict[str, Any]) -> None:
+        kind = type(self.optimizer).__name__
+        if "variables" not in state:
+            raise CheckpointError("It was saved in dynamic mode, not by an Engine.")
+        if state["kind"] != kind:
+            raise CheckpointError(f"It is {state['kind']}'s, not {kind}'s.")
+        if others := state["variables"].keys() ^ self.state_dict()["variables"].keys():
+            raise CheckpointError(f"Only one of the two optimizers holds {abridge(others)}.")
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, value in state["variables"].items():
+            _private_engine.write_variable(self._scope, self._slots[name], value)
+        if self._owned is None:
+            self.set_lrs([state["lr"]])
+        elif state["scheduler"] is not None:
+            self._owned.set_state_dict(copy.deepcopy(state["scheduler"]))
+
+
+def _by_lasting_name(variables: list[str], weights: Mapping[str, str]) -> dict[str, str]:
+    """Paddle numbers variables over the whole process, so `linear_7.w_0_moment1_2` is stored as
+    `fc.weight/moment1`."""
+    owners = {variable: name for name, variable in weights.items()}
+    found: dict[str, str] = {}
+    for variable in variables:
+        cuts = [it.start() for it in re.finditer("[_@]", variable)]
+        cut = next((at for at in reversed(cuts) if variable[:at] in owners), None)
+        name = variable if cut is None else f"{owners[variable[:cut]]}/{variable[cut + 1 :]}"
+        plain = re.sub(r"_\d+$", "", name)
+        found[name if plain in found else plain] = variable
+    return found
+
+
+class _Scheduler:
+    """One that the program was built without reaches it only through the rate's variable."""
+
+    def __init__(self, scheduler: Any, step: StaticStep) -> None:
+        self._scheduler, self._step = scheduler, step
+
+    def step(self) -> None:
+        self._scheduler.step()
+        self._step.set_lrs([self._scheduler.last_lr])
+
+    def state_dict(self) -> Any:
+        return dict(self._scheduler.state_dict())
+
+    def load_state_dict(self, state: Any) -> None:
+        self._scheduler.set_state_dict(dict(state))
