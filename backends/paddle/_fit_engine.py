@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from hookcore import BaseTrainer, Driver, PerRank
+from hookcore import Driver, PerRank
 from hookcore.backends.paddle import _private, _private_engine, _private_fit
 from hookcore.backends.paddle._fit_loop import Logs, length_of
 from hookcore.backends.paddle._fit_trainer import EngineTrainer
@@ -116,6 +116,9 @@ class EngineCall:
         engine, trainer = self._engine, self._trainer
         engine.stop_training = False
         trainer.model_state.model, trainer.model_state.callbacks = engine, self._callbacks
+        for callback in self._callbacks:  # `fit` returns it, even if no epoch comes to its end
+            if isinstance(callback, _private_engine.History):
+                engine.history = callback
         self._reset_metrics()
         self._tell("on_train_begin", None)  # first, or it would wipe what is restored
         evaluate = None if self.val_data is None else self.evaluate_val_data
@@ -165,10 +168,11 @@ class EngineCall:
         run.boundary()
         self._tell_epoch_end()
 
-    def _train_on(self, batch: Any, trainer: BaseTrainer) -> None:
+    def _train_on(self, batch: Any, trainer: EngineTrainer) -> None:
         step = trainer.inner_iter
         for part in self._parts_of(batch):
             self._tell("on_train_batch_begin", step, self._logs)
+            trainer.static.main_step.send_rate()
             logs = _private_engine.run(self._engine, "train", part)
             self._run.record(loss_in(logs), samples=leading_size(part))
             self._logs = {"epoch": trainer.epoch, "step": step + 1, "lr": trainer.lr, **logs}
@@ -208,7 +212,7 @@ class EngineCall:
             run.end_iter()
         means = run.end_pass(_metrics(logs))
         if "loss" in logs:  # the Engine's is the last batch's
-            logs = {**logs, "loss": np.array(means[f"{self._eval_name}/loss"])}
+            logs = {**logs, "loss": np.float64(means[f"{self._eval_name}/loss"])}
         self._tell("on_eval_end", logs)
         return means, logs
 

@@ -116,8 +116,6 @@ class ModelState:
         callbacks = _numbered(self.callbacks)
         for key, callback in callbacks.items():
             load_callback_state(callback, state["callbacks"].get(key, {}))
-            if isinstance(callback, _private_engine.History):
-                self.model.history = callback
         may_go_on = state["callbacks"].keys() - callbacks.keys() or any(
             map(has_patience_left, self.callbacks)
         )

@@ -76,7 +76,8 @@ class EngineTrainer(ModelTrainer):
     has_asked_for_eval = False
 
     def make_engine(self, model: Any, options: EngineOptions) -> Engine:
-        return StaticEngine(model, options)
+        self.static = StaticEngine(model, options)
+        return self.static
 
     def configure_update(self, options: UpdateOptions) -> None:
         if options != UpdateOptions():

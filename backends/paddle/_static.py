@@ -77,7 +77,8 @@ class StaticEngine(Engine):
 
     def step(self, optimizer: Any, loss_fn: Any, trains: tuple[str, ...] | None) -> Step:
         program = _private_engine.program_of(self._host, "train")
-        return StaticStep(optimizer, program, self.weights.scope, self.weights.variables)
+        self.main_step = StaticStep(optimizer, program, self.weights.scope, self.weights.variables)
+        return self.main_step
 
     def evaluator(self, fn: Any) -> Callable[[Any, int], tuple[dict[str, Any], Row]]:
         def evaluate(batch: Any, index: int) -> tuple[dict[str, Any], Row]:

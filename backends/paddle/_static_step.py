@@ -11,6 +11,7 @@ import paddle
 
 from hookcore import CheckpointError, ConfigError, UnsupportedError
 from hookcore.backends.paddle import _private, _private_engine
+from hookcore.backends.paddle._optimizer import LayerState
 from hookcore.checks import abridge
 from hookcore.engine import Scheduler, Step, plateau_scheduler, wrong_framework
 
@@ -23,6 +24,8 @@ class StaticStep(Step):
     ) -> None:
         self.optimizer, self._scope = optimizer, scope
         self._owned = _private.owned_scheduler(optimizer)
+        [self._sent] = self.get_lrs()
+        self._is_sent_for_us = hasattr(program, "lr_scheduler")
         lasting = [it.name for it in program.list_vars() if it.persistable] if program else []
         self._rates = [it for it in lasting if re.fullmatch(r"(opt_)?learning_rate_\d+", it)]
         others = set(lasting) - {*self._rates, *weights.values(), "feed", "fetch"}
@@ -53,15 +56,22 @@ class StaticStep(Step):
         return [float(self.optimizer.get_lr())]
 
     def set_lrs(self, rates: list[float]) -> None:
-        if self._owned is not None:  # the executor copies this in before each step
+        if self._owned is None:
+            _private_engine.report_rate(self.optimizer, rates[0])
+        else:
             self._owned.last_lr = rates[0]
+        self.send_rate()
+
+    def send_rate(self) -> None:
+        """The executor does this only for a scheduler that the program was built with."""
+        [rate] = self.get_lrs()
+        if rate == self._sent or self._is_sent_for_us:
             return
         if not self._rates:
             raise UnsupportedError("The Engine's program has no learning rate that can be set.")
-        _private_engine.report_rate(self.optimizer, rates[0])
         for variable in self._rates:
             value = self._read(variable)
-            value[...] = rates[0]
+            value[...] = self._sent = rate
             _private_engine.write_variable(self._scope, variable, value)
 
     def scheduler(self, native: Any) -> Scheduler | None:
@@ -77,8 +87,9 @@ class StaticStep(Step):
                 "The learning rate has two owners: LrHook's scheduler and the one that the "
                 "optimizer was built with. Keep one of them."
             )
-        self.set_lrs([scheduler.last_lr])
-        return _Scheduler(scheduler, self)
+        self._owned = scheduler
+        _private_engine.report_rate(self.optimizer, scheduler)
+        return _Scheduler(scheduler)
 
     def state_dict(self) -> dict[str, Any]:
         slots = {name: self._read(it) for name, it in self._slots.items()}
@@ -121,18 +132,6 @@ def _by_lasting_name(variables: list[str], weights: Mapping[str, str]) -> dict[s
     return found
 
 
-class _Scheduler:
-    """One that the program was built without reaches it only through the rate's variable."""
-
-    def __init__(self, scheduler: Any, step: StaticStep) -> None:
-        self._scheduler, self._step = scheduler, step
-
+class _Scheduler(LayerState):
     def step(self) -> None:
-        self._scheduler.step()
-        self._step.set_lrs([self._scheduler.last_lr])
-
-    def state_dict(self) -> Any:
-        return dict(self._scheduler.state_dict())
-
-    def load_state_dict(self, state: Any) -> None:
-        self._scheduler.set_state_dict(dict(state))
+        self._thing.step()

@@ -7,12 +7,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hookcore.compat import cpu, modelscope, scepter
+from hookcore import BaseTrainer, ConfigError, HookcoreWarning
+from hookcore.compat import cpu, forward_only, modelscope, scepter
 from hookcore.conformance._expect import close, equal, expect, raises
-from hookcore.conformance._fixtures import Crash, On, crash_after, dot_trainer, ones, rows, w_of
+from hookcore.conformance._fixtures import (
+    Crash,
+    On,
+    crash_after,
+    dot_trainer,
+    mean_output,
+    ones,
+    rows,
+    w_of,
+)
 from hookcore.conformance._kit import Kit
 from hookcore.conformance._scenario import scenario
-from hookcore.hooks import CheckpointHook
+from hookcore.hooks import CheckpointHook, LrHook
 
 
 def _recorder(
@@ -227,3 +237,47 @@ def scepter_configuration(kit: Kit, folder: Path) -> None:
     close([float((run / f"own/{at}").read_text()) for at in (1, 2)], [-0.02, -0.05], "its files")
     equal(trainer.checkpoint_steps(), [1, 2], "checkpoints")
     expect("scaled" in (run / "val_probe/step-2/meta.json").read_text(), "The probe is missing.")
+
+
+@scenario
+def a_named_checkpoint_is_never_pruned(kit: Kit, folder: Path) -> None:
+    hooks: list[Any] = [cpu.CheckpointHook(2), modelscope.CheckpointHook(interval=2)]
+    trainer = dot_trainer(kit, *hooks, CheckpointHook(keep=1), work_dir=folder)
+    trainer.fit(ones(1), max_epochs=4)
+    equal(trainer.checkpoint_steps(), [4], "our own checkpoints")
+    for name in ("checkpoints/epoch_1.pth", "epoch_2.pth"):
+        other = dot_trainer(kit)
+        other.load_weights(folder / name)
+        close(w_of(other), -0.2, f"w in {name}")
+
+
+@scenario
+def a_hook_steps_the_scheduler(kit: Kit, folder: Path) -> None:
+    def run(epochs: int) -> BaseTrainer:
+        model = kit.dot([0.0])
+        optimizer = kit.optimizer(model, "sgd", 0.8)
+        held = LrHook(scheduler=kit.halving_scheduler(optimizer, 0.8), by="manual")
+        hooks = [modelscope.LrSchedulerHook(), held]
+        trainer = kit.trainer(model, optimizer, mean_output, hooks=hooks, work_dir=folder)
+        trainer.fit(ones(2), max_epochs=epochs)
+        return trainer
+
+    close(w_of(run(2)), -2.4, "w after two epochs")
+    close(w_of(run(4)), -3.0, "w after a resume and two more")
+
+
+@scenario
+def a_hook_makes_the_update(kit: Kit, folder: Path) -> None:
+    class Updating(scepter.Hook):
+        def after_iter(self, solver: Any) -> None:
+            (2 * solver.loss).backward()
+            solver.optimizer.step()
+            getattr(solver.optimizer, "zero_grad" if kit.name == "torch" else "clear_grad")()
+
+    hook: Any = Updating()
+    trainer = dot_trainer(kit, hook, step_fn=forward_only(mean_output))
+    history = trainer.fit(rows(1, 3), max_epochs=1)
+    close(w_of(trainer), -0.8, "w")
+    close(history["train/loss"], [-0.3], "the mean loss")
+    with raises((ConfigError, HookcoreWarning), "forward_only"):  # type: ignore[arg-type]
+        dot_trainer(kit, hook).fit(ones(1), max_epochs=1)

@@ -21,8 +21,8 @@ FILES = {
     "checkpoint/load_checkpoint_hook evaluation_hook checkpoint/checkpoint_hook early_stop_hook "
     "iter_timer_hook lr_scheduler_hook optimizer/base logger/base logger/text_logger_hook "
     "logger/tensorboard_hook",
-    "scepter": "scepter/modules/solver/hooks: backward checkpoint data_probe ema log lr safetensors "
-    "sampler val_loss",
+    "scepter": "scepter/modules/solver/hooks: backward checkpoint data_probe ema log lr "
+    "safetensors sampler val_loss",
 }
 
 

@@ -174,7 +174,8 @@ def test_validation_loss(stock, train, tmp_path, monkeypatch):
     hook = built(stock.ValLossHook, DATA={"NAME": "Two"}, VAL_INTERVAL=2, META_FIELD=["kind"])
     run = train(hook, provide(timesteps=10), steps=4)
     summary = json.loads((tmp_path / "val_loss/history.json").read_text())["summary"]
-    assert list(summary["all"].values()) == pytest.approx([-0.15, -0.45, -0.6])
+    means = [it["all"] for it in summary.values()] if stock is scepter else summary["all"].values()
+    assert list(means) == pytest.approx([-0.15, -0.45, -0.6])
     assert run.model.training and any((tmp_path / "val_loss").rglob("summary.png"))
 
 

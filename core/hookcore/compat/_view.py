@@ -38,8 +38,6 @@ class View:
     """What the system's hooks call it, for errors."""
     without_effect: ClassVar[tuple[str, ...]] = ()
     """Attributes whose assignment steers the system's own loop, and would not steer ours."""
-    replaceable: ClassVar[tuple[str, ...]] = ()
-    """Methods that only hooks call, so that another function in their place takes effect."""
     updates_at: ClassVar[float] = -math.inf
     """The priority, in our terms, of the hook that makes the update in the system itself."""
 
@@ -57,8 +55,9 @@ class View:
 
         self._lr_hook = next((it for it in trainer.hooks if isinstance(it, LrHook)), None)
         self._shared: tuple[Any, Outputs | None] = None, None
-        self._touched: set[str] = set()
+        self._touched = self._idle = set[str]()
         """Which of "outputs" and "scheduler" the running hook has asked for."""
+        self._loaded_step: int | None = None
         follow(trainer)
 
     def take_provided(self) -> None:
@@ -84,8 +83,8 @@ class View:
             self._explain(error, touched)
             raise
         finally:
-            if outer[0].endswith(("_train_iter", "_train_epoch", "_run")) and "_val_" in stage:
-                self.enter(*outer[:2])  # the evaluation may be inside another hook's stage
+            if outer[2] is not self._idle:  # this was an evaluation inside another hook's stage
+                self.enter(*outer[:2])
             vars(self)["_touched"] = outer[2]
         # After the run, a hook may put back an earlier state.
         if getattr(ours, "last_epoch", None) != position and stage != "after_run":
@@ -106,10 +105,10 @@ class View:
 
     def go_on_from(self, step: int, epoch: int, inner_iter: int) -> None:
         go_on_from(self.native, step, epoch, inner_iter)
-        self._loaded_step: int | None = step
+        self._loaded_step = step
 
     def resumed(self) -> None:
-        loaded, self._loaded_step = vars(self).get("_loaded_step"), None
+        loaded, self._loaded_step = self._loaded_step, None
         if loaded is None or self.native.rolled_back_from is not None:
             return
         run_of(self.native).state.requests.excluded.clear()
@@ -165,8 +164,7 @@ class View:
 
     def __setattr__(self, name: str, value: Any) -> None:
         member = getattr(type(self), name, None)
-        is_fixed = member.fset is None if isinstance(member, property) else member is not None
-        if name in self.without_effect or (is_fixed and name not in self.replaceable):
+        if name in self.without_effect or (isinstance(member, property) and member.fset is None):
             raise NotProvided(f"hookcore does not let a hook set {self.called}.{name}.")
         super().__setattr__(name, value)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from hookcore import BaseTrainer, ConfigError
+from hookcore import BaseTrainer, ConfigError, UnsupportedError
 
 if TYPE_CHECKING:
     from hookcore.engine import Scheduler
@@ -12,6 +12,10 @@ if TYPE_CHECKING:
 
 def held(trainer: BaseTrainer, scheduler: Any) -> Scheduler:
     """Since another hook steps it, it may need a metric, or be a wrapper without a `step`."""
+    if trainer.backend == "jax" and not hasattr(scheduler, "state_dict"):
+        raise UnsupportedError(
+            "An optax schedule is a function of the step, which no hook can step."
+        )
     needs_metric = any("Plateau" in it.__name__ for it in type(scheduler).__mro__)
     if scheduler is None or (hasattr(type(scheduler), "step") and not needs_metric):
         if (adapted := trainer.adapt_scheduler(scheduler)) is not None:

@@ -17,7 +17,7 @@ from hookcore.compat._handover import PROVIDES
 from hookcore.compat._stock import Options, document_of, section
 from hookcore.compat.modelscope import _mapped
 from hookcore.compat.modelscope._hook import HOOKS
-from hookcore.compat.modelscope._training import WARMUPS, LrSchedulerHook
+from hookcore.compat.modelscope._training import WARMUPS, EvaluationHook, LrSchedulerHook
 from hookcore.schedules import Warmup
 
 _SHORT_FORMS = {
@@ -25,6 +25,11 @@ _SHORT_FORMS = {
     "train.checkpoint.period": "CheckpointHook",
     "train.checkpoint.best": "BestCkptSaverHook",
     "evaluation.period": "EvaluationHook",
+}
+# A registered copy of the partner looks for a hook of the other's class, which ours would not be.
+_PARTNERS: dict[str, tuple[str, type]] = {
+    "LrSchedulerHook": ("PlateauLrSchedulerHook", LrSchedulerHook),
+    "EvaluationHook": ("BestCkptSaverHook", EvaluationHook),
 }
 _REPLACED = {
     "TorchAMPOptimizerHook": 'Pass precision="fp16" to the Trainer.',
@@ -98,7 +103,11 @@ class _Loader:
         self._by: str | None = "epoch"
         self._warmup: tuple[str, int, float] | None = None
         self._batches = 1
-        self._has_own_plateau = False
+        self._named = {
+            match(section(it, "type") if isinstance(it, Mapping) else it, HOOKS.classes)
+            for _, it in _entries(document)
+        }
+        """The registered classes that the configuration names."""
         self._stock: dict[str, Callable[[Options], None]] = {
             "CheckpointHook": self._checkpoint,
             "BestCkptSaverHook": self._best,
@@ -117,11 +126,11 @@ class _Loader:
     def add(self, name: str, given: dict[Any, Any], *, steps: bool) -> None:
         """`steps` says that this entry is the one that steps the scheduler."""
         own = match(name, HOOKS.classes)
-        if own or (self._has_own_plateau and match(name, ["LrSchedulerHook"])):
-            hook = construct(HOOKS.classes[own] if own else LrSchedulerHook, given, {})
+        partner, kind = _PARTNERS.get(match(name, _PARTNERS) or "", (None, None))
+        if own or (kind and partner in self._named):
+            hook = construct(HOOKS.classes[own] if own else kind, given, {})  # type: ignore[arg-type]
             setattr(hook, PROVIDES, {"cfg": plain(self._document)})
             self._hooks.append(hook)
-            self._has_own_plateau |= is_a(hook, "PlateauLrSchedulerHook")
             if steps or is_a(hook, "LrSchedulerHook"):
                 self._seen.add("manual")
         elif stock := match(name, self._stock):

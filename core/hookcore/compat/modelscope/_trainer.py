@@ -94,9 +94,8 @@ class TrainerView(View):
     without_effect = (
         *("_max_epochs", "_mode", "_metric_values", "_hooks", "_train_iters_per_epoch"),
         *("_eval_iters_per_epoch", "data_loader", "train_dataset", "eval_dataset", "metrics"),
-        *("use_fp16", "train_step", "evaluation_step", "evaluation_loop"),
+        *("use_fp16", "evaluate", "train_step", "evaluation_step", "evaluation_loop"),
     )
-    replaceable = ("unwrap_module", "visualize")
     updates_at = Priority.ABOVE_NORMAL
 
     _epoch, _iter, _inner_iter = map(_counter, ("epoch", "iter", "inner_iter"))
@@ -251,11 +250,7 @@ class TrainerView(View):
         """Evaluate `val_data` now. All ranks must call it."""
         if self.native.val_data is None:
             raise ConfigError("A hook calls trainer.evaluate(), but fit was given no val_data.")
-        place = self._stage, self._caller
         if self._stage.startswith("after_train") and is_a(self._caller.hook, "EvaluationHook"):
             run_of(self.native).state.progress.evaluated_step = self.native.step  # once is enough
-        try:
-            results = self.native.evaluate(self.native.val_data)
-        finally:
-            self.enter(*place)
+        results = self.native.evaluate(self.native.val_data)
         return {name.removeprefix("val/"): value for name, value in results.items()}

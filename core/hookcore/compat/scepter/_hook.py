@@ -12,7 +12,8 @@ from hookcore._config.scalars import match, unknown
 from hookcore._contracts.errors import one_of, real_number, warn
 from hookcore.compat._adapter import Adapter, Routes, names_in
 from hookcore.compat.scepter._config import Config
-from hookcore.compat.scepter._solver import READER, SolverView, mode_of
+from hookcore.compat.scepter._results import READER, mode_of
+from hookcore.compat.scepter._solver import SolverView
 
 _Class = TypeVar("_Class", bound=type)
 
