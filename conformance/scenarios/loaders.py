@@ -1,7 +1,5 @@
 """The position in the data comes back, with the loaders that people have."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -103,9 +101,7 @@ class _Shuffled:
 class _Resumable:
     """A loader that knows its place, and refuses to give a batch twice."""
 
-    def __init__(self) -> None:
-        self.given = 0
-        self.starts_at = 0
+    given = starts_at = 0
 
     def __iter__(self) -> Iterator[Any]:
         start, self.starts_at = self.starts_at, 0

@@ -41,7 +41,8 @@ class _Forward:
         if self._was_used is False:
             warn("No hook has called backward on forward_only's loss, so nothing is trained.")
             self._was_used = True
-        result = engine.at_precision(self._loss_fn)(trainer.model, trainer.batch)
+        forward = engine.at_precision(engine.with_arguments(self._loss_fn, train=True))
+        result = forward(trainer.model, trainer.batch)
         outputs = named_outputs(result, engine.tensors, training=True)
         if not self._was_used:
             self._was_used = False
