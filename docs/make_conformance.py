@@ -15,7 +15,7 @@ INTRODUCTION = """# Conformance
 
 The same scenarios run on every backend. A backend passes each, or refuses it with an
 `UnsupportedError` that gives the reason. `paddle-fit` is [HookCallback](paddle.md) inside
-`paddle.Model.fit`.
+`paddle.Model.fit`, and `paddle-engine` is the same inside the auto-parallel Engine.
 
 `make table` writes this page from a run on a CPU. `python -m hookcore.conformance` prints a row for
 each scenario, and takes `--backend NAME` and `-k TEXT`.

@@ -123,9 +123,10 @@ class EngineCall:
         self._tell("on_train_begin", None)  # first, or it would wipe what is restored
         evaluate = None if self.val_data is None else self.evaluate_val_data
         try:
-            with trainer.drive(
+            self._run = trainer.drive(
                 self.val_data, train_data=self.data, evaluate=evaluate, **self._options
-            ) as self._run:
+            )
+            with self._run:  # entering it may evaluate already
                 if engine.stop_training:  # a run that a callback has stopped stays stopped
                     trainer.request_stop("a Paddle callback set stop_training")
                     self._run.boundary()
@@ -198,7 +199,7 @@ class EngineCall:
         return means
 
     def _evaluate(self, data: Any) -> tuple[dict[str, float], Logs]:
-        run, logs = self._run, {}
+        run, logs = self._run, Logs()
         names = _private_engine.metric_names(self._engine)
         self._tell("on_eval_begin", {"steps": length_of(data), "metrics": names})
         run.begin_pass(name=self._eval_name, data=PerRank(data))
@@ -211,13 +212,14 @@ class EngineCall:
             self._tell("on_eval_batch_end", step, logs)
             run.end_iter()
         means = run.end_pass(_metrics(logs))
-        if "loss" in logs:  # the Engine's is the last batch's
-            logs = {**logs, "loss": np.float64(means[f"{self._eval_name}/loss"])}
+        # The Engine's own loss is the last batch's.
+        prefix = f"{self._eval_name}/"
+        logs = {**logs, **{name.removeprefix(prefix): np.float64(it) for name, it in means.items()}}
         self._tell("on_eval_end", logs)
         return means, logs
 
     def _predict(self, results: list[Any]) -> None:
-        run, logs = self._run, {}
+        run, logs = self._run, Logs()
         self._tell("on_predict_begin", {"steps": length_of(self.data)})
         run.begin_pass("predict", data=PerRank(self.data))
         while window := run.next_iter():

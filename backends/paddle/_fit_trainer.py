@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from hookcore import Hook, UnsupportedError, UpdateOptions
 from hookcore.backends.paddle._fit_state import ModelState
@@ -11,6 +11,13 @@ from hookcore.backends.paddle._static import StaticEngine
 from hookcore.backends.paddle._trainer import Trainer
 from hookcore.engine import Engine, EngineOptions
 from hookcore.hooks import EvalHook, LrHook
+
+
+class _Call(Protocol):
+    """The `ModelCall` or `EngineCall` in progress."""
+
+    def can_evaluate(self) -> bool: ...
+    def evaluate_val_data(self) -> dict[str, float]: ...
 
 
 class ModelTrainer(Trainer):
@@ -28,8 +35,7 @@ class ModelTrainer(Trainer):
     ) -> None:
         """`stepped_by` says when the default `LrHook` steps; None leaves that to a callback."""
         self.default_evaluation = EvalHook(None)
-        self.model_call: Any = None
-        """The `ModelCall` or `EngineCall` in progress."""
+        self.model_call: _Call | None = None
         if isinstance(hooks, Iterable) and not isinstance(hooks, str | dict):
             hooks = list(hooks)
             self.follows_eval_freq = not any(isinstance(it, EvalHook) for it in hooks)

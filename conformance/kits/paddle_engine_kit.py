@@ -179,7 +179,7 @@ class _Trainer(EngineTrainer):
         if self.task is not None or seed is not None:  # as for any user of HookCallback
             return super().evaluate(data, name=name, seed=seed)
         logs = self._through_host("evaluate", (data, None), {"eval_name": name})
-        return {f"{name}/loss": float(logs["loss"])}
+        return {f"{name}/{key}": it for key, it in logs.items() if isinstance(it, float)}
 
     @property
     def model(self) -> Any:
@@ -206,7 +206,8 @@ class PaddleEngineKit(Kit):
     name = "paddle-engine"
 
     def trainer(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> BaseTrainer:
-        return _Trainer(model, optimizer, loss_fn, **options)
+        trainer: BaseTrainer = _Trainer(model, optimizer, loss_fn, **options)
+        return trainer
 
     def dot(self, initial: Sequence[float]) -> Any:
         return _in_programs(lambda: _Dot(initial), len(initial))

@@ -104,6 +104,7 @@ class Steering:
     ) -> None:
         """Take the weights, and nothing else, from a checkpoint, a run or a safetensors file.
 
+        It also reads what cpu, modelscope, scepter and `paddle.Model.save` have written.
         Without `strict`, weights that are missing or of another shape are left as they are,
         with a warning. `ema` takes those of the run's `ModelEmaHook`. `best` takes those that
         earned the run's best score, so the average if that was what was evaluated.

@@ -26,7 +26,9 @@ def score_of(trainer: Any, key: str) -> float | None:
 
 
 def _with_state(trainer: Any) -> dict[str, Any]:
-    hooks = [it for it in trainer.hooks if isinstance(it, Hook) and getattr(it, "_should_save", 1)]
+    hooks = [
+        it for it in trainer.hooks if isinstance(it, Hook) and getattr(it, "_should_save", True)
+    ]
     return {f"{type(hook)}-{at}": hook for at, hook in enumerate(hooks)}
 
 

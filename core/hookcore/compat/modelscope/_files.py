@@ -115,8 +115,10 @@ class CheckpointProcessor:
     def save_trainer_state(
         self, trainer: Any, model: Any, train_state_file: str, meta: Any, save_optimizers: bool
     ) -> None:
-        kept = (trainer.optimizer, trainer.lr_scheduler) if save_optimizers else (None, None)
-        save_checkpoint(model, train_state_file, *kept, meta=meta, with_model=False)
+        optimizer, scheduler = (
+            (trainer.optimizer, trainer.lr_scheduler) if save_optimizers else (None, None)
+        )
+        save_checkpoint(model, train_state_file, optimizer, scheduler, meta=meta, with_model=False)
 
     def save_model_state(self, model: Any, model_file: str) -> None:
         save_checkpoint(model, model_file, with_meta=False)

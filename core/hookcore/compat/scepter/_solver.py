@@ -132,7 +132,7 @@ class SolverView(Results):
         evaluator = first_of(EvalHook, self.native.hooks)
         if evaluator is None or self.native.task != "fit" or self.native.max_epochs:
             raise NotProvided("solver.eval_interval needs an EvalHook, and fit without max_epochs.")
-        return evaluator.every.n if evaluator.every and evaluator.every.unit == "iter" else -1
+        return int(evaluator.every.n) if evaluator.every and evaluator.every.unit == "iter" else -1
 
     @eval_interval.setter
     def eval_interval(self, interval: int) -> None:
