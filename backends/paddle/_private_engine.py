@@ -139,6 +139,6 @@ def write_variable(scope: Any, name: str, value: Any) -> None:
     )
 
 
-def report_rate(optimizer: Any, rate: Any) -> None:
+def report_rate(optimizer: Any, rate: float) -> None:
     """`set_lr` would look for the rate's variable in the default program, not the Engine's."""
     optimizer._learning_rate = rate

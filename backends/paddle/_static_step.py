@@ -53,7 +53,7 @@ class StaticStep(Step):
         return _private_engine.read_variable(self._scope, variable)
 
     def get_lrs(self) -> list[float]:
-        return [float(self.optimizer.get_lr())]
+        return [float(self.optimizer.get_lr() if self._owned is None else self._owned.last_lr)]
 
     def set_lrs(self, rates: list[float]) -> None:
         if self._owned is None:
@@ -69,6 +69,7 @@ class StaticStep(Step):
             return
         if not self._rates:
             raise UnsupportedError("The Engine's program has no learning rate that can be set.")
+        _private_engine.report_rate(self.optimizer, rate)
         for variable in self._rates:
             value = self._read(variable)
             value[...] = self._sent = rate
@@ -88,7 +89,6 @@ class StaticStep(Step):
                 "optimizer was built with. Keep one of them."
             )
         self._owned = scheduler
-        _private_engine.report_rate(self.optimizer, scheduler)
         return _Scheduler(scheduler)
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hookcore import BaseTrainer, ConfigError, HookcoreWarning
+from hookcore import BaseTrainer, ConfigError, HookcoreWarning, PerRank
 from hookcore.compat import cpu, forward_only, modelscope, scepter
 from hookcore.conformance._expect import close, equal, expect, raises
 from hookcore.conformance._fixtures import (
@@ -21,6 +21,7 @@ from hookcore.conformance._fixtures import (
     w_of,
 )
 from hookcore.conformance._kit import Kit
+from hookcore.conformance._ranks import on_ranks
 from hookcore.conformance._scenario import scenario
 from hookcore.hooks import CheckpointHook, LrHook
 
@@ -281,3 +282,28 @@ def a_hook_makes_the_update(kit: Kit, folder: Path) -> None:
     close(history["train/loss"], [-0.3], "the mean loss")
     with raises((ConfigError, HookcoreWarning), "forward_only"):  # type: ignore[arg-type]
         dot_trainer(kit, hook).fit(ones(1), max_epochs=1)
+
+
+def _stock_hooks_on_a_rank(kit: Kit, rank: int, folder: Path) -> Any:
+    gathered = []
+
+    class Offering(scepter.Hook):
+        def after_iter(self, solver: Any) -> None:
+            solver.register_probe({"rank": rank, "listed": [rank, 9]})
+            gathered.append(scepter.gather_data({"a": [rank]}))
+
+    probes = scepter.ProbeDataHook(scepter.Config({"PROB_INTERVAL": 1}))
+    best = modelscope.BestCkptSaverHook("loss", save_file_name="best.pth", restore_best=True)
+    hooks: list[Any] = [Offering(), probes, best, modelscope.EvaluationHook()]
+    trainer = dot_trainer(kit, *hooks, work_dir=folder)
+    trainer.fit(PerRank(ones(1)), ones(2), max_epochs=2)
+    return gathered[0]["a"], w_of(trainer)
+
+
+@scenario
+def stock_hooks_on_two_ranks(kit: Kit, folder: Path) -> None:
+    (first, w), (second, other_w) = on_ranks(kit, _stock_hooks_on_a_rank, folder)
+    equal([first, second], [[0, 1], None], "what each rank has gathered")
+    close([w, other_w], [-0.1, -0.1], "the restored w")
+    meta = json.loads((folder / "train_probe/step-1/meta.json").read_text())
+    equal(meta, {"BaseSolver_listed": [0, 9, 1, 9], "BaseSolver_rank": [0, 1]}, "the probes")

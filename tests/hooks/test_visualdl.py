@@ -1,6 +1,6 @@
 import pytest
 
-from hookcore import HookcoreWarning
+from hookcore import HOOKS, Hook, HookcoreWarning
 from hookcore.conformance._fixtures import Crash, crash_after, dot_trainer, ones
 from hookcore.hooks import CheckpointHook, VisualDLHook
 
@@ -38,3 +38,9 @@ def test_its_own_folder_or_none(any_kit, tmp_path):
     assert points(tmp_path / "own", "lr") == [(2, 0.1)]
     with pytest.warns(HookcoreWarning, match="will write nothing"):
         dot_trainer(any_kit, VisualDLHook())
+
+
+def test_a_hook_of_ones_own_keeps_the_name():
+    registry, own = type(HOOKS)(), type("VisualDLHook", (Hook,), {})
+    assert registry.get("VisualDLHook") is VisualDLHook
+    assert registry.register()(own) is registry.get("VisualDLHook") is own

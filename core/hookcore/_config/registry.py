@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 _GROUP = "hookcore.hooks"
+_ADDED_LATER = ("VisualDLHook",)
+"""Built-in hooks whose names a released program may have given to its own, which then win."""
 _Class = TypeVar("_Class", bound=type)
 
 
@@ -35,7 +37,8 @@ class Registry:
             key = name or kind.__name__
             # The same class from a notebook's cell that is run again is no conflict.
             taken = (_built_in() | self._registered).get(key, kind)
-            if _origin(taken) != _origin(kind) and not replace:
+            is_free = key in _ADDED_LATER and key not in self._registered
+            if _origin(taken) != _origin(kind) and not (replace or is_free):
                 raise ConfigError(
                     f"The name {key!r} belongs to {_origin(taken)}. Register {_origin(kind)} "
                     "under another name, or pass replace=True."
@@ -52,6 +55,9 @@ class Registry:
     def get(self, name: str) -> type:
         """The class of this name, in any letter case. A plugin is imported when it is named."""
         own = _built_in() | self._registered
+        for later in set(_ADDED_LATER) - self._registered.keys():
+            if match(name, [later]) and later in _plugins():
+                del own[later]
         if name in own:
             return own[name]
         plugins = _plugins()

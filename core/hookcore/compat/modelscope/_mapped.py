@@ -33,7 +33,8 @@ class EarlyStop(hooks.EarlyStopHook):
             super().after_train_epoch(trainer)
 
     def after_val_epoch(self, trainer: BaseTrainer) -> None:
-        is_missing = str(self.monitor) not in trainer.metrics  # which is reported at once
+        # A metric that is missing is reported at once.
+        is_missing = trainer.broadcast(str(self.monitor) not in trainer.metrics)
         if trainer.eval_name == "val" and (self._is_waiting or is_missing):
             self._is_waiting = False
             super().after_val_epoch(trainer)
