@@ -25,12 +25,16 @@ class Found(NamedTuple):
 
 
 def read_weights(path: Path, engine: Engine, *, ema: bool, best: bool) -> Found:
-    if path.is_file():
+    from hookcore._checkpoint.foreign import foreign_file, read_foreign
+
+    if (foreign := foreign_file(path)) or path.is_file():
         if ema or best:
             option = "ema" if ema else "best"
             raise CheckpointError(
                 f"{path} is one set of weights; {option}=True needs a checkpoint."
             )
+        if foreign:
+            return Found(read_foreign(foreign, engine.name, engine.weights.tensors()), {})
         try:
             return Found(engine.writer.from_safetensors(path), {})
         except Exception as error:  # the library has no common base class for its errors

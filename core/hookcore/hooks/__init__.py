@@ -21,6 +21,7 @@ from hookcore.hooks._rollback import RollbackHook
 from hookcore.hooks._safetensors import SafetensorsHook
 from hookcore.hooks._tensorboard import TensorboardLogHook
 from hookcore.hooks._val_loss import ValLossHook
+from hookcore.hooks._visualdl import VisualDLHook
 from hookcore.hooks._wandb import WandbHook
 from hookcore.hooks._watchdog import WatchdogHook
 
@@ -46,6 +47,7 @@ __all__ = [
     "SafetensorsHook",
     "TensorboardLogHook",
     "ValLossHook",
+    "VisualDLHook",
     "WandbHook",
     "WatchdogHook",
 ]
