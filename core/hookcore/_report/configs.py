@@ -13,7 +13,8 @@ _LONGEST_VALUE = 200
 def config_table(runs: Sequence[Run]) -> str:
     """Settings in which the runs differ come first; those that they share are folded away."""
     configs = [flattened(run.config) for run in runs]
-    differing, shared = [], []
+    differing: list[str] = []
+    shared: list[str] = []
     for key in list(dict.fromkeys(key for it in configs for key in it))[:_MOST_SETTINGS]:
         values = [repr(it[key])[:_LONGEST_VALUE] if key in it else "-" for it in configs]
         is_shared = len(set(values)) == 1

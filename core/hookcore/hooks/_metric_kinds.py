@@ -1,11 +1,16 @@
-"""The kinds of metric that `MetricHook` takes, behind one interface."""
+"""The kinds of metric that `MetricHook` takes, behind one interface.
+
+An object's framework need not be the trainer's. It is never imported here: the user has loaded it.
+"""
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hookcore import ConfigError
+from hookcore.engine import map_batch
 
 Batch = list[Any]
 ToNumpy = Callable[[Any], Any]
@@ -62,9 +67,8 @@ class _Torch(_Object):
 
     def add(self, batch: Batch, to_numpy: ToNumpy) -> None:
         import numpy as np
-        import torch
 
-        from hookcore.engine import map_batch
+        torch = sys.modules["torch"]
 
         def native(leaf: Any) -> Any:
             leaf = leaf if isinstance(leaf, torch.Tensor) else to_numpy(leaf)
@@ -76,15 +80,12 @@ class _Torch(_Object):
         self._call(self._metric.update, batch)
 
     def result(self) -> Any:
-        from hookcore.engine import map_batch
-
         return map_batch(lambda it: it.tolist() if hasattr(it, "tolist") else it, super().result())
 
 
 class _Paddle(_Object):
     def add(self, batch: Batch, to_numpy: ToNumpy) -> None:
-        import paddle
-
+        paddle = sys.modules["paddle"]
         computed = self._call(self._metric.compute, list(map(paddle.to_tensor, to_numpy(batch))))
         parts = computed if isinstance(computed, list | tuple) else [computed]
         self._metric.update(*(it.numpy() if hasattr(it, "numpy") else it for it in parts))
@@ -111,8 +112,7 @@ class _Flax(_Object):
         super().__init__(metric, inputs, owner)
 
     def add(self, batch: Batch, to_numpy: ToNumpy) -> None:
-        import jax.numpy as jnp
-
+        jnp = sys.modules["jax.numpy"]
         self._call(self._metric.update, list(map(jnp.asarray, to_numpy(batch))))
 
 
