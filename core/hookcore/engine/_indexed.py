@@ -1,77 +1,20 @@
-"""Loaders made of a sampler and an indexable dataset, as in PyTorch and Paddle."""
-
-from __future__ import annotations
+"""Going on in a `DataLoader`'s epoch with another number of ranks, or another batch size."""
 
 import copy
-from abc import abstractmethod
-from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
-from itertools import chain, islice
 from typing import Any
 
-from hookcore._contracts.protocols import Engine, Layout, Source
-from hookcore._data.arrays import share_of
-from hookcore._data.batches import fingerprint
-from hookcore._data.generators import Generators
-from hookcore._data.identity import dataset_checksum
-from hookcore._data.parts import parts_of
-from hookcore._data.random_state import RandomState, derive_seed
-
-_CHUNK = 16  # few enough for a sampler that reacts to training, enough to spread the cost
-_REPLICA_COUNTS = ("num_replicas", "nranks")
-_IN_ORDER = {"SequentialSampler", "SequenceSampler"}
-_FRAMEWORKS = {"torch", "torchdata", "paddle", "builtins"}
-_SHUFFLERS = {"RandomSampler", "WeightedRandomSampler", "SubsetRandomSampler"}
+from hookcore._contracts.protocols import Layout
+from hookcore._data.random_state import derive_seed
+from hookcore.engine._sampled import FRAMEWORKS, IN_ORDER, REPLICA_COUNTS, SampledSource
 
 
-class IndexedSource(Source):
-    """Runs the loader's sampler itself, so that skipping batches reads no samples.
+class IndexedSource(SampledSource):
+    """A loader made of a sampler and an indexable dataset.
 
-    Each batch gets a seed from its place in the run, with which a worker process loads it.
-    Random augmentation is then the same whichever worker does it, and after a resume.
+    An epoch stays in the order of the sampler that began it, even if the script now has another,
+    as one does that uses a distributed sampler only on several ranks.
     """
-
-    exact = True
-
-    def __init__(
-        self,
-        loader: Any,
-        sampler: Any,
-        engine: Engine,
-        *,
-        batched: bool,
-        persistent: bool,
-        training: bool,
-        shard: bool,
-    ) -> None:
-        self.loader, self._sampler, self._engine = loader, sampler, engine
-        self.batched, self._persistent, self._training = batched, persistent, training
-        self._random = RandomState(engine.random)
-        self._samplers = parts_of(sampler, ["sampler"])
-        datasets = parts_of(loader.dataset)
-        self._order = Generators([loader, *self._samplers], engine, [*datasets, loader.collate_fn])
-        for depth, part in enumerate(self._samplers):
-            if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
-                self._order.include(f"sampler {depth}", part)
-        self.augmentation = Generators([*datasets, loader.collate_fn], engine)
-        folds = [it for it in self._samplers if type(it).__name__ == "SubsetRandomSampler"]
-        self._checksum = dataset_checksum([*datasets, *folds], engine.tensors)
-        self.epoch = 0
-        self._seed: int | None = None
-        self._at_start: dict[str, Any] = {}
-        self._common_seed: int | None = None
-        self._ordered_by: str | None = None
-        self._distributed: dict[str, Any] | None = None
-        self._divided = shard and self._needs_dividing()
-
-    @abstractmethod
-    def draw_seed(self) -> int:
-        """Draw what the framework's loader would draw when a pass starts."""
-
-    @abstractmethod
-    def fetch(self, jobs: Iterator[tuple[int, Any]]) -> Iterator[Any]:
-        """Load a batch for each seed and its indices, drawing nothing to do so."""
 
     def distributed_options(self) -> dict[str, Any] | None:
         """What decides the next order, if the framework's own distributed sampler makes it."""
@@ -82,105 +25,25 @@ class IndexedSource(Source):
         or with those `distributed_options` and a "rank" among so many "ranks"."""
         raise NotImplementedError
 
-    def length(self) -> int | None:
-        try:
-            count = len(self._sampler)
-        except (TypeError, NotImplementedError):
-            self.exact = False
-            return None
-        # Custom samplers are often unsure of their length.
-        self.exact = self._is_stock()
-        if not self._divided:
-            return count
-        ranks = self._engine.ranks
-        if self._training:
-            return -(-count // ranks.world_size)
-        return len(range(ranks.rank, count, ranks.world_size))
-
-    def open(self, epoch: int) -> Iterator[Any]:
-        return self._open(epoch, 0)
-
-    def reopen(self, epoch: int, position: int, state: Any) -> Iterator[Any]:
-        if state is not None:
-            self._load_order(state["at start"])
-        batches = self._open(epoch, position)
-        if state is not None:
-            self.augmentation.set(state["augmentation"])
-        return batches
-
-    def state(self) -> dict[str, Any]:
-        return {
-            "at start": self._at_start,
-            "now": self._order_state(),
-            "augmentation": self.augmentation.get(),
-            "distributed": self._distributed,
-            "is plain": self._is_plain(),
-            "sampler": self._ordered_by or type(self._samplers[-1]).__name__,
-        }
-
-    def load(self, state: Any) -> None:
-        if "now" in state:  # it may have been saved by a loader of another kind
-            self._load_order(state["now"])
-            self.augmentation.set(state["augmentation"])
-
-    def signature(self) -> dict[str, Any]:
-        dataset = self.loader.dataset
-        return {
-            "number of samples": len(dataset) if hasattr(dataset, "__len__") else None,
-            "batch size": getattr(self._sampler, "batch_size", None),
-            "sampler": type(self._samplers[-1]).__name__,
-            **({} if self._checksum is None else {"checksum of some samples": self._checksum}),
-        }
-
-    def _order_state(self) -> dict[str, Any]:
-        return {
-            "seed": self._seed,
-            "common seed": self._common_seed,
-            "generators": self._order.get(),
-        }
-
-    def _load_order(self, state: dict[str, Any]) -> None:
-        self._seed, self._common_seed = state["seed"], state.get("common seed")
-        self._order.set(state["generators"])
-
-    def _open(self, epoch: int, position: int) -> Iterator[Any]:
-        self._at_start, self.epoch = self._order_state(), epoch
-        self._distributed, ranks = self.distributed_options(), self._engine.ranks
-        seed = self._epochs_seed(epoch)
-        if self._divided:
-            seed = ranks.broadcast(seed)
-        sampler, to_skip = self._sampler_from(position)
-        indices = self._index_batches(sampler, seed, is_divided=self._divided)
-        if self._divided:
-            indices = self._my_share(indices)
-        deque(islice(indices, to_skip), maxlen=0)
-        return self.fetch(
-            (derive_seed(seed, ranks.rank, at), batch) for at, batch in enumerate(indices, position)
-        )
-
-    def _epochs_seed(self, epoch: int) -> int:
-        if self._seed is None or not self._persistent:
-            self._seed = self.draw_seed()
-        self.worker_seed = derive_seed(self._seed, self._engine.ranks.rank)
-        return derive_seed(self._seed, epoch)
-
-    # Dividing an epoch anew
-
     def _splits(self) -> bool:
         kind = type(self._sampler)
         is_usual = kind.__name__ in ("BatchSampler", "DistributedBatchSampler")
-        return self.batched and is_usual and kind.__module__.partition(".")[0] in _FRAMEWORKS
+        return self.batched and is_usual and kind.__module__.partition(".")[0] in FRAMEWORKS
 
-    def _is_plain(self) -> bool:
-        """Whether `stock_batches` gives this sampler's order from its name alone."""
-        inner = self._samplers[-1]
-        is_named = type(inner).__name__ in (*_IN_ORDER, "RandomSampler") and self._is_stock()
+    def _own_maker(self) -> dict[str, Any]:
+        inner, name = self._samplers[-1], self.signature()["sampler"]
+        is_named = name in (*IN_ORDER, "RandomSampler") and self._is_stock() and self._splits()
         is_whole = is_named and len(inner) == len(self.loader.dataset)
-        return is_whole and self._splits() and not getattr(inner, "replacement", False)
+        return {
+            "sampler": name,
+            # Whether `stock_batches` gives the same order from the name alone.
+            "is plain": is_whole and not getattr(inner, "replacement", False),
+            "distributed": self.distributed_options(),
+        }
 
     def layout(self) -> Layout | None:
         world_size, sampler = self._engine.ranks.world_size, self._sampler
-        replicas = max(getattr(it, name, 1) for it in self._samplers for name in _REPLICA_COUNTS)
+        replicas = max(getattr(it, name, 1) for it in self._samplers for name in REPLICA_COUNTS)
         if self.distributed_options() is not None and self._splits():
             count = len(self.loader.dataset) if replicas == world_size else None
         elif replicas != 1 or not (self._divided or world_size == 1):
@@ -193,27 +56,27 @@ class IndexedSource(Source):
         return Layout(count, sampler.batch_size, world_size, True, sampler.drop_last)
 
     def can_repeat(self, state: Any, signature: dict[str, Any]) -> bool:
-        if not state or state.get("distributed") or "Distributed" in signature["sampler"]:
-            return bool(state and state.get("distributed")) and self._splits()
-        if signature["sampler"] == self.signature()["sampler"]:
-            return self._splits() or signature["batch size"] == self.signature()["batch size"]
+        maker, own = _maker_in(state, signature), self.signature()
+        if maker["distributed"] or "Distributed" in maker["sampler"]:
+            return bool(maker["distributed"]) and self._splits()
+        if maker["sampler"] == own["sampler"]:
+            return self._splits() or signature["batch size"] == own["batch size"]
         has_generators = state["at start"].get("generators", {}).keys() <= self._order.get().keys()
-        return bool(state.get("is plain")) and has_generators and self._splits()
+        return bool(maker["is plain"]) and has_generators and self._splits()
 
     def origin(self, saved: dict[str, Any]) -> tuple[Any, int]:
-        source = saved["source"]
         return {
             **{key: saved[key] for key in ("layout", "position", "random at start")},
-            **{key: source.get(key) for key in ("at start", "distributed")},
-            "sampler": saved["signature"]["sampler"],
+            "at start": saved["source"]["at start"],
+            "maker": _maker_in(saved["source"], saved["signature"]),
         }, 0
 
     def order(self, epoch: int, origin: Any, state: Any) -> Sequence[Any]:
-        if state is not None:
-            self._load_order(origin["at start"] if origin else state["at start"])
+        if begun := origin or state:
+            self._load_order(begun["at start"])
+        maker = self._maker = begun["maker"] if begun else self._own_maker()
         self._at_start, self.epoch = self._order_state(), epoch
         if origin is not None:
-            self._distributed = origin["distributed"]
             with self._random.forked():
                 self._random.set(origin["random at start"])
                 return self._rest_of(origin, self._epochs_seed(epoch))
@@ -221,35 +84,32 @@ class IndexedSource(Source):
             self._common_seed = self._engine.ranks.broadcast(self.draw_seed())
         self._seed = self._common_seed
         self.worker_seed = derive_seed(self._seed, self._engine.ranks.rank)
-        own = self.distributed_options()
-        self._distributed = state["distributed"] if state else own and {**own, "epoch": epoch}
-        # The rest of an epoch that another kind of sampler has begun is still in its order.
-        is_other = state and state["sampler"] != type(self._samplers[-1]).__name__
-        name = self._ordered_by = state["sampler"] if is_other else None
         with self._random.forked(derive_seed(self._seed, epoch)):
-            if self._distributed:
-                alone = {**self._distributed, "rank": 0, "ranks": 1}
+            if maker["distributed"]:
+                alone = {**maker["distributed"], "epoch": epoch, "rank": 0, "ranks": 1}
                 return [it for batch in self.stock_batches("", 1, alone) for it in batch]
-            return list(
-                self.stock_batches(name, 1, None).sampler if name else self._sampler.sampler
-            )
+            return list(self._batches_of(maker, 1).sampler)
+
+    def _batches_of(self, maker: dict[str, Any], size: int) -> Any:
+        if maker["sampler"] != self.signature()["sampler"]:
+            return self.stock_batches(maker["sampler"], size, None)
+        if not self._splits():
+            return self._sampler
+        resized = copy.copy(self._sampler)
+        resized.batch_size = size
+        return resized
 
     def _rest_of(self, origin: dict[str, Any], seed: int) -> list[Any]:
         """What the saved run had not yet read, found by making its batches again."""
-        (size, ranks), position = origin["layout"], origin["position"]
-        if origin["distributed"]:
-            options = ({**origin["distributed"], "rank": it, "ranks": ranks} for it in range(ranks))
+        (size, ranks), position, maker = origin["layout"], origin["position"], origin["maker"]
+        if maker["distributed"]:
+            options = ({**maker["distributed"], "rank": it, "ranks": ranks} for it in range(ranks))
             each = [list(self.stock_batches("", size, it)) for it in options]
             used = {it for own in each for batch in own[:position] for it in batch}
             turns = zip(*(own[position:] for own in each), strict=True)
             rest = dict.fromkeys(it for turn in turns for batch in turn for it in batch)
             return [it for it in rest if it not in used]  # without the sampler's padding
-        sampler = self._sampler
-        if origin["sampler"] != self.signature()["sampler"]:
-            sampler = self.stock_batches(origin["sampler"], size, None)
-        elif self._splits():
-            sampler = copy.copy(sampler)
-            sampler.batch_size = size
+        sampler = self._batches_of(maker, size)
         batches = list(self._index_batches(sampler, seed, is_divided=ranks > 1))[position * ranks :]
         return [it for batch in batches for it in batch] if self._splits() else batches
 
@@ -264,86 +124,7 @@ class IndexedSource(Source):
             (derive_seed(seed, rank, at), it) for at, it in enumerate(indices, position)
         )
 
-    def _sampler_from(self, position: int) -> tuple[Any, int]:
-        """A sampler, and how many of its batches lie before `position`.
 
-        The usual one is wound forward by indices, which is quicker than making their batches.
-        """
-        is_usual = type(self._sampler).__name__ == "BatchSampler" and self._is_stock()
-        if not position or self._divided or not is_usual:
-            return self._sampler, position
-        rest = copy.copy(self._sampler)
-        start = position * rest.batch_size
-        if type(rest.sampler).__name__ in _IN_ORDER:
-            rest.sampler = range(start, len(rest.sampler))
-        else:
-            rest.sampler = islice(rest.sampler, start, None)
-        return rest, 0
-
-    def _index_batches(self, sampler: Any, seed: int, *, is_divided: bool) -> Iterator[Any]:
-        """The sampler's batches, with its draws kept apart from the training step's.
-
-        The first draws from the global state, as the framework's loader would. Later ones
-        must not, because a resumed run does not repeat the steps in between.
-        """
-        with self._random.forked(seed) if is_divided else nullcontext():
-            batches = iter(sampler)
-            first = list(islice(batches, 1))
-        # The frameworks' own samplers draw from the global state only at the start.
-        return chain(first, batches if self._is_stock() else self._isolated(batches, seed))
-
-    def _isolated(self, batches: Iterator[Any], seed: int) -> Iterator[Any]:
-        while True:
-            seed = derive_seed(seed)
-            with self._random.forked(seed):
-                chunk = list(islice(batches, _CHUNK))
-            yield from chunk
-            if len(chunk) < _CHUNK:
-                return
-
-    def _is_stock(self) -> bool:
-        packages = {type(part).__module__.partition(".")[0] for part in self._samplers}
-        return packages <= _FRAMEWORKS
-
-    def _my_share(self, indices: Iterator[Any]) -> Iterator[Any]:
-        rank, world_size = self._engine.ranks.rank, self._engine.ranks.world_size
-        self.repeats_last_batch = False
-        while group := list(islice(indices, world_size)):
-            if self._training and self.batched and len(group) < world_size:
-                combined = [index for batch in group for index in batch]
-                self.repeats_last_batch = len(combined) < world_size
-                yield share_of(combined, rank, world_size)
-            elif rank < len(group):
-                yield group[rank]
-            elif self._training:
-                yield group[rank % len(group)]
-
-    def _needs_dividing(self) -> bool:
-        """Whether all ranks would otherwise read the same samples."""
-        ranks, dataset = self._engine.ranks, self.loader.dataset
-        if any(getattr(it, name, 1) != 1 for it in self._samplers for name in _REPLICA_COUNTS):
-            if self._training or not self._is_stock():
-                return False
-            # Distributed samplers repeat samples to even out the ranks; evaluation must not.
-            every = range(len(dataset))
-            size = self._sampler.batch_size if self.batched else 1
-            starts = every[::size]
-            self._sampler = (
-                [list(every[at : at + size]) for at in starts] if self.batched else every
-            )
-            self._samplers = [self._sampler]
-            return True
-        before = self.state()
-        if type(self._samplers[-1]).__name__ in _SHUFFLERS:
-            self._order.set(ranks.broadcast(self._order.get()))
-        order = self._order.get()
-        with self._random.forked(0):
-            first = list(islice(self._sampler, 1))
-            first = first[0][:2] if first and self.batched else first
-            samples = fingerprint([dataset[index] for index in first], self._engine.tensors)
-        self.load(before)
-        view = repr((self.signature(), first, samples if not self.augmentation.found else None))
-        is_duplicated = len(set(ranks.all_gather(view))) == 1
-        if is_duplicated:
-            self._order.set(order)
-        return is_duplicated
+def _maker_in(state: Any, signature: dict[str, Any]) -> dict[str, Any]:
+    in_format_1 = {"sampler": signature["sampler"], "is plain": False, "distributed": None}
+    return state.get("maker") or in_format_1
