@@ -15,6 +15,7 @@ JOBS = [
     "ema",
     "long_runs",
     "two_processes",
+    "sharded_resume",
 ]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "KERAS_BACKEND": "jax"}
 # The loops take turns on threads. glibc would give those heaps of unequal speed, where a real loop

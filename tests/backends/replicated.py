@@ -9,6 +9,7 @@ from launched import joined
 from hookcore import ArrayLoader, ConfigError
 from hookcore.conformance._expect import raises, warns
 from hookcore.conformance._fixtures import On, at_step, layers, samples, squared_error
+from hookcore.engine import SocketCommunicator
 from hookcore.hooks import BackwardHook
 
 
@@ -192,8 +193,10 @@ def messages_besides_the_gradients(kit, rank):
     distributed = __import__(kit.name).distributed
     names = [it for it in dir(distributed) if it.startswith(("all_", "broadcast", "barrier"))]
     spies = {it: mock.Mock(wraps=getattr(distributed, it)) for it in names}
-    with mock.patch.multiple(distributed, **spies):
-        count = On(after_train_iter=lambda _: sum(it.call_count for it in spies.values()))
+    exchange = SocketCommunicator._exchange
+    own = mock.patch.object(SocketCommunicator, "_exchange", autospec=True, side_effect=exchange)
+    with mock.patch.multiple(distributed, **spies), own as spy:
+        count = On(after_train_iter=lambda _: sum(it.call_count for it in (spy, *spies.values())))
         fit(kit, two_parts(kit, rank), lambda it, x: {"loss": it.a(x).mean(), "x": x.mean()}, count)
     return [it - count.seen[1] for it in count.seen[1:4]]
 

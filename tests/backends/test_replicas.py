@@ -71,7 +71,9 @@ def test_a_gradient_that_the_users_wrapper_misses_gives_one_warning(replicated, 
 
 @pytest.mark.parametrize("backend", [on("torch"), on("paddle")])
 def test_an_iteration_adds_one_message_to_the_gradients(replicated, backend):
-    assert on_ranks(load_kit(backend), replicated.messages_besides_the_gradients) == [[0, 1, 2]] * 2
+    each = 2 if backend == "paddle" else 1  # on a CPU, Paddle's ranks also meet before gloo's part
+    found = on_ranks(load_kit(backend), replicated.messages_besides_the_gradients)
+    assert found == [[0, each, 2 * each]] * 2
 
 
 @pytest.mark.parametrize("backend", [on("torch"), on("paddle")])

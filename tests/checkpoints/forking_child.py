@@ -17,7 +17,7 @@ import numpy as np
 from hookcore import ArrayLoader
 from hookcore.conformance import load_kit
 from hookcore.conformance._fixtures import On, at_step, mlp_trainer, samples
-from hookcore.hooks import CheckpointHook
+from hookcore.hooks import CheckpointHook, WatchdogHook
 
 SLOW_IMPORTS = {"torch": "torch._dynamo", "jax": "orbax.checkpoint"}
 
@@ -62,13 +62,23 @@ def train(kit, work_dir, *, steps=12, every=2, workers=0, remote=None, **trouble
     if "signal_group" in trouble:  # the group is this job's own: see `run`
         step, number = trouble["signal_group"]
         hooks.append(at_step(step, lambda _: os.killpg(os.getpgrp(), number), "before_train_iter"))
+    if "watchdog" in trouble:
+        hooks.append(WatchdogHook(trouble["watchdog"], abort=True))
     if "hold" in trouble:
         hooks.append(at_step(1, lambda _: hold(trouble["hold"])))
     if "largest_file" in trouble:
         limit = (trouble["largest_file"],) * 2
         hooks.append(On(before_run=lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, limit)))
     trainer = mlp_trainer(kit, *hooks, dropout=0.2, work_dir=work_dir, default_hooks=False)
-    if workers:
+    if trouble.get("stream"):
+        import torch
+
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return zip(Dataset.x, Dataset.y, strict=True)
+
+        data = torch.utils.data.DataLoader(Stream(), 4, num_workers=1)
+    elif workers:
         data = kit.loader(Dataset(), 4, shuffle=True, workers=workers)
     else:
         data = ArrayLoader(samples(24), 4, shuffle=True)
@@ -108,6 +118,7 @@ def on_two_ranks(kit, work_dir, remote, **job):
 def run(kit, job, answers):
     os.setsid()
     signal.alarm(200)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     print(json.dumps({"pid": os.getpid()}), file=answers, flush=True)
     try:

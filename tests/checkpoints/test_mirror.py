@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+import sys
 import threading
 import time
 import traceback
@@ -300,3 +301,23 @@ def test_a_kill_while_a_step_is_replaced_leaves_its_spare_to_resume_from(any_kit
     assert fit(any_kit, tmp_path / "b", 2, CheckpointHook(remote=mirror)).resume_step == 2
     assert os.listdir(mirror) == [name(2)]
     verify(mirror / name(2))
+
+
+def test_a_file_system_like_sftp_shows_progress_and_connects_again(any_kit, tmp_path, monkeypatch):
+    class Sftp(LocalFileSystem):
+        """It connects once, and its `put_file` reports nothing."""
+
+        protocol, put_file = ("sftp",), None
+        _strip_protocol = staticmethod(lambda path: path.removeprefix("sftp://"))
+
+        def _open(self, path, mode="rb", **options):
+            if "step-" in path and mode == "wb" and self is connections.setdefault("first", self):
+                raise ConnectionResetError
+            return super()._open(path, mode, **options)
+
+    connections = {}
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "sftp", Sftp)
+    hook = CheckpointHook(remote=f"sftp://{tmp_path}/mirror")
+    with pytest.warns(HookcoreWarning, match="ConnectionResetError"):
+        dot_trainer(any_kit, hook, work_dir=tmp_path / "run").fit(ones(2), max_epochs=1)
+    assert verify(tmp_path / "mirror/step-00000002")["step"] == 2

@@ -8,9 +8,10 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from hookcore import CheckpointError
@@ -156,3 +157,38 @@ def test_rank_0_mirrors_what_rank_1_commits_and_both_wait_for_it(children, tmp_p
     assert (tmp_path / "a-seen by rank 1").read_text() == "step-00000003"
     assert children.run(tmp_path / "b", steps=4, **job).get("resumed at") == 3
     assert (tmp_path / "b-seen by rank 1").read_text() == "step-00000004"
+
+
+@pytest.mark.xdist_group("children-torch")
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
+def test_the_workers_of_a_stream_outlive_a_signal_to_the_group(children_of, tmp_path, number):
+    job = {"stream": True, "every": None, "signal_group": [3, int(number)]}
+    result = children_of("torch").run(tmp_path, **job)
+    assert (result["code"], names_in(tmp_path)) == (143, ["step-00000004"]), result
+
+
+@pytest.mark.parametrize("backend", [on("torch"), on("paddle")])
+def test_workers_end_with_a_run_that_is_killed(children_of, backend, tmp_path):
+    children = children_of(backend)
+    pid = children.start(tmp_path, workers=2, hold=tmp_path / "held")
+    while not (tmp_path / "held").exists():
+        time.sleep(0.01)
+    workers = psutil.Process(pid).children()
+    os.kill(pid, signal.SIGKILL)
+    children.wait()
+
+    def is_running(worker):
+        with suppress(psutil.NoSuchProcess):
+            return worker.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + 30
+    while any(map(is_running, workers)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert len(workers) >= 2 and not any(map(is_running, workers))
+
+
+@pytest.mark.xdist_group("children-torch")
+def test_the_watchdog_ends_a_run_that_hangs(children_of, tmp_path):
+    result = children_of("torch").run(tmp_path, watchdog=2, hold=tmp_path / "held")
+    assert result == {"code": 1}
+    assert " in hold" in (tmp_path / "watchdog-rank-0.txt").read_text()

@@ -1,13 +1,15 @@
 """Signals within one process. test_processes.py sends them to whole groups."""
 
+import random
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
 from hookcore import Preempted
-from hookcore.conformance._fixtures import On, at_step, dot_trainer, ones, w_of
+from hookcore.conformance._fixtures import On, at_step, dot_trainer, ones, rows, w_of
 from hookcore.hooks import CheckpointHook
 
 
@@ -95,3 +97,43 @@ def test_fit_works_off_the_main_thread(kit, tmp_path):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(trainer.fit, ones(2), max_epochs=1).result(120)
     assert (trainer.checkpoint_steps(), w_of(trainer)) == ([2], pytest.approx(-0.2))
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGHUP])
+@pytest.mark.parametrize("handler", [signal.SIG_DFL, signal.SIG_IGN, lambda *_: None])
+def test_a_warning_signal_saves_unless_the_user_has_a_say(any_kit, tmp_path, number, handler):
+    before = signal.signal(number, handler)
+    trainer = dot_trainer(any_kit, at_step(3, send(number)), work_dir=tmp_path)
+    try:
+        with suppress(Preempted):
+            trainer.fit(ones(9), max_epochs=1)
+    finally:
+        assert signal.signal(number, before) == handler
+    assert trainer.checkpoint_steps() == [3 if handler == signal.SIG_DFL else 9]
+
+
+@pytest.mark.parametrize("stalled", ["train", "val"])
+def test_a_stalled_loader_is_given_up(any_kit, tmp_path, monkeypatch, stalled):
+    class Stalling:
+        def __init__(self, stalls):
+            self.stalls = stalls
+
+        def __iter__(self):
+            for at in range(5):
+                value = random.random()
+                if at == 3 and self.stalls:
+                    signal.raise_signal(signal.SIGTERM)
+                    assert threading.Event().wait(60)
+                yield from rows(value)
+
+    def fit(stalls, work_dir):
+        trainer = dot_trainer(any_kit, work_dir=work_dir, seed=0)
+        trainer.fit(*(Stalling(it == stalls) for it in ("train", "val")), max_epochs=2)
+        return trainer
+
+    monkeypatch.setattr("hookcore._run.signals._PATIENCE_SECONDS", 0.05)
+    with pytest.raises(Preempted):
+        fit(stalled, tmp_path)
+    resumed = fit(None, tmp_path)
+    assert resumed.resume_step == (3 if stalled == "train" else 5)
+    assert resumed.history == fit(None, None).history

@@ -2,6 +2,7 @@ import json
 import math
 import random
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -210,3 +211,40 @@ def test_the_config_reaches_each_tracker(any_kit, client, tmp_path):
     assert b"0.1" in event.tensor_proto.string_val[0]
     with pytest.warns(HookcoreWarning, match=r"sgd\.lr was"):
         assert fit(0.2, 2).tags["now sgd.lr"] == "0.2"
+
+
+def test_a_tracker_that_hangs_holds_up_no_step(any_kit, client, tmp_path):
+    release, hook = threading.Event(), mlflow_hook(client)
+    send = hook._send
+    hook._send = lambda *it: (release.wait(60), send(*it))
+    waiting = On(after_run=lambda _: (steps_in(client, hook), release.set())[0])
+    dot_trainer(any_kit, hook, waiting, work_dir=tmp_path).fit(ones(2), max_epochs=3)
+    assert (waiting.seen, steps_in(client, hook)) == ([[]], [1, 2, 3, 4, 5, 6])
+
+
+def test_a_clients_pauses_leave_the_global_generator_alone(any_kit, client):
+    from urllib3.util import retry
+
+    hook, before = mlflow_hook(client), random.getstate()
+    hook._send = lambda *_: retry.random.random()  # as its retries do
+    dot_trainer(any_kit, hook).fit(ones(2), max_epochs=1)
+    assert random.getstate() == before
+
+
+def test_wandb_logs_to_the_run_of_a_sweep(any_kit, tmp_path, monkeypatch):
+    import wandb
+
+    wandb.teardown()
+    monkeypatch.setenv("WANDB_RUN_ID", "abcd1234")
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    hook = WandbHook(1, options=QUIET_WANDB)
+    with wandb.init(dir=tmp_path, **QUIET_WANDB) as run:
+        dot_trainer(any_kit, hook, work_dir=tmp_path).fit(ones(2), max_epochs=1)
+        run.log({"step": 3, "afterwards": 1})
+    wandb.teardown()
+    points = wandb_points(tmp_path)
+    assert (hook.run_id, len(points("train/loss")), points("afterwards")) == (
+        "abcd1234",
+        2,
+        [(3, 1)],
+    )

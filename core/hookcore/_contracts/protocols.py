@@ -434,7 +434,7 @@ class Writer(ABC):
 class Layout(NamedTuple):
     """How a `Source` divides one order of units among the ranks."""
 
-    count: int
+    total: int
     """The units of an epoch: samples if it `splits`, and otherwise whole batches."""
     size: int
     """The units of one rank's batch."""

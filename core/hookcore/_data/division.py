@@ -44,7 +44,7 @@ class Division:
 
     def length(self) -> int | None:
         layout = self._own_layout()
-        return self._source.length() if layout is None else self._batches(layout.count, layout)
+        return self._source.length() if layout is None else self._batches(layout.total, layout)
 
     def _usable(self, count: int, layout: Layout) -> int:
         return count - count % (self.global_batch or layout.width) if layout.drop_last else count

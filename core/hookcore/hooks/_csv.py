@@ -8,7 +8,7 @@ import re
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from hookcore import BaseTrainer, ConfigError, Every
 from hookcore.checks import warn
@@ -42,6 +42,7 @@ class CsvLogHook(LoggerHook):
         self._target: Path | None = None
         self._file: BinaryIO | None = None
         self._columns: list[str] = []
+        self._saved_width = 0
 
     def after_init(self, trainer: BaseTrainer) -> None:
         super().after_init(trainer)
@@ -54,6 +55,7 @@ class CsvLogHook(LoggerHook):
         if path is None:
             return
         path.parent.mkdir(parents=True, exist_ok=True)
+        width, self._saved_width = self._saved_width, 0
         columns = self._columns = self._header(path)
         header = _line(columns)
         with path.open("a+b") as file:
@@ -72,6 +74,8 @@ class CsvLogHook(LoggerHook):
         end = self._file.seek(-1, os.SEEK_END) + 1
         if end == len(header):  # the columns were those of the rows that are gone
             self._rewrite(path, _FIRST_COLUMNS, [])
+        elif 0 < width < len(columns):  # the last ones were
+            self._rewrite(path, columns[:width], _rows(path))
         elif self._file.read() != b"\n":
             _log_tail.append(self._file, b"\r\n")
 
@@ -86,6 +90,13 @@ class CsvLogHook(LoggerHook):
 
     def close(self, trainer: BaseTrainer) -> None:
         self._close_file()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "columns": len(self._columns)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._saved_width = state.get("columns", 0)
 
     def _close_file(self) -> None:
         file, self._file = self._file, None

@@ -1,0 +1,101 @@
+"""Parallel schemes, late ranks, sharded resumes, and a restart at another size."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+
+from hookcore.conformance import load_kit
+from hookcore.conformance._expect import close
+from hookcore.conformance._fixtures import samples, squared_error
+from hookcore.conformance._ranks import Ranks, free_ports, on_ranks
+
+HERE = Path(__file__).parent
+on_torch = pytest.mark.xdist_group("ranks-torch")
+
+
+@pytest.fixture
+def clustered(monkeypatch):
+    monkeypatch.syspath_prepend(HERE)
+    import clustered
+
+    return clustered
+
+
+@on_torch
+@pytest.mark.parametrize("with_fully_shard", [False, True])
+def test_tensor_parallelism_is_refused_unless_the_user_divides_the_data(
+    clustered, with_fully_shard
+):
+    kit, model = load_kit("torch"), clustered.network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    wanted = kit.plain_loop(model, optimizer, squared_error, [samples(16)] * 3)
+    for refusal, losses in on_ranks(kit, clustered.split_in_two, with_fully_shard):
+        assert "tensor parallelism" in refusal
+        close(losses, wanted)
+
+
+@on_torch
+def test_the_old_sharding_wrapper_is_refused(clustered):
+    assert "fully_shard" in on_ranks(load_kit("torch"), clustered.in_the_old_wrapper)[0]
+
+
+@pytest.mark.xdist_group("ranks-paddle")
+def test_paddles_tensor_parallelism_is_refused(clustered):
+    assert "tensor parallelism" in on_ranks(load_kit("paddle"), clustered.split_by_paddle)[0]
+
+
+@pytest.mark.parametrize(
+    ("backend", "stage"), [("torch", "after_train_iter"), ("paddle", "before_train_iter")]
+)
+def test_a_rank_waits_as_long_as_the_user_has_said(clustered, backend, stage):
+    with closing(Ranks(load_kit(backend))) as ranks:
+        ranks.send(clustered.wait_for_a_late_rank, [stage], False)
+        seconds, error = ranks._receive(1)
+    assert seconds >= 4
+    assert "4000ms" in error or "4 s" in error
+
+
+@on_torch
+def test_each_rank_reads_only_its_shards(clustered, tmp_path):
+    half_of_weight_moments_and_average, count = 4 * 64 * 64 // 2, 1
+    wanted = 1, half_of_weight_moments_and_average + count
+    assert (
+        on_ranks(load_kit("torch"), clustered.resume_in_shards, tmp_path / "lr[0] ::x")
+        == [wanted] * 2
+    )
+
+
+def test_torchrun_goes_on_with_fewer_machines(tmp_path, monkeypatch):
+    """Two agents stand for two machines. One is lost, and the other restarts alone."""
+    monkeypatch.syspath_prepend(HERE)
+    import elastic
+
+    endpoint = f"127.0.0.1:{free_ports(1)[0]}"
+
+    def agent(is_host):
+        settings = (
+            f"is_host={is_host},last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=4"
+        )
+        options = ["--nnodes=1:2", "--nproc-per-node=1", "--local-addr=127.0.0.1", "--rdzv-id=run"]
+        options += ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", f"--rdzv-conf={settings}"]
+        command = ["-m", "torch.distributed.run", *options, f"--max-restarts={9 * is_host}"]
+        script = [elastic.__file__, tmp_path, str(is_host)]
+        environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+        return subprocess.Popen([sys.executable, *command, *script], env=environment)
+
+    agents = [agent(1), agent(0)]
+    try:
+        assert agents[0].wait(240) == 0
+    finally:
+        for it in agents:
+            it.terminate()
+            it.wait(60)
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (result["world size"], result["resumed at"]) == (1, 3)
+    close(result["weights"], elastic.train(None, True)["weights"], tolerance=1e-5)
