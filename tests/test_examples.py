@@ -29,6 +29,11 @@ def test_convnet(backend, tmp_path):
     assert importlib.import_module("convnet").main(backend, tmp_path, iters=100) > 0.8
 
 
+def test_linen_convnet():
+    accuracy, gap = importlib.import_module("linen_convnet").main(epochs=1)
+    assert accuracy > 0.8 and gap < 1e-5
+
+
 @each_backend
 def test_gan(backend):
     assert importlib.import_module("gan").main(backend).mean() == pytest.approx(3, abs=0.3)

@@ -1,90 +1,69 @@
-"""Calling the user's functions inside `jit`."""
+"""Evaluation and prediction, which leave the model's state as it is."""
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hookcore.backends.jax._batches import traceable, unboxed
+from hookcore.backends.jax._functions import Numbers, UserFunction, summarise
 from hookcore.backends.jax._random import JaxRandom
-from hookcore.backends.jax._structure import Structure, is_float, is_key
-from hookcore.backends.jax._tensors import JaxTensors, traceable
+from hookcore.backends.jax._structure import Structure, is_key
+from hookcore.backends.jax._tensors import JaxTensors
 from hookcore.backends.jax._weights import JaxWeights
-from hookcore.engine import Row, leading_size, make_row, named_outputs
-
-_HALF = {"bf16": jnp.bfloat16, "fp16": jnp.float16}
-
-
-class UserFunction:
-    """A function of a model and a batch, at a precision, with a key if it asks for one."""
-
-    def __init__(self, fn: Callable[..., Any], precision: str) -> None:
-        self._fn, self._dtype = fn, _HALF.get(precision)
-        try:
-            self.takes_key = "key" in inspect.signature(fn).parameters
-        except (TypeError, ValueError):
-            self.takes_key = False
-
-    def __call__(
-        self, structure: Structure, leaves: list[Any], batch: Any, key: Any
-    ) -> tuple[Any, Any]:
-        """Return the result, and the model as the call has left it."""
-        if self._dtype is not None:
-            parameters = set(structure.parameters)
-            leaves = [self._cast(it) if at in parameters else it for at, it in enumerate(leaves)]
-            batch = jax.tree.map(self._cast, batch)
-        model = structure.merge(leaves)
-        return self._fn(model, batch, **({"key": key} if self.takes_key else {})), model
-
-    def _cast(self, leaf: Any) -> Any:
-        return leaf.astype(self._dtype) if is_float(leaf) and not jnp.iscomplexobj(leaf) else leaf
-
-
-def summarise(
-    result: Any, samples: int, tensors: JaxTensors, *, training: bool
-) -> tuple[dict[str, Any], tuple[str, ...], Any]:
-    """A traced result's outputs, its scalars' names, and its weight and scalars as one vector."""
-    outputs = traceable(named_outputs(result, tensors, training=training))
-    (names, _), numbers = make_row(outputs, samples, tensors)
-    return outputs, names, jnp.stack([jnp.asarray(it, jnp.float32) for it in numbers])
+from hookcore.engine import Row, leading_size
 
 
 class Forward:
-    """Evaluation and prediction, which leave the model's state as it is."""
-
     def __init__(
-        self, fn: Any, weights: JaxWeights, tensors: JaxTensors, random: JaxRandom, precision: str
+        self,
+        fn: UserFunction,
+        weights: JaxWeights,
+        tensors: JaxTensors,
+        random: JaxRandom,
+        values: Numbers,
     ) -> None:
-        self._fn = UserFunction(fn, precision)
+        self._fn, self._values = fn, values
         self._weights, self._tensors, self._random = weights, tensors, random
-        self._evaluate = jax.jit(self._traced_evaluate, static_argnums=(0, 1))
-        self._predict = jax.jit(self._traced_predict, static_argnums=0)
+        self._compiled: dict[str, Any] = {}
 
     def evaluate(self, batch: Any, index: int) -> tuple[dict[str, Any], Row]:
-        arguments = self._arguments(batch, index)
-        outputs, rows = self._evaluate(self._weights.structure, leading_size(batch), *arguments)
+        outputs, rows = self._call(self._traced_evaluate, batch, leading_size(batch), index)
         [row] = rows.items()
-        return outputs, row
+        return unboxed(outputs), row
 
     def predict(self, batch: Any, index: int) -> Any:
-        arguments = self._arguments(batch, index)
-        return self._predict(self._weights.structure, *arguments)
+        return unboxed(self._call(self._traced_predict, batch, 0, index))
 
-    def _arguments(self, batch: Any, index: int) -> tuple[Any, ...]:
+    def _call(self, traced: Callable[..., Any], batch: Any, samples: int, index: int) -> Any:
+        if self._fn.is_stale():
+            self._compiled.clear()
+        if traced.__name__ not in self._compiled:
+            # A new object, or JAX would find the earlier traces.
+            self._compiled[traced.__name__] = jax.jit(partial(traced), static_argnums=(0, 1))
+        leaves = self._weights.for_forward_pass()
+        values = self._values.packed if "values" in self._fn.takes else None
         seeds = np.array([self._random.get(), index], np.uint32)
-        return self._weights.for_forward_pass(), traceable(batch), seeds
+        call = self._compiled[traced.__name__]
+        return call(self._weights.structure, samples, leaves, traceable(batch), seeds, values)
 
     def _traced_evaluate(self, structure: Structure, samples: int, *arguments: Any) -> Any:
-        result = self._traced_predict(structure, *arguments)
-        outputs, names, numbers = summarise(result, samples, self._tensors, training=False)
-        return outputs, {(names, samples): numbers}
+        result = self._result(structure, *arguments)
+        outputs, names, numbers = summarise(
+            result, samples, structure, self._tensors, training=False
+        )
+        return outputs, {(names, int(samples)): numbers}
 
-    def _traced_predict(
-        self, structure: Structure, leaves: list[Any], batch: Any, seeds: Any
+    def _traced_predict(self, structure: Structure, samples: int, *arguments: Any) -> Any:
+        return traceable(self._result(structure, *arguments))
+
+    def _result(
+        self, structure: Structure, leaves: list[Any], batch: Any, seeds: Any, values: Any
     ) -> Any:
         # The model's own streams are not carried between batches, so each batch reseeds them.
         leaves = list(leaves)
@@ -94,7 +73,7 @@ class Forward:
                 leaves[at] = jax.random.split(key, leaves[at].shape)
             else:
                 leaves[at] = jnp.zeros_like(leaves[at])
-        return self._fn(structure, leaves, batch, _key(seeds, 0, None))[0]
+        return self._fn(structure, leaves, batch, _key(seeds, 0, None), values)[0]
 
 
 def _key(seeds: Any, stream: int, impl: Any) -> Any:

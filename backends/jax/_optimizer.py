@@ -1,126 +1,318 @@
-"""An optax transformation's state as a flat list, and its learning rates."""
+"""The state of one or several optax transformations as a flat list, and their update."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
 
 from hookcore import CheckpointError, ConfigError
+from hookcore.backends.jax import _private
+from hookcore.backends.jax._anatomy import Anatomy
+from hookcore.backends.jax._flow import spread
 from hookcore.backends.jax._placement import Placement
-from hookcore.backends.jax._structure import Structure, is_key, path_name
+from hookcore.backends.jax._schedules import Table, as_float
+from hookcore.backends.jax._selection import Selection
+from hookcore.backends.jax._structure import Structure, is_key
 from hookcore.backends.jax._weights import JaxWeights, copy_all
 from hookcore.engine import check_same_tensors
 
-_RATE_NAMES = ("learning_rate", "step_size", "lr")
-
-
-def _as_float(rate: Any) -> float:
-    """The shortest decimal that is this float32: 0.1, not 0.10000000149."""
-    return float(str(np.float32(rate)))
+Named = dict[str, Any]
+_OF_THE_LOSS = ("value_fn", "obj_fn", "grad_fn")
 
 
 class OptimizerState:
-    def __init__(
-        self,
-        optimizer: Any,
-        weights: JaxWeights,
-        trains: tuple[str, ...] | None,
-        placement: Placement,
-    ) -> None:
-        self._optimizer, self._placement = optimizer, placement
-        weights.refresh()
-        structure = weights.structure
-        self.trained = [
-            at for at in structure.parameters if structure.names[at].startswith(trains or "")
-        ]
-        if not self.trained:
-            raise ConfigError(
-                f"The optimizer would hold none of the model's parameters: no name starts with "
-                f"{trains}. They are named like {structure.names[structure.parameters[0]]!r}."
-            )
-        state = optimizer.init(
-            structure.subtree(self.trained, [weights.leaves[at] for at in self.trained])
-        )
-        self._tree: Any = jax.tree.structure(state)
-        named = jax.tree.leaves_with_path(state)
-        self._names = [path_name(path) for path, _ in named]
-        # Copies, since one array in two places could not be donated.
-        self.leaves = [placement.own(leaf) for _, leaf in named]
-        self._find_rates()
+    """A parameter that misses updates falls behind the state's counts, as it does in PyTorch.
 
-    def _find_rates(self) -> None:
-        """Look for `optax.inject_hyperparams`, at any depth."""
-        numbered = self._tree.unflatten(range(len(self.leaves)))
-        nodes = jax.tree.leaves(numbered, is_leaf=lambda node: hasattr(node, "hyperparams"))
-        settable: list[int] = []
-        self.scheduled: list[int] = []
-        for node in (node for node in nodes if hasattr(node, "hyperparams")):
-            for name, at in node.hyperparams.items():
-                if name in _RATE_NAMES:
-                    has_schedule = name in getattr(node, "hyperparams_states", ())
-                    (self.scheduled if has_schedule else settable).append(at)
-                elif (
-                    name in ("b1", "b2")
-                    and self.leaves[at].dtype.itemsize == 2
-                    and self.leaves[at] == 1
-                ):
-                    raise ConfigError(
-                        f"inject_hyperparams has rounded {name} to 1, which makes updates NaN. "
-                        "Pass it hyperparam_dtype=jnp.float32."
-                    )
-        self._settable = [] if self.scheduled else settable
-        self.rates = [_as_float(self.leaves[at]) for at in self._settable]
+    Those that have missed the same ones are a cohort. Once there are cohorts, `leaves` ends
+    with a vector of how many each parameter has missed.
+    """
+
+    def __init__(
+        self, optimizers: list[Any], selection: Selection, weights: JaxWeights, where: Placement
+    ) -> None:
+        self._optimizers, self._selection = optimizers, selection
+        self._weights, self._where = weights, where
+        self._asked = set().union(*map(_private.extra_arguments, optimizers))
+        self._options = {
+            f"{name} of optimizer {at + 1}" if at else name: value
+            for at, optimizer in enumerate(optimizers)
+            for name, value in _private.options_of(optimizer).items()
+        }
+        schedule = next(filter(None, map(_private.own_schedule, optimizers)), None)
+        self._schedule = schedule and Table(schedule)
+        self.cohorts: dict[str, int] = {}
+        self.is_used = False
+        """Whether it has made an update, here or in the run that it has been loaded from."""
+        self.generation = 0
+        """Goes up when compiled programs no longer fit."""
+        weights.refresh()
+        self._build()
+        for at, name in self.anatomy.hyperparameters.items():
+            if name in ("b1", "b2") and self.leaves[at].itemsize == 2 and self.leaves[at] == 1:
+                raise ConfigError(
+                    f"inject_hyperparams has rounded {name} to 1, which makes updates NaN. "
+                    "Pass it hyperparam_dtype=jnp.float32."
+                )
+        self.rates = [as_float(self.leaves[at]) for at in self._settable]
+        weights.add_optimizer(selection)
+
+    # The state
+
+    def _held(self) -> tuple[list[list[str]], Named]:
+        weights = self._weights
+        groups = self._selection.of(weights.structure, weights.leaves)
+        index = weights.structure.index
+        return groups, {name: weights.leaves[index[name]] for it in groups for name in it}
+
+    def held_names(self) -> Collection[str]:
+        self._weights.refresh()
+        return self._held()[1].keys()
+
+    def _trees(self, structure: Structure, named: Named) -> list[Any]:
+        return [
+            structure.model.subtree(
+                [structure.index[it] for it in group], [named[it] for it in group]
+            )
+            for group in self._groups
+        ]
+
+    def _build(self) -> None:
+        self._groups, parameters = self._held()
+        self.shapes = {name: it.shape for name, it in parameters.items()}
+        """Those of the parameters that it holds."""
+        self._edits, self.generation = self._weights.edits, self.generation + 1
+        trees = self._trees(self._weights.structure, parameters)
+        states = [it.init(tree) for it, tree in zip(self._optimizers, trees, strict=True)]
+        state = tuple(states) if states[1:] else states[0]
+        self.anatomy = Anatomy(state, trees, self._groups)
+        # Copies, since one array in two places could not be donated.
+        self.leaves = [self._where.own(leaf) for leaf in jax.tree.leaves(state)]
+        self.needs_loss = self.anatomy.searches or bool(self._asked.intersection(_OF_THE_LOSS))
+        self._find_rates(parameters)
+
+    def follow(self) -> None:
+        """Catch up with parameters that have come or gone, or were loaded before any update."""
+        self._weights.refresh()
+        before, shapes = self.shapes, {name: it.shape for name, it in self._held()[1].items()}
+        if shapes == before and (self.is_used or self._edits == self._weights.edits):
+            return
+        anatomy, missed = self.anatomy, self._missed()
+        kept = {
+            name: self.leaves[at]
+            for at, name in enumerate(anatomy.names)
+            if self.is_used or at in anatomy.hyperparameters
+            if at not in anatomy.owners or shapes.get(it := anatomy.owners[at]) == before[it]
+        }
+        generation, self.leaves = self.generation, []
+        self._build()
+        self.generation = generation if shapes == before else self.generation
+        for at, name in enumerate(self.anatomy.names):
+            if name in kept and kept[name].shape == self.leaves[at].shape:
+                self.leaves[at] = kept[name]
+        if self.is_used and self.anatomy.own_counts:
+            count, same = (
+                int(self.leaves[self.anatomy.own_counts[0]]),
+                shapes.items() & before.items(),
+            )
+            new = 1 + max(self.cohorts.values(), default=0)
+            self._set_cohorts(
+                {
+                    name: (self.cohorts.get(name, 0), missed.get(name, 0))
+                    if (name, shape) in same
+                    else (new, count)
+                    for name, shape in shapes.items()
+                }
+            )
+        else:
+            self._set_cohorts({})
+
+    def _missed(self) -> dict[str, int]:
+        counts = np.asarray(self.leaves[-1]).tolist() if self.cohorts else []
+        return dict(zip(self.cohorts, counts, strict=True))
+
+    def _set_cohorts(self, places: Mapping[str, Any]) -> None:
+        """`places` has each parameter's cohort and the number of updates that it has missed."""
+        self.generation += bool(places) != bool(self.cohorts)
+        self.cohorts = {name: places[name][0] for name in self.shapes} if places else {}
+        del self.leaves[len(self.anatomy.names) :]
+        if places:
+            missed = np.array([places[name][1] for name in self.shapes], np.int32)
+            self.leaves.append(self._where.own(missed))
+
+    def prepare(self, moving: Collection[str]) -> Hashable:
+        """Before updates that move only these. Return all that a compiled one depends on."""
+        if self.anatomy.own_counts and (self.cohorts or len(moving) < len(self.shapes)):
+            if not self.cohorts:
+                self._set_cohorts(dict.fromkeys(self.shapes, (0, 0)))
+            numbers: dict[Hashable, int] = {}
+            self.cohorts = {
+                name: numbers.setdefault((cohort, name in moving), len(numbers))
+                for name, cohort in self.cohorts.items()
+            }
+        return self.generation, frozenset(moving), tuple(self.cohorts.values())
+
+    def tree(self, *, is_averaged: bool) -> Any:
+        leaves = copy_all(self.leaves[: len(self.anatomy.names)])
+        for at in set(self.anatomy.averages.values()) if is_averaged else ():
+            leaves[at] = jnp.ones_like(leaves[at])  # schedule_free_eval_params then changes nothing
+        return self.anatomy.tree.unflatten(leaves)
+
+    def _named(self) -> Named:
+        self.follow()
+        return dict(zip(self.anatomy.names, self.leaves, strict=False))
+
+    def state_dict(self) -> Named:
+        state = self._named()
+        cohorts = {name: [self.cohorts[name], it] for name, it in self._missed().items()}
+        return {"state": state, "cohorts": cohorts}
+
+    def check(self, saved: Named) -> None:
+        own = {k: jax.random.key_data(it) if is_key(it) else it for k, it in self._named().items()}
+        check_same_tensors(saved["state"], own, CheckpointError, "Its state has other parts")
+
+    def load(self, saved: Named) -> None:
+        for at, name in enumerate(list(self._named())):
+            self.leaves[at] = restored(saved["state"][name], self.leaves[at], self._where)
+        self._set_cohorts(saved.get("cohorts", {}))
+        self.is_used = True
+
+    # Rates and options
+
+    def _find_rates(self, parameters: Named) -> None:
+        """Choose injected rates so that none but one acts on each parameter."""
+        candidates = [] if self.anatomy.injected_schedules else self.anatomy.rate_candidates()
+        self._settable: list[int] = []
+        self._without_rate = set(parameters)
+        if not candidates:
+            return
+
+        def update(leaves: list[Any], values: list[Any]) -> list[Any]:
+            named = dict(zip(parameters, values, strict=True))
+            structure = self._weights.structure
+            loss = (
+                (lambda it: sum(jnp.sum(abs(x)) for x in it.values())) if self.needs_loss else None
+            )
+            updates = self._transform(structure, named, leaves, named, jnp.zeros(()), loss)[0]
+            return [updates[name] for name in parameters]
+
+        jaxpr = jax.make_jaxpr(update)(self.leaves, list(parameters.values())).jaxpr
+        marks = spread(jaxpr, [frozenset({at} & {*candidates}) for at in range(len(jaxpr.invars))])
+        for at in candidates:
+            reached = {name for name, it in zip(parameters, marks, strict=True) if at in it}
+            if reached <= self._without_rate:
+                self._settable.append(at)
+                self._without_rate -= reached
+        self._settable.sort()
 
     def scheduled_rate(self) -> float | None:
-        return _as_float(self.leaves[self.scheduled[0]]) if self.scheduled else None
+        """That of the latest update, or before any of the first."""
+        anatomy = self.anatomy
+        if anatomy.injected_schedules:
+            return as_float(self.leaves[anatomy.injected_schedules[0]])
+        if self._settable or self._schedule is None or not anatomy.schedule_counts:
+            return None
+        return self._schedule(max(int(self.leaves[anatomy.schedule_counts[0]]) - 1, 0))
+
+    def _injected(self) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for at, name in self.anatomy.hyperparameters.items():
+            if at not in self._settable and not self.leaves[at].ndim:
+                is_taken = name in found or name in self._options
+                found[self.anatomy.names[at] if is_taken else name] = at
+        return found
+
+    def settings(self) -> Named:
+        injected = self._injected()
+        values = jax.device_get([self.leaves[at] for at in injected.values()])
+        return self._options | dict(zip(injected, map(as_float, values), strict=True))
+
+    def set_settings(self, settings: Mapping[str, Any]) -> None:
+        for name, at in self._injected().items():
+            if name in settings:
+                self.leaves[at] = self._where.own(np.array(settings[name]), self.leaves[at])
+
+    # Inside `jit`
 
     def update(
         self,
         structure: Structure,
-        gradients: list[Any],
+        gradients: Named,
         leaves: list[Any],
-        parameters: list[Any],
+        parameters: Named,
         rates: Any,
-        **extra: Any,
-    ) -> tuple[list[Any], list[Any]]:
-        """Inside `jit`. `rates` has one for each settable group, or else one factor, or is None."""
-        leaves = list(leaves)
+        value: Any,
+        loss_at: Callable[[Named], Any] | None,
+    ) -> tuple[Named, list[Any]]:
+        """The updates of the parameters that have `gradients`, and the next `leaves`.
+
+        `rates` is None, or the settable rates followed by a factor for parameters without one.
+        """
+        anatomy, moving = self.anatomy, set(gradients)
+        leaves, more = list(leaves[: len(anatomy.names)]), leaves[len(anatomy.names) :]
         for group, at in enumerate(self._settable):
             leaves[at] = rates[group].astype(leaves[at].dtype)
-        gradient_tree = structure.subtree(self.trained, gradients)
-        takes_extra = isinstance(self._optimizer, optax.GradientTransformationExtraArgs)
-        updates, state = self._optimizer.update(
-            gradient_tree,
-            self._tree.unflatten(leaves),
-            structure.subtree(self.trained, parameters),
-            **({"grad": gradient_tree, **extra} if takes_extra else {}),
+        gradients = {it: gradients.get(it, jnp.zeros_like(parameters[it])) for it in parameters}
+        cohorts: dict[int, list[str]] = {}
+        for name in filter(moving.__contains__, self.shapes):
+            cohorts.setdefault(self.cohorts.get(name, 0), []).append(name)
+        updates: Named = {}
+        stepped = list(leaves)
+        # The compiler drops each call's work for the parameters of the other cohorts.
+        for names in cohorts.values():
+            missed = more[0][list(self.shapes).index(names[0])] if more else 0
+            counts = anatomy.own_counts if more else ()
+            own = [it - missed if at in counts else it for at, it in enumerate(leaves)]
+            found, after = self._transform(structure, gradients, own, parameters, value, loss_at)
+            updates |= {name: found[name] for name in names}
+            for at, leaf in enumerate(after):
+                if at not in anatomy.owners or anatomy.owners[at] in names:
+                    stepped[at] = leaf + missed if at in counts else leaf
+        for name in self._without_rate & moving if rates is not None else ():
+            updates[name] = (updates[name] * rates[-1]).astype(updates[name].dtype)
+        if more and cohorts:
+            at = anatomy.own_counts[0]  # under MultiSteps it does not move each time
+            stays = np.array([name not in moving for name in self.shapes])
+            more = [more[0] + stays * (stepped[at] - leaves[at]).astype(jnp.int32)]
+        return updates, stepped + more
+
+    def _transform(
+        self,
+        structure: Structure,
+        gradients: Named,
+        leaves: list[Any],
+        parameters: Named,
+        value: Any,
+        loss_at: Callable[[Named], Any] | None,
+    ) -> tuple[Named, list[Any]]:
+        state = self.anatomy.tree.unflatten(leaves)
+        states = list(state) if self._optimizers[1:] else [state]
+        trees = zip(
+            self._trees(structure, gradients), self._trees(structure, parameters), strict=True
         )
-        updates = jax.tree.leaves(updates)
-        if rates is not None and not self._settable:
-            updates = [(it * rates[0]).astype(it.dtype) for it in updates]
-        return updates, jax.tree.leaves(state)
+        updates: Named = {}
+        for at, (gradient_tree, parameter_tree) in enumerate(trees):
+            optimizer, names, extra = self._optimizers[at], self._groups[at], {}
+            if isinstance(optimizer, optax.GradientTransformationExtraArgs):
+                extra = {"grad": gradient_tree, "value": value, **self._of_the_loss(names, loss_at)}
+            found, states[at] = optimizer.update(gradient_tree, states[at], parameter_tree, **extra)
+            updates.update(zip(names, jax.tree.leaves(found), strict=True))
+        return updates, jax.tree.leaves(states)
 
-    def tree(self) -> Any:
-        return self._tree.unflatten(copy_all(self.leaves))
+    def _of_the_loss(self, names: list[str], loss_at: Callable[[Named], Any] | None) -> Named:
+        """For optimizers that evaluate the loss again, as along a line."""
+        if loss_at is None:
+            return {}
 
-    def named(self) -> dict[str, Any]:
-        return dict(zip(self._names, self.leaves, strict=True))
+        def value_fn(tree: Any) -> Any:
+            return loss_at(dict(zip(names, jax.tree.leaves(tree), strict=True)))
 
-    def check(self, saved: dict[str, Any]) -> None:
-        own = {
-            name: jax.random.key_data(it) if is_key(it) else it for name, it in self.named().items()
-        }
-        check_same_tensors(saved, own, CheckpointError, "Its state has other parts")
-
-    def load(self, saved: dict[str, Any]) -> None:
-        self.leaves = [
-            restored(saved[name], it, self._placement) for name, it in self.named().items()
-        ]
+        others = {"obj_fn": value_fn, "grad_fn": lambda tree, *_: jax.grad(value_fn)(tree)}
+        return {"value_fn": value_fn} | {name: others[name] for name in others.keys() & self._asked}
 
 
 def restored(stored: Any, like: Any, placement: Placement) -> Any:
@@ -130,71 +322,3 @@ def restored(stored: Any, like: Any, placement: Placement) -> Any:
     return placement.own(
         stored, jax.ShapeDtypeStruct(like.shape, stored.dtype, sharding=like.sharding)
     )
-
-
-class ScheduleAsScheduler:
-    """An optax schedule that sets the injected rate. It runs ahead in blocks, off the hot path."""
-
-    _BLOCK = 1024
-
-    def __init__(self, schedule: Callable[[Any], Any], set_rate: Callable[[float], None]) -> None:
-        self._schedule, self._set_rate = schedule, set_rate
-        self._block: tuple[int, Any] = (-1, None)
-        self.load_state_dict({"count": 0})
-
-    def step(self) -> None:
-        self.load_state_dict({"count": self._count + 1})
-
-    def state_dict(self) -> dict[str, int]:
-        return {"count": self._count}
-
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self._count = state["count"]
-        block, within = divmod(self._count, self._BLOCK)
-        if self._block[0] != block:
-            counts = np.arange(self._BLOCK, dtype=np.int32) + block * self._BLOCK
-            try:
-                self._block = (block, np.asarray(jax.vmap(self._schedule)(counts)))
-            except TypeError:  # plain Python, which cannot be traced
-                self._block = (block, None)
-        rates = self._block[1]
-        self._set_rate(
-            float(self._schedule(self._count)) if rates is None else _as_float(rates[within])
-        )
-
-
-class InjectedSchedule:
-    """Stands for a schedule inside the optax state, which steps and resumes by itself."""
-
-    def step(self) -> None:
-        return None
-
-    def state_dict(self) -> None:
-        return None
-
-    def load_state_dict(self, state: Any) -> None:
-        return None
-
-
-class NnxState:
-    """For `register_state`: an nnx module, optimizer or `Rngs`."""
-
-    def __init__(self, node: Any) -> None:
-        self._node = node
-
-    def state_dict(self) -> dict[str, Any]:
-        named = jax.tree.flatten_with_path(nnx.state(self._node))[0]
-        return {path_name(path).removesuffix(".value"): leaf for path, leaf in named}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        current = self.state_dict()
-        message = f"The saved state does not fit this {type(self._node).__name__}"
-        check_same_tensors(state, current, CheckpointError, message)
-        leaves = [_placed_like(state[name], leaf) for name, leaf in current.items()]
-        nnx.update(
-            self._node, jax.tree.unflatten(jax.tree.structure(nnx.state(self._node)), leaves)
-        )
-
-
-def _placed_like(value: Any, like: Any) -> Any:
-    return jax.device_put(value, like.sharding) if getattr(like, "committed", False) else value

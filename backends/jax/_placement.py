@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -12,6 +14,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from hookcore import ConfigError
+from hookcore.backends.jax._batches import is_numeric
 from hookcore.backends.jax._structure import is_key
 from hookcore.engine import Communicator
 
@@ -33,12 +36,17 @@ class Placement:
         self.ranks = ranks
         self.mesh: Mesh | None = None
         self._default: Any = None
+        self.everywhere: NamedSharding | None = None
+        """A whole copy on each device of the mesh."""
         self.device = _choose(wanted, leaves)
         if isinstance(self.device, Mesh):
-            # Automatic axes, so that a loss written for one device need not know of the mesh.
-            self.mesh = Mesh(self.device.devices, self.device.axis_names)
-            self._default = NamedSharding(self.mesh, PartitionSpec())
+            # Automatic axes, so that a loss written for one device need not know of the mesh,
+            # unless the user has set this mesh for all code.
+            automatic = Mesh(self.device.devices, self.device.axis_names)
+            self.mesh = self.device if self.device == jax.sharding.get_mesh() else automatic
+            self._default = self.everywhere = NamedSharding(self.mesh, PartitionSpec())
             names = self.mesh.axis_names
+            self.local_mesh = Mesh(self.mesh.local_mesh.devices, names, self.mesh.axis_types)
             others = [it for it in names if it not in _MODEL_AXES]
             self._batch_axes = tuple([it for it in names if it in _DATA_AXES] or others[:1])
             self._batch_spec = PartitionSpec(self._batch_axes or None)
@@ -53,6 +61,16 @@ class Placement:
     def is_implicit(self) -> bool:
         """Whether `jit` puts NumPy batches in the right place by itself."""
         return self._default is None
+
+    def context(self) -> AbstractContextManager[Any]:
+        """JAX refuses our arrays while `jax.set_mesh` has set another mesh."""
+        theirs = jax.sharding.get_mesh()
+        return nullcontext() if theirs.empty or theirs == self.mesh else jax.set_mesh(self.mesh)
+
+    def readable(self, arrays: Sequence[Any]) -> list[Any]:
+        """The same, in a form on which this process can compute alone, if it holds them whole."""
+        is_ours = self.ranks.world_size > 1 and all(it.is_fully_replicated for it in arrays)
+        return [it.addressable_data(0) if is_ours else it for it in arrays]
 
     def own(self, value: Any, like: Any = None) -> Any:
         """A copy that may be donated, placed as `like` is or else as suits `value`."""
@@ -104,17 +122,19 @@ class Placement:
 
     def local_batch_leaf(self, leaf: Any) -> Any:
         """An array of a batch on this process's devices."""
+        if not is_numeric(leaf):
+            return leaf
         if self.mesh is None:
             return jax.device_put(leaf, self._default)
         if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
             return leaf
-        return jax.device_put(leaf, self._batch_sharding(self.mesh.local_mesh, np.shape(leaf)))
+        return jax.device_put(leaf, self._batch_sharding(self.local_mesh, np.shape(leaf)))
 
     def can_join(self, samples: int) -> bool:
         """Whether each process's batch of this size can be one part of a global array."""
         if self.mesh is None:
             return False
-        own, everyone = self._parts(self.mesh.local_mesh), self._parts(self.mesh)
+        own, everyone = self._parts(self.local_mesh), self._parts(self.mesh)
         return everyone == own * self.ranks.world_size and samples % own == 0
 
     def joined_leaf(self, leaf: Any) -> Any:
@@ -123,6 +143,19 @@ class Placement:
         return jax.make_array_from_process_local_data(
             NamedSharding(self.mesh, self._batch_spec), np.asarray(leaf)
         )
+
+    def own_rows(self, leaf: Any) -> Any:
+        """This process's rows of a result for a joined batch, which every process has whole."""
+        assert self.mesh is not None
+        host = leaf.addressable_data(0)
+        if not leaf.ndim:
+            return host
+        rows = np.arange(len(leaf))
+        places: Any = self._batch_sharding(self.mesh, rows.shape).devices_indices_map(rows.shape)
+        owners = np.full(len(leaf), self.ranks.world_size)
+        for device, index in places.items():  # a row that several hold goes to the first
+            owners[index] = np.minimum(owners[index], device.process_index)
+        return host[rows[owners == self.ranks.rank]]
 
     def shared_leaf(self, leaf: Any) -> Any:
         """A global array from one that every process has whole."""
@@ -141,7 +174,7 @@ class Placement:
         if is_key(leaf):
             data = self.local_copy(jax.random.key_data(leaf))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-        sharding = NamedSharding(self.mesh.local_mesh, PartitionSpec())
+        sharding = NamedSharding(self.local_mesh, PartitionSpec())
         if leaf.is_fully_replicated:
             copies = [shard.data for shard in leaf.addressable_shards]
             return jax.make_array_from_single_device_arrays(leaf.shape, sharding, copies)
@@ -152,6 +185,8 @@ def _choose(wanted: Any, leaves: list[Any]) -> Any:
     if isinstance(wanted, Mesh | jax.Device):
         return wanted
     if wanted == "auto":
+        if not (theirs := jax.sharding.get_mesh()).empty:
+            return theirs
         placed = [leaf.sharding for leaf in leaves if getattr(leaf, "committed", False)]
         for sharding in placed:
             if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from hookcore.backends.jax._forward import UserFunction, summarise
-from hookcore.backends.jax._optimizer import OptimizerState
+from hookcore.backends.jax._functions import UserFunction, summarise
+from hookcore.backends.jax._optimizer import Named, OptimizerState
 from hookcore.backends.jax._structure import Structure
 from hookcore.backends.jax._tensors import JaxTensors
 from hookcore.engine import UpdateOptions
@@ -22,13 +24,39 @@ Counters = dict[str, Any]
 class Gradient(NamedTuple):
     """The weighted mean gradient of some batches."""
 
-    leaves: Leaves
+    leaves: Named
     weight: Any
     loss: Any
+    is_void: Any
+    """Whether each loss was a mean of nothing. None where the batches state no weight."""
 
 
-def global_norm(leaves: Leaves) -> Any:
-    return jnp.sqrt(sum(jnp.sum(jnp.square(jnp.abs(it).astype(jnp.float32))) for it in leaves))
+class Replay(NamedTuple):
+    """What gives a window's loss again, for other parameters."""
+
+    buffers: dict[int, Any]
+    key: Any
+    groups: list[Leaves]
+    values: Any
+
+
+class Recipe(NamedTuple):
+    """The parts of an update that are fixed when it is compiled."""
+
+    structure: Structure
+    moving: Collection[str]
+    loss: UserFunction
+    optimizer: OptimizerState
+    options: UpdateOptions
+    keeps_outputs: bool
+    samples_of: Callable[[int], int]
+    """Gives the size of the batches in a group that is being traced, by the group's index in the
+    window; -1 is the present one. Their dicts have lost their order by then."""
+
+
+def global_norm(leaves: Collection[Any]) -> Any:
+    widened = (jnp.abs(it).astype(jnp.promote_types(it.real.dtype, jnp.float32)) for it in leaves)
+    return jnp.sqrt(sum(jnp.sum(jnp.square(it)) for it in widened))
 
 
 def combine(first: Gradient, second: Gradient) -> Gradient:
@@ -40,132 +68,188 @@ def combine(first: Gradient, second: Gradient) -> Gradient:
         a, b = jnp.where(first.weight > 0, a, 0), jnp.where(second.weight > 0, b, 0)
         return (a * (first.weight / total) + b * (second.weight / total)).astype(a.dtype)
 
-    leaves = list(map(mean, first.leaves, second.leaves))
-    return Gradient(leaves, weight, mean(first.loss, second.loss))
+    leaves = {name: mean(it, second.leaves[name]) for name, it in first.leaves.items()}
+    is_sure = first.is_void is None or second.is_void is None
+    is_void = None if is_sure else first.is_void & second.is_void
+    return Gradient(leaves, weight, mean(first.loss, second.loss), is_void)
+
+
+def _nothing(leaves: Named) -> Gradient:
+    zero = jnp.zeros((), jnp.result_type(float))
+    return Gradient(leaves, zero, zero, None)
 
 
 class Program:
+    """The parameters that it does not move come apart, as `fixed`, and are not donated. In their
+    places `leaves` has None, going in and, unless the forward pass writes them, coming out."""
+
     def __init__(
-        self,
-        structure: Structure,
-        loss: UserFunction,
-        optimizer: OptimizerState,
-        options: UpdateOptions,
-        tensors: JaxTensors,
-        state: tuple[Leaves, Leaves, Counters],
+        self, recipe: Recipe, tensors: JaxTensors, state: tuple[Leaves, Leaves, Counters]
     ) -> None:
-        self.structure, self._loss, self._optimizer = structure, loss, optimizer
-        self._options, self._tensors = options, tensors
-        self.samples_of: Any = None
-        """Gives the size of a batch being traced, whose dicts have lost their order by then."""
+        self._recipe, self._tensors, structure = recipe, tensors, recipe.structure
+        self._places = {name: structure.index[name] for name in recipe.optimizer.shapes}
+        self._moving = {name: at for name, at in self._places.items() if name in recipe.moving}
+        self.fixed = sorted(set(structure.parameters).difference(self._moving.values()))
+        self._written: set[int] = set()
         # On a mesh, the compiler would otherwise be free to move the state, and compile again.
-        leaves, optimizer_leaves, counters = (
+        leaves, optimizer, counters = (
             jax.tree.map(lambda it: it.sharding, state) if tensors.where.mesh else (None,) * 3
         )
-        everything = (leaves, optimizer_leaves, counters)
+        outputs = tensors.where.everywhere if recipe.keeps_outputs else None
+        everything = (leaves, optimizer, counters)
         self.update = jax.jit(
-            self._update, donate_argnums=(0, 1, 2), out_shardings=(*everything, None, None)
+            self._update, donate_argnums=(0, 2, 3), out_shardings=(*everything, None, outputs)
         )
         self.backward = jax.jit(
-            self._backward,
-            donate_argnums=(0, 1),
-            out_shardings=(leaves, counters, None, None, None),
+            self._backward_alone,
+            donate_argnums=(0, 2),
+            out_shardings=(leaves, counters, None, None, outputs),
         )
-        self.apply = jax.jit(self._apply, donate_argnums=(0, 1, 2), out_shardings=everything)
+        self.apply = jax.jit(self._apply_alone, donate_argnums=(0, 2, 3), out_shardings=everything)
+
+    def divide(self, leaves: Leaves) -> tuple[Leaves, Leaves]:
+        donated = list(leaves)
+        for at in self.fixed:
+            donated[at] = None
+        return donated, [leaves[at] for at in self.fixed]
+
+    def _whole(self, leaves: Leaves, fixed: Leaves) -> Leaves:
+        return _replaced(leaves, dict(zip(self.fixed, fixed, strict=True)))
+
+    def _returned(self, leaves: Leaves) -> Leaves:
+        return _replaced(leaves, dict.fromkeys(set(self.fixed) - self._written))
+
+    def replay(self, leaves: Leaves, counters: Counters, groups: list[Leaves], values: Any) -> Any:
+        if not self._recipe.optimizer.needs_loss:
+            return None
+        others = set(range(len(leaves))).difference(self._recipe.structure.parameters)
+        buffers, key = jax.tree.map(
+            jnp.copy, ({at: leaves[at] for at in others}, counters.get("key"))
+        )
+        return Replay(buffers, key, groups, values)
+
+    # What is compiled
 
     def _update(
-        self, leaves: Leaves, optimizer: Leaves, counters: Counters, batches: Leaves, rates: Any
+        self,
+        leaves: Leaves,
+        fixed: Leaves,
+        optimizer: Leaves,
+        counters: Counters,
+        batches: Leaves,
+        rates: Any,
+        values: Any,
     ) -> Any:
-        def loss_at(parameters: Any) -> Any:
-            """For optax transformations that search along a line."""
-            total = Gradient([], jnp.float32(0), jnp.float32(0))
-            trial = self._with(leaves, jax.tree.leaves(parameters))
-            for batch in batches:
-                numbers = self._objective(trial, batch, counters.get("key"))[1]
-                total = combine(total, Gradient([], numbers[0], numbers[1 + self._loss_at]))
-            return total.loss
-
-        after, later_counters, gradient, rows, arrays = self._backward(leaves, counters, batches)
-        state = self._apply(after, optimizer, later_counters, gradient, rates, value_fn=loss_at)
-        return (*state, rows, arrays)
-
-    def _with(self, leaves: Leaves, trained: Leaves) -> Leaves:
-        replaced = dict(zip(self._optimizer.trained, trained, strict=True))
-        return [replaced.get(at, leaf) for at, leaf in enumerate(leaves)]
-
-    def _objective(self, leaves: Leaves, batch: Any, key: Any) -> tuple[Any, Any, Any, Leaves]:
-        result, model = self._loss(self.structure, leaves, batch, key)
-        self._samples = self.samples_of()
-        outputs, self._names, numbers = summarise(
-            result, self._samples, self._tensors, training=True
+        leaves = self._whole(leaves, fixed)
+        replay = self.replay(leaves, counters, [batches], values)
+        leaves, counters, gradient, rows, outputs = self._backward(
+            leaves, counters, batches, values
         )
-        self._loss_at = self._names.index("loss")
-        arrays = {name: it for name, it in outputs.items() if name not in self._names}
-        return outputs["loss"], numbers, arrays, self.structure.leaves_of(model)
+        leaves, *state = self._apply(leaves, optimizer, counters, gradient, rates, replay)
+        return self._returned(leaves), *state, rows, outputs
 
-    def _one_batch(self, leaves: Leaves, scale: Any, batch: Any, key: Any) -> Any:
-        def scaled_loss(trained: Leaves) -> tuple[Any, Any]:
-            loss, *rest = self._objective(self._with(leaves, trained), batch, key)
+    def _backward_alone(self, leaves: Leaves, fixed: Leaves, *arguments: Any) -> Any:
+        leaves, *rest = self._backward(self._whole(leaves, fixed), *arguments)
+        return self._returned(leaves), *rest
+
+    def _apply_alone(self, leaves: Leaves, fixed: Leaves, *arguments: Any) -> Any:
+        leaves, *rest = self._apply(self._whole(leaves, fixed), *arguments)
+        return _replaced(leaves, dict.fromkeys(self.fixed)), *rest
+
+    # The gradient
+
+    def _with(self, leaves: Leaves, parameters: Named) -> Leaves:
+        return _replaced(leaves, {self._places[name]: it for name, it in parameters.items()})
+
+    def _objective(self, leaves: Leaves, batch: Any, key: Any, values: Any, group: int = -1) -> Any:
+        structure = self._recipe.structure
+        result, changes = self._recipe.loss(structure, leaves, batch, key, values)
+        samples = self._recipe.samples_of(group)
+        outputs, self._names, numbers = summarise(
+            result, samples, structure, self._tensors, training=True
+        )
+        self._samples, self._loss_at = int(samples), 1 + self._names.index("loss")
+        arrays = {name: it for name, it in outputs.items() if name not in self._names}
+        return outputs["loss"], numbers, arrays, changes
+
+    def _one_batch(self, leaves: Leaves, scale: Any, values: Any, batch: Any, key: Any) -> Any:
+        def scaled_loss(moving: Named) -> tuple[Any, Any]:
+            loss, *rest = self._objective(self._with(leaves, moving), batch, key, values)
             return loss if scale is None else loss.astype(jnp.float32) * scale, rest
 
-        trained = [leaves[at] for at in self._optimizer.trained]
-        gradients, (numbers, arrays, after) = jax.grad(scaled_loss, has_aux=True)(trained)
+        moving = {name: leaves[at] for name, at in self._moving.items()}
+        gradients, (numbers, arrays, changes) = jax.grad(scaled_loss, has_aux=True)(moving)
         if scale is not None:
-            gradients = [(it / scale).astype(it.dtype) for it in gradients]
-        weight, loss = numbers[0], numbers[1 + self._loss_at]
+            gradients = {name: (it / scale).astype(it.dtype) for name, it in gradients.items()}
+        weight, loss, is_void = numbers[0], numbers[self._loss_at], None
+        is_sound = jnp.isfinite(loss) if self._recipe.options.skip_nonfinite else None
         if "weight" in arrays:
-            gradients = [jnp.where(weight > 0, it, 0) for it in gradients]
+            is_void = (weight == 0) & ~jnp.isfinite(loss)
+            is_sound = ~is_void if is_sound is None else is_sound
+            gradients = {name: jnp.where(weight > 0, it, 0) for name, it in gradients.items()}
             loss = jnp.where(weight > 0, loss, 0)
-        kept = self._keep(leaves, after, jnp.isfinite(loss))
-        return kept, Gradient(gradients, weight, loss), numbers, arrays
+        kept = self._keep(leaves, changes, is_sound)
+        return kept, Gradient(gradients, weight, loss, is_void), numbers, arrays
 
-    def _keep(self, before: Leaves, after: Leaves, is_finite: Any) -> Leaves:
-        """What a forward pass leaves behind: random state, and statistics unless it spoilt them."""
-        kept = list(before)
-        random = set(self.structure.random)
-        for at in set(range(len(before))) - set(self.structure.parameters):
-            if at in random:
-                kept[at] = after[at]
-            else:
-                new = jnp.asarray(after[at], before[at].dtype)
-                kept[at] = (
-                    jnp.where(is_finite, new, before[at]) if self._options.skip_nonfinite else new
-                )
+    def _keep(self, before: Leaves, changes: dict[int, Any], is_sound: Any) -> Leaves:
+        """What a forward pass leaves behind: random state, and the rest unless it spoilt that."""
+        kept, random = _replaced(before, changes), set(self._recipe.structure.random)
+        self._written.update(changes)
+        for at in changes.keys() - random:
+            kept[at] = jnp.asarray(kept[at], before[at].dtype)
+            if is_sound is not None and kept[at].shape == before[at].shape:
+                kept[at] = jnp.where(is_sound, kept[at], before[at])
         return kept
 
-    def _backward(self, leaves: Leaves, counters: Counters, batches: Leaves) -> Any:
+    def _backward(self, leaves: Leaves, counters: Counters, batches: Leaves, values: Any) -> Any:
         """The gradient of batches that all have the same shapes."""
         counters, scale = dict(counters), counters.get("scale")
         keys = None
         if "key" in counters:
-            split = jax.random.split(counters["key"], len(batches) + 1)
-            counters["key"], keys = split[0], split[1:]
+            counters["key"], keys = _split(counters["key"], len(batches))
         if len(batches) == 1:
             key = None if keys is None else keys[0]
-            leaves, gradient, numbers, arrays = self._one_batch(leaves, scale, batches[0], key)
-            return leaves, counters, gradient, {(self._names, self._samples): numbers}, arrays
+            leaves, gradient, numbers, arrays = self._one_batch(
+                leaves, scale, values, batches[0], key
+            )
+            shown = [self._shown(numbers, arrays) if self._recipe.keeps_outputs else arrays]
+            return leaves, counters, gradient, {(self._names, self._samples): numbers}, shown
 
         def add_batch(carry: tuple[Leaves, Gradient], inputs: Any) -> Any:
-            after, gradient, numbers, arrays = self._one_batch(carry[0], scale, *inputs)
-            return (after, combine(carry[1], gradient)), (numbers, arrays)
+            after, gradient, numbers, arrays = self._one_batch(carry[0], scale, values, *inputs)
+            return (after, combine(carry[1], gradient)), (numbers, arrays, gradient.is_void)
 
         # A scan, so that neither compile time nor activation memory grows with the window.
-        zeros = [jnp.zeros_like(leaves[at]) for at in self._optimizer.trained]
-        start = (leaves, Gradient(zeros, jnp.float32(0), jnp.float32(0)))
+        zeros = {name: jnp.zeros_like(leaves[at]) for name, at in self._moving.items()}
         stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *batches)
-        (leaves, gradient), (numbers, arrays) = jax.lax.scan(add_batch, start, (stacked, keys))
-        weights = numbers[:, :1]
-        sums = jnp.where(weights > 0, numbers[:, 1:] * weights, 0).sum(0)
-        means = jnp.concatenate([gradient.weight[None], sums / gradient.weight])
-        last = {name: numbers[-1, 1 + at] for at, name in enumerate(self._names)}
-        last.update(jax.tree.map(lambda it: it[-1], arrays))
-        return (
-            leaves,
-            counters,
-            gradient,
-            {(self._names, self._samples * len(batches)): means},
-            last,
+        (leaves, gradient), (numbers, arrays, is_void) = jax.lax.scan(
+            add_batch, (leaves, _nothing(zeros)), (stacked, keys)
         )
+        gradient = gradient._replace(is_void=None if is_void is None else is_void.all())
+        row = jnp.concatenate([gradient.weight[None], _means(numbers, gradient.weight)])
+        shown = [
+            self._shown(*jax.tree.map(lambda it, at=at: it[at], (numbers, arrays)))
+            for at in (range(len(batches)) if self._recipe.keeps_outputs else [-1])
+        ]
+        return leaves, counters, gradient, {(self._names, self._samples * len(batches)): row}, shown
+
+    def _shown(self, numbers: Any, arrays: Named) -> Named:
+        return {**dict(zip(self._names, numbers[1:], strict=True)), **arrays}
+
+    def _loss_again(self, leaves: Leaves, replay: Replay, parameters: Named) -> Any:
+        moving = {name: it for name, it in parameters.items() if name in self._moving}
+        leaves = self._with(_replaced(leaves, replay.buffers), moving)
+        total, key = _nothing({}), replay.key
+        for at, batches in enumerate(replay.groups):
+            key, keys = (None, [None] * len(batches)) if key is None else _split(key, len(batches))
+            for batch, own in zip(batches, keys, strict=True):
+                group = at if replay.groups[1:] else -1
+                _, numbers, _, changes = self._objective(leaves, batch, own, replay.values, group)
+                leaves = self._keep(leaves, changes, None)
+                total = combine(total, Gradient({}, numbers[0], numbers[self._loss_at], None))
+        return total.loss
+
+    # The update
 
     def _apply(
         self,
@@ -174,34 +258,57 @@ class Program:
         counters: Counters,
         gradient: Gradient,
         rates: Any,
-        **extra: Any,
+        replay: Replay | None,
     ) -> tuple[Leaves, Leaves, Counters]:
-        options, gradients = self._options, gradient.leaves
+        recipe, options = self._recipe, self._recipe.options
+        gradients = [gradient.leaves[name] for name in self._moving]
         norm = global_norm(gradients)  # the compiler drops it if nothing below uses it
         if options.clip_norm is not None:
             factor = jnp.minimum(1.0, options.clip_norm / norm)
             gradients = [(it * factor).astype(it.dtype) for it in gradients]
         if options.clip_value is not None:
             gradients = [jnp.clip(it, -options.clip_value, options.clip_value) for it in gradients]
-        before = [leaves[at] for at in self._optimizer.trained]
-        updates, stepped = self._optimizer.update(
-            self.structure, gradients, optimizer, before, rates, value=gradient.loss, **extra
+        updates, stepped = recipe.optimizer.update(
+            recipe.structure,
+            dict(zip(self._moving, gradients, strict=True)),
+            optimizer,
+            {name: leaves[at] for name, at in self._places.items()},
+            rates,
+            gradient.loss,
+            replay and partial(self._loss_again, leaves, replay),
         )
+        before = {name: leaves[at] for name, at in self._moving.items()}
         after = optax.apply_updates(before, updates)
+        goes_ahead = None if gradient.is_void is None else ~gradient.is_void
         if "skipped" in counters:
             is_finite = jnp.isfinite(norm) & jnp.isfinite(gradient.loss)
-            after, stepped = jax.tree.map(
-                lambda new, old: jnp.where(is_finite, new, old),
-                (after, stepped),
-                (before, optimizer),
-            )
+            goes_ahead = is_finite if goes_ahead is None else is_finite & goes_ahead
             counters = {**counters, "skipped": counters["skipped"] + ~is_finite}
+        if goes_ahead is not None:
+            after, stepped = jax.tree.map(
+                partial(jnp.where, goes_ahead), (after, stepped), (before, optimizer)
+            )
         if "scale" in counters and options.loss_scale_growth is not None:
-            counters = {
-                **counters,
-                **_next_scale(counters, norm, gradient.loss, options.loss_scale_growth),
-            }
+            counters = counters | _next_scale(
+                counters, norm, gradient.loss, options.loss_scale_growth
+            )
         return self._with(leaves, after), stepped, counters
+
+
+def _replaced(leaves: Leaves, others: dict[int, Any]) -> Leaves:
+    return [others.get(at, leaf) for at, leaf in enumerate(leaves)]
+
+
+def _split(key: Any, batches: int) -> tuple[Any, Any]:
+    keys = jax.random.split(key, batches + 1)
+    return keys[0], keys[1:]
+
+
+def _means(numbers: Any, total: Any) -> Any:
+    weights, values = numbers[:, :1], jnp.where(numbers[:, :1] > 0, numbers[:, 1:], 0)
+    # The sum is exact for small integers, and the shares cannot overflow.
+    means = (values * weights).sum(0) / total
+    return jnp.where(jnp.isfinite(means), means, (values * (weights / total)).sum(0))
 
 
 def _next_scale(counters: Counters, norm: Any, loss: Any, growth: int) -> Counters:

@@ -2,192 +2,201 @@
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from hookcore import ConfigError
-from hookcore.backends.jax._forward import UserFunction
-from hookcore.backends.jax._optimizer import (
-    InjectedSchedule,
-    OptimizerState,
-    ScheduleAsScheduler,
-    restored,
-)
-from hookcore.backends.jax._program import Gradient, Program, combine, global_norm
-from hookcore.backends.jax._structure import Structure, path_name
-from hookcore.backends.jax._tensors import JaxTensors, is_traceable, traceable
+from hookcore.backends.jax._batches import size_of, unboxed
+from hookcore.backends.jax._functions import Numbers, UserFunction
+from hookcore.backends.jax._given import GivenGradients
+from hookcore.backends.jax._optimizer import OptimizerState, restored
+from hookcore.backends.jax._program import Gradient, Program, Recipe, combine, global_norm
+from hookcore.backends.jax._schedule_free import ScheduleFree
+from hookcore.backends.jax._schedules import InjectedSchedule, ScheduleAsScheduler
+from hookcore.backends.jax._tensors import JaxTensors
 from hookcore.backends.jax._weights import JaxWeights
-from hookcore.checks import abridge
-from hookcore.engine import (
-    RepeatedLast,
-    Row,
-    Scheduler,
-    Step,
-    UpdateOptions,
-    leading_size,
-    map_batch,
-    wrong_framework,
-)
+from hookcore.backends.jax._windows import Window, Windows
+from hookcore.checks import warn
+from hookcore.engine import Row, Scheduler, Step, UpdateOptions, wrong_framework
 
 _combine = jax.jit(combine, donate_argnums=0)
 _global_norm = jax.jit(global_norm)
-
-
-def _shapes(batch: Any) -> Any:
-    leaves, tree = jax.tree.flatten(batch)
-    return tree, [(getattr(it, "shape", ()), getattr(it, "dtype", type(it))) for it in leaves]
 
 
 class JaxStep(Step):
     def __init__(
         self,
         optimizer: Any,
-        loss_fn: Any,
-        trains: tuple[str, ...] | None,
+        state: OptimizerState,
+        loss: UserFunction | None,
         weights: JaxWeights,
         tensors: JaxTensors,
-        precision: str,
+        values: Numbers,
         key: Any,
+        *,
+        scales_loss: bool,
     ) -> None:
-        self.optimizer, self._weights, self._tensors = optimizer, weights, tensors
-        self._where, self._key, self._scales_loss = tensors.where, key, precision == "fp16"
-        self._loss = None if loss_fn is None else UserFunction(loss_fn, precision)
-        self.optimizer_state = OptimizerState(optimizer, weights, trains, self._where)
+        self.optimizer, self._state, self._loss = optimizer, state, loss
+        self._weights, self._tensors, self._where = weights, tensors, tensors.where
+        self._takes = loss.takes if loss else set()
+        self._values = values if "values" in self._takes else Numbers()
+        self._captures = loss.captures if loss else []
+        self._key, self._scales_loss = key, scales_loss
+        self._windows, self._schedule_free = Windows(self._where), ScheduleFree(state, weights)
         self._rates: Any = None
-        self._factor = 1.0
-        self.set_lrs(self.optimizer_state.rates)
+        self.scale_updates(None)
         self._rows: list[Row] | Any = []
-        self._arrays: dict[str, Any] = {}
+        self._outputs: list[dict[str, Any]] = []
+        self._window = Window([], [None])
+        self._keeps_outputs = False
         self._skipped_by_hooks = 0
         self._gradient: Gradient | None = None
-        self._passes_as_is: bool | None = None
+        self._given: GivenGradients | None = None
         self.configure(UpdateOptions())
 
     def configure(self, options: UpdateOptions) -> None:
         self.options = options
         counters: dict[str, Any] = {}
-        if self._loss is not None and self._loss.takes_key:
+        if "key" in self._takes:
             counters["key"] = self._key
         if options.skip_nonfinite or self._scales_loss:
             counters["skipped"] = np.int32(0)
         if self._scales_loss:
             counters.update(scale=np.float32(options.loss_scale), steady=np.int32(0))
         self._counters = {name: self._where.own(value) for name, value in counters.items()}
-        self._programs: dict[Structure, Program] = {}
-        self._structure: Structure | None = None
+        self._programs: dict[Hashable, Program] = {}
+        self._revision: int | None = None
+
+    # Updates
 
     def run(self, batches: list[Any]) -> Collection[Row]:
-        weights, optimizer = self._weights, self.optimizer_state
-        if weights.is_lent or weights.structure is not self._structure:
+        weights, state = self._weights, self._state
+        if self._captures:
+            self._drop_stale_programs()
+        if weights.is_lent or weights.revision != self._revision:
             self._catch_up()
-        if self._passes_as_is and len(batches) == 1:
-            self._tracing = batches[0]
-        else:
-            groups = self._groups(batches)
-            if len(groups) > 1:
-                self._backward(groups)
+        if not self._windows.passes_as_is or len(batches) > 1:
+            self._window = self._windows.prepare(batches)
+            if len(self._window.groups) > 1:
+                self._backward()
                 return self.apply(skip=False)
-            [(batches, self._tracing)] = groups
-        weights.leaves, optimizer.leaves, self._counters, rows, self._arrays = self._update(
-            weights.leaves, optimizer.leaves, self._counters, batches, self._rates
+            [batches] = self._window.groups
+        self._tracing, program = batches, self._program
+        donated, fixed = program.divide(weights.leaves) if program.fixed else (weights.leaves, ())
+        leaves, state.leaves, self._counters, rows, self._outputs = self._update(
+            donated, fixed, state.leaves, self._counters, batches, self._rates, self._values.packed
         )
+        weights.leaves = _filled(leaves, weights.leaves) if fixed else leaves
         self._rows = rows = rows.items()
+        state.is_used = True
         return rows  # type: ignore[no-any-return]
 
     def backward(self, batches: list[Any]) -> None:
-        self._catch_up()
-        self._backward(self._groups(batches))
+        self._drop_stale_programs()
+        if self._weights.is_lent or self._weights.revision != self._revision:
+            self._catch_up()
+        self._window = self._windows.prepare(batches)
+        self._backward()
 
-    def _backward(self, groups: list[tuple[list[Any], Any]]) -> None:
-        weights, self._gradient, self._rows = self._weights, None, []
-        for batches, self._tracing in groups:
-            weights.leaves, self._counters, gradient, rows, self._arrays = self._program.backward(
-                weights.leaves, self._counters, batches
+    def _backward(self) -> None:
+        weights, program, values = self._weights, self._program, self._values.packed
+        self._gradient, self._given, self._rows, self._outputs = None, None, [], []
+        self._replay = program.replay(weights.leaves, self._counters, self._window.groups, values)
+        for batches in self._window.groups:
+            self._tracing = batches
+            leaves, self._counters, gradient, rows, outputs = program.backward(
+                *program.divide(weights.leaves), self._counters, batches, values
             )
+            weights.leaves = _filled(leaves, weights.leaves)
             self._gradient = (
                 gradient if self._gradient is None else _combine(self._gradient, gradient)
             )
             self._rows += rows.items()
+            self._outputs += outputs
 
     def apply(self, skip: bool) -> Collection[Row]:
-        gradient, self._gradient = self._gradient, None
+        gradient, replay, self._gradient, self._replay = self._pending(), self._replay, None, None
         if skip:
             self._skipped_by_hooks += 1
             return self._rows
-        self._catch_up()
-        weights, optimizer = self._weights, self.optimizer_state
-        weights.leaves, optimizer.leaves, self._counters = self._program.apply(
-            weights.leaves, optimizer.leaves, self._counters, gradient, self._rates
+        weights, state = self._weights, self._state
+        if weights.is_lent or weights.revision != self._revision:
+            self._catch_up(gradient.leaves)
+        leaves, state.leaves, self._counters = self._program.apply(
+            *self._program.divide(weights.leaves),
+            state.leaves,
+            self._counters,
+            gradient,
+            self._rates,
+            replay,
         )
+        weights.leaves, state.is_used = _filled(leaves, weights.leaves), True
         return self._rows
 
-    def _catch_up(self) -> None:
+    def _drop_stale_programs(self) -> None:
+        if self._loss is not None and self._loss.is_stale():
+            self._programs, self._revision = {}, None
+
+    def _catch_up(self, gradients: Collection[str] | None = None) -> None:
         """Take the model back from user code, which may have changed more than its arrays."""
-        weights, optimizer = self._weights, self.optimizer_state
+        weights, state = self._weights, self._state
         if self._loss is None:
             raise ConfigError("trainer.update() needs a loss_fn for this optimizer.")
         if weights.is_lent:
             weights.reclaim()
-            self._passes_as_is = None  # the data may be new too
-        self._structure = structure = weights.structure
-        if structure not in self._programs:
-            state = (weights.leaves, optimizer.leaves, self._counters)
-            program = Program(structure, self._loss, optimizer, self.options, self._tensors, state)
-            program.samples_of = lambda: leading_size(self._tracing)
-            self._programs[structure] = program
-        self._program = self._programs[structure]
+            self._windows.passes_as_is = None  # the data may be new too
+        state.follow()
+        flags = weights.trainable()
+        if gradients is None and not any(flags.values()):
+            raise ConfigError("Every parameter is frozen, so there is nothing to train.")
+        # One that has been thawed since the backward pass moves from the next update on.
+        moving = {it for it in state.shapes if flags[it] and (gradients is None or it in gradients)}
+        weights.before_moving(moving)
+        key = (weights.structure, state.prepare(moving))
+        if key not in self._programs:
+            recipe = Recipe(
+                weights.structure,
+                moving,
+                self._loss,
+                state,
+                self.options,
+                self._keeps_outputs,
+                lambda at: size_of((self._tracing if at < 0 else self._window.groups[at])[0]),
+            )
+            arrays = (weights.leaves, state.leaves, self._counters)
+            self._programs[key] = Program(recipe, self._tensors, arrays)
+        self._program = self._programs[key]
         self._update = self._program.update
+        self._revision = weights.revision if gradients is None else None
 
-    def _groups(self, batches: list[Any]) -> list[tuple[list[Any], Any]]:
-        """The window as the fewest calls of `jit` that shapes allow, each with a sample batch."""
-        where = self._where
-        if self._passes_as_is is None:
-            self._passes_as_is = where.is_implicit and all(map(is_traceable, batches))
-        repeats_last = isinstance(batches, RepeatedLast)
-        if not self._passes_as_is:
-            batches = [traceable(batch) for batch in batches]
-        if where.ranks.world_size > 1:
-            batches = self._global(batches, repeats_last)
-        elif not where.is_implicit:
-            batches = [self._tensors.to_device(batch) for batch in batches]
-        shapes = [_shapes(batch) for batch in batches] if len(batches) > 1 else []
-        if all(it == shapes[0] for it in shapes):
-            return [(batches, batches[0])]
-        # One call for each batch, rather than a compilation for each combination of shapes.
-        return [([batch], batch) for batch in batches]
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        if self._loss and "train" not in self._takes:
+            self._weights.wake(has_key="key" in self._takes)
+        with self._schedule_free.training():
+            yield
 
-    def _global(self, batches: list[Any], repeats_last: bool) -> list[Any]:
-        """The batches of all processes, as arrays that span them."""
-        where, ranks = self._where, self._where.ranks
-        leaves = jax.tree.leaves(batches)
-        if not all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves):
-            return batches  # the loader has made them so
-        can_join = not repeats_last and all(
-            where.can_join(size := leading_size(batch))
-            and all(np.shape(leaf)[:1] == (size,) for leaf in jax.tree.leaves(batch))
-            for batch in batches
-        )
-        digest = zlib.crc32(repr([_shapes(batch) for batch in batches]).encode())
-        largest, negated_smallest, cannot = ranks.maximum([digest, -digest, not can_join])
-        if largest == -negated_smallest and not cannot:
-            return [map_batch(_unless_none(where.joined_leaf), batch) for batch in batches]
-        # Unequal batches, as at an epoch's end, cannot be parts of one array. All processes
-        # then take each of them in turn, which gives the same weighted mean.
-        own = batches[:-1] if repeats_last and ranks.rank else batches
-        everyone = ranks.all_gather(map_batch(_unless_none(np.asarray), own))
-        return [
-            map_batch(_unless_none(where.shared_leaf), it) for theirs in everyone for it in theirs
-        ]
+    def evaluation_weights(self) -> dict[str, Any]:
+        return self._schedule_free.evaluation_weights()
+
+    # What the loss function returned
 
     def outputs(self) -> dict[str, Any]:
         outputs = {}
         for (names, _), numbers in list(self._rows)[-1:]:
             outputs = dict(zip(names, _unstack(numbers)[1:], strict=True))
-        return {**outputs, **self._arrays}
+        return {**outputs, **unboxed(self._outputs[-1])} if self._outputs else outputs
+
+    def keep_window_outputs(self) -> None:
+        self._keeps_outputs, self._programs, self._revision = True, {}, None
+
+    def window_outputs(self) -> list[dict[str, Any]]:
+        return list(map(unboxed, self._windows.own_outputs(self._outputs, self._window.owners)))
 
     def skipped(self) -> int:
         on_device = self._counters.get("skipped")
@@ -201,48 +210,71 @@ class JaxStep(Step):
         if "skipped" in self._counters:
             self._counters["skipped"] = self._where.own(np.int32(0))
 
-    def take_gradients(self, gradients: Any) -> None:
-        found = {path_name(path): it for path, it in jax.tree.leaves_with_path(gradients)}
-        found = {name.removesuffix(".value") or "params": it for name, it in found.items()}
-        names = [self._weights.structure.names[at] for at in self.optimizer_state.trained]
-        if missing := set(names) - found.keys():
-            raise ConfigError(
-                f"There is no gradient for {abridge(missing)}. On JAX, pass before_update the "
-                "gradients, in a tree like the model's."
-            )
-        self._gradient = Gradient([found[name] for name in names], None, None)
+    # Gradients
 
-    def _pending_gradients(self) -> list[Any]:
+    def trained_names(self) -> Collection[str]:
+        return self._state.held_names()
+
+    def take_gradients(self, gradients: Any) -> None:
+        flags = self._weights.trainable()
+        self._given = GivenGradients(gradients, [it for it in self.trained_names() if flags[it]])
+        self._gradient = Gradient(self._given.named, None, None, None)
+
+    def _pending(self) -> Gradient:
         assert self._gradient is not None  # the core allows this only in before_update
-        return self._gradient.leaves
+        return self._gradient
 
     def gradients(self) -> dict[str, Any]:
-        names = [self._weights.structure.names[at] for at in self.optimizer_state.trained]
-        return dict(zip(names, self._pending_gradients(), strict=True))
+        flags, found = self._weights.trainable(), self._pending().leaves
+        return {name: found[name] for name, flag in flags.items() if flag and name in found}
+
+    def map_gradients(self, fn: Callable[[str, Any], Any], names: Collection[str]) -> None:
+        for name, old in self.gradients().items():
+            if name in names and (new := fn(name, old)) is not old:
+                new = self._pending().leaves[name] = self._where.own(new, old)
+                if self._given is not None:
+                    self._given.replace(name, new)
 
     def grad_norm(self) -> float:
-        return float(_global_norm(self._pending_gradients()))
+        return float(_global_norm(list(self.gradients().values())))
 
     def loss_scale(self) -> float:
         return float(self._counters.get("scale", 1.0))
 
+    # Rates and options
+
     def get_lrs(self) -> list[float]:
-        return self.optimizer_state.rates
+        return self._state.rates
 
     def set_lrs(self, rates: list[float]) -> None:
         if rates:
-            self.optimizer_state.rates, self._rates = list(rates), np.array(rates, np.float32)
+            self._state.rates = list(rates)
+            self._rates = np.array([*rates, self._factor], self._rates.dtype)
 
     def scale_updates(self, factor: float | None) -> None:
-        self._factor = 1.0 if factor is None else factor
-        self._rates = None if factor is None else np.array([factor], np.float32)
+        self._factor, rates = 1.0 if factor is None else factor, self._state.rates
+        is_needed = rates or factor is not None
+        self._rates = np.array([*rates, self._factor], _widest()) if is_needed else None
+        if self._factor != 1 and not rates and self._state.anatomy.averages:
+            warn(
+                "A factor on the updates of a schedule-free optimizer is not a factor on its rate. "
+                "Use its own warmup_steps, or build it with optax.inject_hyperparams."
+            )
+
+    def scale_other_updates(self, factor: float) -> None:
+        if factor != self._factor:
+            self._factor = factor
+            self._rates = np.array([*self._state.rates, factor], self._rates.dtype)
 
     def lr(self) -> float | None:
-        scheduled = self.optimizer_state.scheduled_rate()
+        scheduled = self._state.scheduled_rate()
         return super().lr() if scheduled is None else scheduled * self._factor
 
+    def has_schedule(self) -> bool:
+        return bool(self._state.anatomy.injected_schedules or self._state.anatomy.schedule_counts)
+
     def scheduler(self, native: Any) -> Scheduler | None:
-        has_own = bool(self.optimizer_state.scheduled)
+        has_own = bool(self._state.anatomy.injected_schedules)
         if native is None:
             return InjectedSchedule() if has_own else None
         if not callable(native) or hasattr(native, "step"):
@@ -255,19 +287,28 @@ class JaxStep(Step):
             )
         return ScheduleAsScheduler(native, lambda rate: self.set_lrs([rate] * len(self.get_lrs())))
 
+    def settings(self) -> dict[str, Any]:
+        return self._state.settings()
+
+    def set_settings(self, settings: Mapping[str, Any]) -> None:
+        self._state.set_settings(settings)
+
+    # State
+
+    def opt_state(self) -> Any:
+        self._state.follow()
+        return self._state.tree(is_averaged=self._schedule_free.is_in_model)
+
     def state_dict(self) -> dict[str, Any]:
         counters = {name: it for name, it in self._counters.items() if name != "skipped"}
-        return {
-            "state": self.optimizer_state.named(),
-            "counters": counters,
-            "skipped": self.skipped(),
-        }
+        return {**self._state.state_dict(), "counters": counters, "skipped": self.skipped()}
 
     def check_state(self, state: dict[str, Any]) -> None:
-        self.optimizer_state.check(state["state"])
+        self._state.check(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.optimizer_state.load(state["state"])
+        self._state.load(state)
+        self._revision = None
         for name in state["counters"].keys() & self._counters.keys():
             self._counters[name] = restored(
                 state["counters"][name], self._counters[name], self._where
@@ -275,10 +316,14 @@ class JaxStep(Step):
         self.set_skipped(state["skipped"])
 
 
+def _widest() -> Any:
+    return jax.dtypes.canonicalize_dtype(jnp.float64)
+
+
+def _filled(new: list[Any], old: list[Any]) -> list[Any]:
+    return [old[at] if leaf is None else leaf for at, leaf in enumerate(new)]
+
+
 @jax.jit
 def _unstack(numbers: Any) -> list[Any]:
     return list(numbers)
-
-
-def _unless_none(function: Any) -> Any:
-    return lambda leaf: None if leaf is None else function(leaf)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,30 +12,27 @@ from numpy.typing import NDArray
 
 from hookcore.backends.jax._placement import Placement, whole
 from hookcore.backends.jax._structure import is_key
-from hookcore.engine import Tensors, host_scalar, map_batch
+from hookcore.engine import SAMPLED, Tensors, host_scalar, map_batch
 
 
-def _is_numeric(leaf: Any) -> bool:
-    is_array = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufcV"
-    return is_array or isinstance(leaf, jax.Array)
+@jax.jit
+def _norms(tensors: list[Any]) -> Any:
+    def norm(tensor: Any) -> Any:
+        sizes = jnp.abs(tensor.astype(jnp.promote_types(tensor.dtype, jnp.float32)))
+        largest = jnp.max(sizes, initial=0)
+        unit = jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)  # or squares overflow
+        return unit * jnp.sqrt(jnp.sum(jnp.square(sizes / unit)))
+
+    return jnp.stack(list(map(norm, tensors)))
 
 
-def is_traceable(batch: Any) -> bool:
-    return all(_is_numeric(it) or isinstance(it, numbers.Number) for it in jax.tree.leaves(batch))
-
-
-def traceable(batch: Any) -> Any:
-    """`batch` as `jit` can take it: other libraries' tensors as arrays, and texts as None."""
-    if isinstance(batch, Mapping) and jax.tree_util.all_leaves([batch]):
-        batch = dict(batch)  # such as a tokenizer's output
-    if type(batch) is dict:
-        return {key: traceable(item) for key, item in batch.items()}
-    if not jax.tree_util.all_leaves([batch]):
-        return jax.tree.map(traceable, batch, is_leaf=lambda node: node is not batch)
-    if _is_numeric(batch) or isinstance(batch, numbers.Number):
-        return batch
-    array = np.asarray(batch) if hasattr(batch, "__array__") else None
-    return array if _is_numeric(array) else None
+@jax.jit
+def _samples(tensors: list[Any]) -> list[Any]:
+    places = [np.arange(0, it.size, it.size // SAMPLED + 1) for it in tensors]
+    return [
+        it[np.unravel_index(at, it.shape)] if it.ndim and it.size else it.ravel()
+        for it, at in zip(tensors, places, strict=True)
+    ]
 
 
 class JaxTensors(Tensors):
@@ -51,7 +47,7 @@ class JaxTensors(Tensors):
         return map_batch(self._leaf_to_device, batch)
 
     def _leaf_to_device(self, leaf: Any) -> Any:
-        if not _is_numeric(leaf) or (self.where.is_implicit and isinstance(leaf, jax.Array)):
+        if self.where.is_implicit and isinstance(leaf, jax.Array):
             return leaf
         return self.where.local_batch_leaf(leaf)
 
@@ -77,6 +73,18 @@ class JaxTensors(Tensors):
             [float(np.asarray(it)) for it in row] if type(row) is list else np.asarray(row).tolist()
             for row in rows
         ]
+
+    def norms(self, tensors: Sequence[Any]) -> list[float]:
+        if not tensors:
+            return []
+        with self.where.context():
+            return self.read([_norms(self.where.readable(tensors))])[0]
+
+    def sample(self, tensors: Sequence[Any]) -> list[list[float]]:
+        if not tensors:
+            return []
+        with self.where.context():
+            return [self.to_numpy(it).tolist() for it in _samples(self.where.readable(tensors))]
 
     def synchronize(self) -> None:
         jax.block_until_ready(self.waits_for())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,11 +11,14 @@ from flax import nnx
 
 from hookcore import BaseTrainer, ConfigError
 from hookcore.backends.jax._forward import Forward
-from hookcore.backends.jax._optimizer import NnxState
+from hookcore.backends.jax._functions import Numbers, UserFunction
+from hookcore.backends.jax._nnx_state import NnxState
+from hookcore.backends.jax._optimizer import OptimizerState
 from hookcore.backends.jax._placement import Placement
 from hookcore.backends.jax._profiler import JaxProfiler
 from hookcore.backends.jax._random import JaxRandom
 from hookcore.backends.jax._ranks import join_ranks
+from hookcore.backends.jax._selection import Selection
 from hookcore.backends.jax._step import JaxStep
 from hookcore.backends.jax._structure import split
 from hookcore.backends.jax._tensors import JaxTensors
@@ -27,7 +30,8 @@ from hookcore.engine import Engine, EngineOptions, Profiler, Row, Stateful, Step
 class Trainer(BaseTrainer):
     """Trains a `flax.nnx.Module` or a pytree with an optax transformation. See `BaseTrainer`.
 
-    A loss function that has a parameter named `key` gets a fresh PRNG key for each batch.
+    A loss function that has a parameter named `key` gets a fresh PRNG key for each batch. One
+    that has `state` gets the trainer's, and in training returns the new one under "state".
     `device` may also be a `jax.sharding.Mesh`; "auto" uses all devices.
     """
 
@@ -37,7 +41,16 @@ class Trainer(BaseTrainer):
     @property
     def opt_state(self) -> Any:
         """A copy of the optax state."""
-        return cast(JaxStep, self._state.optimizers.main()).optimizer_state.tree()
+        return cast(JaxStep, self._state.optimizers.main()).opt_state()
+
+    @property
+    def state(self) -> Any:
+        """The current value of `Trainer(state=...)`. Changes to it take effect."""
+        return cast(JaxWeights, self._engine.weights).get_state()
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        cast(JaxWeights, self._engine.weights).set_state(state)
 
 
 class JaxEngine(Engine):
@@ -48,35 +61,40 @@ class JaxEngine(Engine):
 
     def __init__(self, model: Any, options: EngineOptions) -> None:
         self._precision = options.precision
-        structure, leaves = split(model)
+        structure, leaves = split(model, options.state)
         if not structure.parameters:
             expected = "a flax.nnx.Module or a pytree, with floating-point parameters"
             raise wrong_framework("model", model, self.name, expected)
         self.ranks = join_ranks()
         self._placement = Placement(options.device, leaves, self.ranks)
         self.tensors = JaxTensors(self._placement)
-        self.weights = JaxWeights(model, self._placement)
+        self.weights = JaxWeights(model, options.state, self._placement)
         self.tensors.waits_for = self.weights.latest_leaves
         self.random = JaxRandom()
         self.writer = JaxWriter(self.ranks)
-        self._steps = 0
+        self._steps, self._values = 0, Numbers()
         self._predictor: tuple[Any, Forward] | None = None
 
-    def step(self, optimizer: Any, loss_fn: Any, trains: tuple[str, ...] | None) -> Step:
-        if isinstance(optimizer, nnx.Optimizer):
-            raise ConfigError(
-                "Pass the optax transformation itself (optimizer.tx), not an nnx.Optimizer: the "
-                "trainer keeps its state."
-            )
-        if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
-            expected = "an optax transformation, such as optax.adamw(1e-3)"
-            raise wrong_framework("optimizer", optimizer, self.name, expected)
+    def step(self, optimizer: Any, loss_fn: Any, trains: tuple[Any, ...] | None) -> Step:
+        optimizers = list(optimizer) if type(optimizer) in (list, tuple) else [optimizer]
+        for one in optimizers:
+            _check_optimizer(one)
         self._steps += 1
         # One key for all ranks: it draws for the combined batch, so their samples differ.
         key = jax.random.fold_in(
             jax.random.key(self.ranks.broadcast(self.random.get())), self._steps
         )
-        return JaxStep(optimizer, loss_fn, trains, self.weights, self.tensors, self._precision, key)
+        selection = Selection(trains, len(optimizers))
+        return JaxStep(
+            optimizer,
+            OptimizerState(optimizers, selection, self.weights, self._placement),
+            None if loss_fn is None else UserFunction(loss_fn, self._precision, train=True),
+            self.weights,
+            self.tensors,
+            self._values,
+            key,
+            scales_loss=self._precision == "fp16",
+        )
 
     def evaluator(self, fn: Any) -> Callable[[Any, int], tuple[dict[str, Any], Row]]:
         return self._forward(fn).evaluate
@@ -87,10 +105,25 @@ class JaxEngine(Engine):
         return self._predictor[1].predict
 
     def _forward(self, fn: Any) -> Forward:
-        return Forward(fn, self.weights, self.tensors, self.random, self._precision)
+        function = UserFunction(fn, self._precision, train=False)
+        return Forward(function, self.weights, self.tensors, self.random, self._values)
+
+    def set_values(self, values: Mapping[str, float]) -> None:
+        self._values.set(values)
 
     def stateful(self, thing: Any) -> Stateful | None:
         return NnxState(thing) if isinstance(thing, nnx.Pytree) else None
 
     def profiler(self, folder: Path) -> Profiler:
         return JaxProfiler(folder, self.tensors)
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    if isinstance(optimizer, nnx.Optimizer):
+        raise ConfigError(
+            "Pass the optax transformation itself (optimizer.tx), not an nnx.Optimizer: the "
+            "trainer keeps its state."
+        )
+    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        expected = "an optax transformation, such as optax.adamw(1e-3)"
+        raise wrong_framework("optimizer", optimizer, "jax", expected)

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
+import weakref
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from hookcore import ConfigError
+from hookcore.backends.jax import _modes
+from hookcore.backends.jax._average import JaxAverage
 from hookcore.backends.jax._placement import Placement
-from hookcore.backends.jax._structure import Structure, is_float, is_key, split
+from hookcore.backends.jax._selection import Selection
+from hookcore.backends.jax._structure import (
+    STATE,
+    Structure,
+    is_equinox,
+    is_key,
+    put_buffer,
+    split,
+)
+from hookcore.checks import abridge, warn
 from hookcore.engine import Average, Weights
 
 
@@ -24,34 +35,58 @@ def copy_all(leaves: list[Any]) -> list[Any]:
 class JaxWeights(Weights):
     """While `is_lent`, the user's model holds the truth; otherwise `leaves` does.
 
-    Lending costs a walk over the model and, before the next update, one copy of its arrays,
-    which keeps whatever user code has held on to valid. An iteration in which nobody reads
-    `trainer.model` costs neither.
+    Lending costs a walk over the model and, before the next update, one copy of the arrays that
+    updates donate, which keeps whatever user code has held on to valid. An iteration in which
+    nobody reads `trainer.model` costs neither.
     """
 
-    def __init__(self, model: Any, placement: Placement) -> None:
-        self._model, self._placement = model, placement
-        self.structure, leaves = split(model)
+    def __init__(self, model: Any, state: Any, placement: Placement) -> None:
+        self._model, self._state, self._placement = model, state, placement
+        self.structure, leaves = split(model, state)
         self._structures: dict[Hashable, Structure] = {self.structure.identity: self.structure}
         self.leaves = [placement.own(leaf) for leaf in placement.agreed(leaves)]
+        self.revision = 0
+        """Goes up when a step must look again at what it trains."""
+        self.edits = 0
+        """Goes up when anything but an update changes an array."""
+        self.is_lent = self.is_evaluating = False
         self._local: list[Any] | None = None
-        self.is_lent = False
+        self._selections: list[Selection] = []
+        self._frozen = set(self.structure.model.settings)
+        self._moved: set[str] | None = None
+        self._averages: weakref.WeakSet[JaxAverage] = weakref.WeakSet()
+        self._is_in_own_update = False
         self.get_model()
+
+    # Lending
 
     def get_model(self) -> Any:
         if not self.is_lent:
             self._model = self.structure.write(self._model, self.leaves)
+            self._state = self.structure.state_of(self.leaves)
             self._lent, self.is_lent = list(self.leaves), True
         self._may_have_changed = True
         return self._model
 
     def set_model(self, model: Any) -> None:
-        before = self.get_model()
-        self._model = model
+        self.get_model()
+        self._replace(model, self._state)
+
+    def get_state(self) -> Any:
+        self.get_model()
+        # Equinox spoils a state that a layer has been given.
+        return jax.tree.map(lambda it: it, self._state) if is_equinox(self._state) else self._state
+
+    def set_state(self, state: Any) -> None:
+        self._replace(self.get_model(), state)
+
+    def _replace(self, model: Any, state: Any) -> None:
+        before = self._model, self._state
+        self._model, self._state = model, state
         try:
             self.refresh()
         except ConfigError:
-            self._model = before
+            self._model, self._state = before
             raise
 
     def latest_leaves(self) -> list[Any]:
@@ -61,52 +96,88 @@ class JaxWeights(Weights):
         """Take in what user code has done to the model."""
         if not self.is_lent:
             return
-        structure, leaves = split(self._model)
-        before = self.structure
-        shapes = [jnp.shape(leaf) for leaf in leaves]
-        if structure.names != before.names or shapes != [leaf.shape for leaf in self.leaves]:
-            changed = sorted(set(structure.names) ^ set(before.names)) or "their shapes"
-            raise ConfigError(
-                f"The model's variables have changed ({changed}), so the optimizer no longer fits "
-                "them. Remove what was added, as with nnx.pop, or build a new Trainer."
-            )
-        self.structure = self._structures.setdefault(structure.identity, structure)
-        self.leaves = [
-            current if leaf is lent else self._placement.own(leaf, current)
-            for leaf, lent, current in zip(leaves, self._lent, self.leaves, strict=True)
-        ]
+        structure, leaves = split(self._model, self._state)
+        structure = self._structures.setdefault(structure.identity, structure)
+        if structure.names != self.structure.names:
+            _check_succession(self.structure, structure)
+        lent = dict(zip(self.structure.names, self._lent, strict=True))
+        own = dict(zip(self.structure.names, self.leaves, strict=True))
+        new = {
+            name: self._placement.own(leaf, _if_same_shape(own.get(name), leaf))
+            for name, leaf in zip(structure.names, leaves, strict=True)
+            if leaf is not lent.get(name)
+        }
+        if new:
+            self._notice_edits(new, own)
+        if structure is not self.structure or new:
+            self.structure, self.revision = structure, self.revision + 1
+            self.leaves = [new[name] if name in new else own[name] for name in structure.names]
         self._lent, self._may_have_changed = leaves, False
 
+    def _notice_edits(self, new: dict[str, Any], old: dict[str, Any]) -> None:
+        self.edits += 1
+        frozen = {name for name in self._frozen & new.keys() if name in old}
+        if self._is_in_own_update and (
+            moved := [it for it in frozen if not jnp.array_equal(new[it], old[it])]
+        ):
+            warn(
+                f"Your own update has moved {abridge(moved)}, which is frozen. On JAX only the "
+                "trainer's updates heed that; yours can read it from trainer.parameters()."
+            )
+        self.before_moving(new.keys() & self.parameter_names())
+
     def reclaim(self) -> None:
-        """Make `leaves` safe to donate."""
-        self.refresh()
-        self.leaves, self.is_lent, self._lent = copy_all(self.leaves), False, []
+        """Make `leaves` safe to donate, but for the frozen parameters, which never are."""
+        flags, names = self.trainable(), self.structure.names
+        places = [at for at, name in enumerate(names) if flags.get(name, True)]
+        self.leaves = list(self.leaves)
+        for at, copy in zip(places, copy_all([self.leaves[at] for at in places]), strict=True):
+            self.leaves[at] = copy
+        self.is_lent, self._lent, self._is_in_own_update = False, [], False
 
     def for_forward_pass(self) -> list[Any]:
         if self._may_have_changed:
             self.refresh()
         return self.leaves if self._local is None else self._local
 
+    # Tensors
+
     def _named(self, indices: Any) -> dict[str, Any]:
         return {self.structure.names[at]: self.leaves[at] for at in indices}
 
     def tensors(self) -> dict[str, Any]:
         self.refresh()
-        random = set(self.structure.random)
-        return self._named(at for at in range(len(self.leaves)) if at not in random)
+        named = dict(zip(self.structure.names, self.leaves, strict=True))
+        for at in self.structure.random:
+            del named[self.structure.names[at]]
+        return named
 
     def parameter_names(self) -> set[str]:
         return set(self._named(self.structure.parameters))
 
     def load(self, values: Mapping[str, Any]) -> None:
         self.refresh()
-        self.leaves = [
-            self._placement.own(values[name], leaf) if name in values else leaf
-            for name, leaf in zip(self.structure.names, self.leaves, strict=True)
-        ]
+        self.leaves, self.edits = list(self.leaves), self.edits + 1
+        for at, name in enumerate(self.structure.names):
+            if name in values:
+                self.leaves[at] = self._placement.own(values[name], self.leaves[at])
+        self._lend_again()
+
+    def _lend_again(self) -> None:
         if self.is_lent:
             self.is_lent = False
             self.get_model()
+
+    def replace_buffer(self, name: str, value: Any) -> None:
+        model = self.get_model()
+        self.refresh()
+        if value is not None and name in self.structure.index:
+            self.leaves[self.structure.index[name]] = self._placement.own(value)
+            self._lend_again()
+        elif self._state is not None and name.startswith(f"{STATE}."):
+            put_buffer(self._state, name.removeprefix(f"{STATE}."), value)
+        else:
+            put_buffer(model, name, value)
 
     def extra_state(self) -> dict[str, Any]:
         self.refresh()
@@ -115,88 +186,131 @@ class JaxWeights(Weights):
     def load_extra_state(self, state: dict[str, Any]) -> None:
         self.load(state)
 
+    # What is trained
+
+    def add_optimizer(self, selection: Selection) -> None:
+        self.get_model()  # what was frozen may now be donated
+        self._selections.append(selection)
+
+    def aliases(self) -> dict[str, str]:
+        return self.structure.model.aliases
+
+    def trainable(self) -> dict[str, bool]:
+        self.refresh()
+        names = list(self._named(self.structure.parameters))
+        groups = [group for it in self._selections for group in it.of(self.structure, self.leaves)]
+        moving = set().union(*groups or [names]) - self._frozen
+        flags = {name: name in moving for name in names}
+        return flags | {name: flags[own] for name, own in self.aliases().items()}
+
+    def set_trainable(self, flags: Mapping[str, bool]) -> None:
+        self.refresh()
+        names = flags.keys() & self.parameter_names()
+        frozen = (self._frozen - names) | {name for name in names if not flags[name]}
+        if frozen != self._frozen:
+            self.get_model()  # user code may hold the arrays that are now to be donated
+            self._frozen, self.revision = frozen, self.revision + 1
+
+    def watch_updates(self) -> None:
+        self.refresh()
+        self._moved, self.revision = self._moved or set(), self.revision + 1
+
+    def before_moving(self, names: Collection[str]) -> None:
+        if self._moved is not None:
+            self._moved.update(names)
+        for average in self._averages:
+            average.start(self._named(map(self.structure.index.__getitem__, names)))
+
+    def before_own_update(self) -> None:
+        if self._frozen:
+            self.refresh()
+            self._is_in_own_update = True
+
+    def updated(self) -> set[str]:
+        return super().updated() | (self._moved or set())
+
     def average(self, *, include_buffers: bool) -> Average:
-        return _JaxAverage(self, self._placement, include_buffers)
+        self._averages.add(average := JaxAverage(self, self._placement, include_buffers))
+        self.revision += 1
+        return average
+
+    # Modes
+
+    def modes(self) -> dict[str, bool]:
+        return _modes.modes_of(self._model)
+
+    def set_modes(self, modes: Mapping[str, bool]) -> None:
+        if modes:
+            self._model = _modes.with_modes(self.get_model(), modes)
+
+    def wake(self, *, has_key: bool) -> None:
+        self._model = _modes.woken(self.get_model(), self.trainable(), has_key=has_key)
 
     @contextmanager
     def training(self) -> Iterator[None]:
+        with self._placement.context():
+            self._model = _modes.ready_to_train(self.get_model())
+            try:
+                yield
+            finally:
+                self._is_in_own_update = False
+                # They are gone only if the device failed, or Ctrl-C came twice, inside the step.
+                if not any(leaf.is_deleted() for leaf in self.leaves if not is_key(leaf)):
+                    self.get_model()
+
+    @contextmanager
+    def _in_mode(self, *, training: bool) -> Iterator[None]:
+        model, was_evaluating = self.get_model(), self.is_evaluating
+        flags, has_own = _modes.flags_of(model), _modes.has_own_modes(model)
+        self._model, self.is_evaluating = _modes.switched(model, training=training), not training
         try:
             yield
         finally:
-            # They are gone only if the device failed, or Ctrl-C came twice, inside the step.
-            if not any(leaf.is_deleted() for leaf in self.leaves if not is_key(leaf)):
-                self.get_model()
+            model, self.is_evaluating = self.get_model(), was_evaluating
+            if has_own:
+                model = _modes.switched(model, training=not was_evaluating)
+            self._model = _modes.with_flags(model, flags)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        model = self.get_model()
-        random = self.extra_state()
-        flags = _switch_to_eval(model) if isinstance(model, nnx.Module) else []
-        self._may_have_changed = True
-        try:
-            yield
-        finally:
-            for module, name, value in flags:
-                setattr(module, name, value)
-            if random:
-                self.load(random)
+        with self._placement.context():
+            random = self.extra_state()
+            try:
+                with self._in_mode(training=False):
+                    yield
+            finally:
+                if random:
+                    self.load(random)
+
+    def as_in_training(self) -> AbstractContextManager[None]:
+        is_needed = self.is_evaluating and _modes.has_own_modes(self._model)
+        return self._in_mode(training=True) if is_needed else super().as_in_training()
 
     @contextmanager
     def keeping_buffers(self) -> Iterator[None]:
         # Forward passes change nothing. But each process evaluates its own batches by itself.
+        outer = self._local
         if self._placement.ranks.world_size > 1:
             self.refresh()
             self._local = [self._placement.local_copy(leaf) for leaf in self.leaves]
         try:
             yield
         finally:
-            self._local = None
+            self._local = outer
 
 
-def _switch_to_eval(model: nnx.Module) -> list[tuple[Any, str, Any]]:
-    """Call `eval()`, and return the flags that it has changed, with their old values."""
-    flags = [
-        (module, name, value)
-        for _, module in nnx.iter_modules(model)
-        for name, value in vars(module).items()
-        if value is None or isinstance(value, bool)
-    ]
-    model.eval()
-    return [flag for flag in flags if getattr(flag[0], flag[1]) is not flag[2]]
+def _if_same_shape(current: Any, leaf: Any) -> Any:
+    return current if current is not None and current.shape == jnp.shape(leaf) else None
 
 
-class _JaxAverage(Average):
-    def __init__(self, weights: JaxWeights, placement: Placement, include_buffers: bool) -> None:
-        self._weights, self._placement = weights, placement
-        live = weights.tensors()
-        self._names = list(live)
-        indices = [weights.structure.names.index(name) for name in live]
-        parameters = weights.parameter_names()
-        blended = [
-            is_float(it) and (include_buffers or name in parameters) for name, it in live.items()
-        ]
-        self._averages = [
-            jnp.array(leaf, jnp.promote_types(leaf.dtype, jnp.float32) if blends else leaf.dtype)
-            for leaf, blends in zip(live.values(), blended, strict=True)
-        ]
-
-        def update(averages: list[Any], leaves: list[Any], share: Any) -> list[Any]:
-            return [
-                old + share * (leaves[at].astype(old.dtype) - old)
-                if blends
-                else jnp.copy(leaves[at])
-                for old, at, blends in zip(averages, indices, blended, strict=True)
-            ]
-
-        self._update = jax.jit(update, donate_argnums=0)
-
-    def update(self, decay: float) -> None:
-        self._weights.refresh()
-        self._averages = self._update(self._averages, self._weights.leaves, 1 - decay)
-
-    def tensors(self) -> dict[str, Any]:
-        return dict(zip(self._names, self._averages, strict=True))
-
-    def load(self, values: Mapping[str, Any]) -> None:
-        own = self._placement.own
-        self._averages = [own(values[name], old) for name, old in self.tensors().items()]
+def _check_succession(before: Structure, now: Structure) -> None:
+    if sown := set(now.model.sown) - set(before.model.sown):
+        raise ConfigError(
+            f"The model's variables have changed: a forward pass outside the trainer has left "
+            f"{abridge(sown)} in it. Remove that with nnx.pop(model, nnx.Intermediate)."
+        )
+    if not any(now.names[at] in before.index for at in now.parameters):
+        raise ConfigError(
+            f"The model's variables have changed ({abridge(set(now.names) ^ set(before.names))}), "
+            "and none of its parameters is left. For another model, build a new Trainer."
+        )

@@ -229,7 +229,7 @@ class BaseTrainer(TrainerView):
             raise ConfigError(f"Add the optimizer {name!r} once, under a new name, before fit.")
         if isinstance(optimizer, list) and not optimizer:
             raise ConfigError("The list of optimizers is empty.")
-        is_several = isinstance(trains, Iterable) and not isinstance(trains, str | type)
+        is_several = isinstance(trains, Iterable) and not isinstance(trains, str | type | Mapping)
         prefixes = tuple(trains) if is_several else () if trains is None else (trains,)
         self._optimizers.add(name, self._engine.step(optimizer, loss_fn, prefixes or None))
 

@@ -11,7 +11,7 @@ import optax
 import pytest
 from flax import nnx
 
-from hookcore import ArrayLoader, ConfigError, schedules
+from hookcore import ArrayLoader, ConfigError, HookcoreWarning, schedules
 from hookcore.backends.jax import Trainer
 from hookcore.conformance import load_kit
 from hookcore.conformance._expect import close, equal
@@ -125,7 +125,8 @@ def test_a_pytree_can_be_edited_or_replaced():
 def test_a_factor_scales_the_updates_of_any_transformation():
     plateau = ReduceLrOnPlateauHook("train/loss", "max", factor=0.5, patience=1)
     for optimizer, lr in (
-        (optax.sgd(lambda count: 1.0), None),
+        (optax.sgd(1.0), None),
+        (optax.sgd(lambda count: 1.0), 0.5),
         (optax.inject_hyperparams(optax.sgd)(lambda count: 1.0), 0.5),
         (optax.chain(optax.clip(9), optax.inject_hyperparams(optax.sgd)(1.0)), 0.5),
     ):
@@ -153,7 +154,8 @@ def test_batches_with_texts_other_mappings_and_ragged_windows():
     trainer = Trainer(
         {"w": jnp.zeros(1)}, optax.sgd(1.0), lambda p, it: tree_loss(p, it["x"]), hooks=hooks
     )
-    trainer.fit(batches, batches, max_epochs=1)
+    with pytest.warns(HookcoreWarning, match=r"sizes \[1, 9\].*weight"):
+        trainer.fit(batches, batches, max_epochs=1)
     close(trainer.model["w"], [-4])
 
 

@@ -333,6 +333,10 @@ class Step(ABC):
         if factor not in (None, 1):
             raise ConfigError("The optimizer has no learning rate for a factor to multiply.")
 
+    def scale_other_updates(self, factor: float) -> None:
+        """Apply a factor to any parameters that none of the rates in `get_lrs` acts on."""
+        return None
+
     @abstractmethod
     def scheduler(self, native: Any) -> Scheduler | None:
         """Adapt `native`; or, given None, the scheduler that the optimizer owns, if any."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 _LINKS = ("batch_sampler", "sampler", "dataset", "datasets", "loader", "data")
+_LISTS = ("datasets", "parents")
 _MOST_PARTS = 4096
 
 
@@ -19,7 +20,7 @@ def parts_of(loader: Any, links: Iterable[str] = _LINKS) -> list[Any]:
             if link == "data" and link not in getattr(holder, "__dict__", ()):
                 continue  # as a property, it may load something
             held = getattr(holder, link, None)
-            for part in held if link == "datasets" and isinstance(held, list) else [held]:
+            for part in held if link in _LISTS and isinstance(held, list | tuple) else [held]:
                 if (
                     hasattr(part, "__dict__")
                     and not hasattr(part, "shape")

@@ -18,6 +18,9 @@ from hookcore._data.parts import parts_of
 
 _log = logging.getLogger("hookcore")
 
+_TO_SAMPLES = ("dataset", "datasets", "loader", "parents", "_source", "_data_source")
+"""The attributes that lead from a loader to its data. The last three are grain's."""
+
 
 class PerRank:
     """Marks `data` as this rank's own share, to be neither divided nor checked for copies."""
@@ -111,7 +114,7 @@ class StreamSource(Source):
         self._data, self._engine, self._training, self._shard = data, engine, training, shard
         self._has_state = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
         self._generators = Generators(parts_of(data), engine)
-        held = [] if self._has_state else parts_of(data, ("dataset", "datasets", "loader"))
+        held = [] if self._has_state else parts_of(data, _TO_SAMPLES)
         self._checksum = dataset_checksum(held, engine.tensors)
         self._iterator: Any = None
         self._at_start: dict[str, Any] = {}

@@ -19,7 +19,8 @@ class LeftOut:
         """Read the frozen weights, for the one time in this call of `fit`."""
         weights = self._engine.weights
         flags = weights.trainable() if leaves_out else {}
-        self.checksums = self._checksums([name for name, flag in flags.items() if not flag])
+        held = weights.tensors() if flags else {}  # it may lack a tied parameter's further names
+        self.checksums = self._checksums([name for name in held if not flags.get(name, True)])
         self._samples = self._sample(self.checksums)
         if leaves_out:
             weights.watch_updates()

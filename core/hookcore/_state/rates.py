@@ -114,6 +114,7 @@ class Rates:
         groups = range(len(self._base))
         self._multipliers = [self._multiplier(at) if self._active else 1.0 for at in groups]
         rates = [base * by for base, by in zip(self._base, self._multipliers, strict=True)]
+        self._step.scale_other_updates(self._multipliers[0])
         if any(rates):
             self._zero_since = None
         elif self._zero_since is None:

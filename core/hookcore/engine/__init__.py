@@ -7,6 +7,7 @@ from hookcore._contracts.console import filter_framework_handlers
 from hookcore._contracts.options import EngineOptions, UpdateOptions
 from hookcore._contracts.patterns import matching
 from hookcore._contracts.protocols import (
+    SAMPLED,
     Average,
     Communicator,
     Engine,
@@ -34,7 +35,7 @@ from hookcore._data.parts import parts_of
 from hookcore._data.random_state import RandomState, derive_seed
 from hookcore._data.sizes import leading_size
 from hookcore._data.sources import StreamSource
-from hookcore.engine._arguments import declared_arguments
+from hookcore.engine._arguments import Values, declared_arguments
 from hookcore.engine._attributes import Attributes
 from hookcore.engine._bytes import ByteCommunicator
 from hookcore.engine._eager import EagerEngine, EagerTensors, EagerWeights
@@ -48,6 +49,7 @@ from hookcore.engine._schedulers import EagerScheduler, Schedulers, SchedulerSta
 from hookcore.engine._workers import SeededBatches, WorkerDataset
 
 __all__ = [
+    "SAMPLED",
     "Attributes",
     "Average",
     "ByteCommunicator",
@@ -80,6 +82,7 @@ __all__ = [
     "StreamSource",
     "Tensors",
     "UpdateOptions",
+    "Values",
     "Weights",
     "WorkerDataset",
     "Writer",

@@ -1,0 +1,438 @@
+"""linen, Haiku, Equinox and nnx as people write them, and the batches that they are given."""
+
+import dataclasses
+import types
+
+import equinox as eqx
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+
+from hookcore import ConfigError, HookcoreWarning, UnsupportedError
+from hookcore.backends.jax import Trainer
+from hookcore.conformance._expect import close, equal
+from hookcore.conformance._fixtures import On, at_step, ones, rows
+from hookcore.hooks import BackwardHook, CheckpointHook, ModelEmaHook
+
+PAIR = np.array([[9.0], [11.0]], "f4")
+
+
+def line(params, x):
+    return (x * params["w"]).mean()
+
+
+def trainer_of(loss_fn=line, *hooks, optimizer=None, **options):
+    return Trainer({"w": jnp.ones(1)}, optimizer or optax.sgd(0.1), loss_fn, hooks=hooks, **options)
+
+
+# State that no gradient trains
+
+
+def linen_norm():
+    layer = linen.BatchNorm(momentum=0.9)
+    variables = layer.init(jax.random.key(0), PAIR, use_running_average=False)
+
+    def loss_fn(params, x, state, train):
+        given = {"params": params, "batch_stats": state}
+        out, new = layer.apply(given, x, not train, mutable=["batch_stats"])
+        return {"loss": out.mean(), "state": new["batch_stats"]}
+
+    return variables["params"], variables["batch_stats"], loss_fn
+
+
+def test_linen_statistics_follow_each_batch_of_a_window_and_are_averaged_and_resumed(tmp_path):
+    def run(limit):
+        params, state, loss_fn = linen_norm()
+        hooks = [BackwardHook(2), ema := ModelEmaHook(0.5, buffers="average", evaluate=False)]
+        optimizer = optax.adamw(0.1, weight_decay=0.5)
+        trainer = Trainer(params, optimizer, loss_fn, state=state, hooks=hooks, work_dir=tmp_path)
+        trainer.fit([PAIR] * 4, max_iters=limit)
+        return trainer, ema
+
+    close(run(1)[0].state, {"mean": [1.9], "var": [1]})
+    trainer, ema = run(2)
+    close(trainer.get_weights("state"), {"state.mean": [3.439], "state.var": [1]})
+    close(ema.weights()["state.mean"], [(1.9 / 2 + 3.439) / 2])
+    assert list(trainer.parameters()) == ["bias", "scale"]
+    trainer.state = {"mean": np.array([8.0]), "var": np.array([4.0])}
+    wanted = trainer.model["scale"] + trainer.model["bias"]
+    close(trainer.evaluate([PAIR]), {"val/loss": wanted[0]}, tolerance=1e-5)
+    close(trainer.state["mean"], [8])
+
+
+def test_statistics_among_the_parameters_are_named():
+    params, state, _ = linen_norm()
+    with pytest.warns(HookcoreWarning, match="batch_stats.mean.*state="):
+        Trainer({"params": params, "batch_stats": state}, optax.adamw(0.1), line)
+    kept = Trainer(
+        {"params": params, "batch_stats": state}, optax.adamw(0.1), line, trains="params"
+    )
+    assert not kept.parameters()["batch_stats.mean"].trainable
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "state", "message"),
+    [
+        (lambda p, x, state: line(p, x), None, r"Trainer\(state="),
+        (lambda p, x, state: line(p, x), {"n": 0.0}, "must return"),
+        (lambda p, x, state: {"loss": line(p, x), "state": {"a": state}}, {"n": 0.0}, "state.a.n"),
+        (lambda p, x, state: {"loss": line(p, x), "state": {"n": 0.5}}, {"n": 0}, "cut off"),
+    ],
+)
+def test_state_that_would_be_lost_is_refused(loss_fn, state, message):
+    with pytest.raises(ConfigError, match=message):
+        trainer_of(loss_fn, state=state).fit(ones(1), max_epochs=1)
+
+
+def test_haiku_equals_its_plain_loop_and_resumes(tmp_path):
+    net = hk.transform_with_state(
+        lambda x, train: hk.nets.MLP([1])(hk.BatchNorm(True, True, 0.9)(x, train))
+    )
+    first = params, state = net.init(jax.random.key(0), PAIR, True)
+
+    def loss_fn(params, x, state, train):
+        out, state = net.apply(params, state, None, x, train)
+        return {"loss": ((out - x) ** 2).mean(), "state": state}
+
+    @jax.jit
+    def step(params, state):
+        objective = lambda it: tuple(loss_fn(it, PAIR, state, True).values())  # noqa: E731
+        gradient, state = jax.grad(objective, has_aux=True)(params)
+        return jax.tree.map(lambda w, g: w - 0.01 * g, params, gradient), state
+
+    for limit in (1, 2):
+        trainer = Trainer(first[0], optax.sgd(0.01), loss_fn, state=first[1], work_dir=tmp_path)
+        trainer.fit([PAIR] * 2, max_iters=limit)
+        params, state = step(params, state)
+    jax.tree.map(close, [trainer.model, trainer.state], [params, state])
+
+
+class Stateful(eqx.Module):
+    norm: eqx.nn.BatchNorm
+    drop: eqx.nn.Dropout
+
+    def __init__(self):
+        self.norm = eqx.nn.BatchNorm(1, "batch", momentum=0.9, mode="ema")
+        self.drop = eqx.nn.Dropout(0.5)
+
+
+def test_equinox_carries_its_state_and_evaluates_in_inference_mode():
+    def loss_fn(model, x, state, key):
+        out, state = jax.vmap(model.norm, (0, None), (0, None), "batch")(x, state)
+        kept = (model.drop(jnp.ones(1000), key=key) ** 2).mean()
+        return {"loss": out.mean(), "kept": kept, "state": state}
+
+    model, state = eqx.nn.make_with_state(Stateful)()
+    model = eqx.nn.inference_mode(model)  # as after loading
+    seen = On(after_val_iter=lambda it: it.model.drop.inference)
+    trainer = Trainer(model, optax.sgd(0.0), loss_fn, state=state, hooks=[seen], seed=0)
+    history = trainer.fit([PAIR], [PAIR + 2], max_epochs=1)
+    close([history["val/kept"], history["val/loss"]], [[1], [2]], tolerance=1e-4)
+    assert 1.8 < history["train/kept"][0] < 2.2
+    assert seen.seen == [True] and not trainer.model.drop.inference
+
+
+def test_dropout_in_any_tree_is_off_in_evaluation_and_a_modules_float_is_not_trained():
+    class Scaled(eqx.Module):
+        w: jax.Array
+        scale: float
+
+    tree = {"w": jnp.ones(1), "drop": eqx.nn.Dropout(0.5)}
+    squared = lambda it, x, key: (it["drop"](x, key=key) ** 2).mean()  # noqa: E731
+    close(Trainer(tree, None, squared).evaluate([np.ones(1000)]), {"val/loss": 1})
+    scaled = Trainer(Scaled(jnp.ones(1), 2.0), optax.sgd(0.1), lambda it, x: it.w[0] * it.scale)
+    scaled.fit(ones(2), max_epochs=1)
+    close([scaled.model.w[0], scaled.model.scale], [0.6, 2])
+
+
+# nnx
+
+
+class Net(nnx.Module):
+    def __init__(self):
+        self.norm = nnx.BatchNorm(1, momentum=0.9, rngs=nnx.Rngs(0))
+        self.drop = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+        self.w = nnx.Param(jnp.ones(1))
+
+    def __call__(self, x):
+        return (self.drop(self.norm(x)) * self.w[...]).mean()
+
+
+def called(model, x):
+    return model(x)
+
+
+def test_a_loaded_model_wakes_but_for_frozen_statistics_and_a_hooks_choice_is_resumed(tmp_path):
+    model = Net()
+    model.eval()
+    Trainer(model, optax.sgd(0.1), called, trains="w").fit([PAIR], max_epochs=1)
+    equal([model.norm.mean[0], model.drop.deterministic], [0, False])
+    with pytest.warns(HookcoreWarning, match="whole model is in evaluation mode"):
+        Trainer(model.norm, optax.sgd(0.1), lambda it, x: it(x).mean()).fit([PAIR], max_epochs=1)
+    equal(model.norm.mean[0], 0)
+    for limit in (2, 3):
+        hooks = [at_step(1, lambda it: it.model.norm.eval())]
+        trainer = Trainer(Net(), optax.sgd(0.1), called, hooks=hooks, work_dir=tmp_path)
+        trainer.fit([PAIR] * 3, [PAIR], max_iters=limit)
+    close(trainer.model.norm.mean[0], 1)
+    assert not trainer.model.drop.deterministic
+
+
+def test_a_model_that_manages_its_own_modes():
+    class Folding(nnx.Module):
+        """It folds one weight into the other while it is evaluated, as some adapters do."""
+
+        def __init__(self):
+            self.w, self.extra = nnx.Param(jnp.ones(1)), nnx.Param(jnp.ones(1))
+            self.is_folded = False
+
+        def train(self):
+            self.w[...] -= self.extra[...] * self.is_folded
+            self.is_folded = False
+
+        def eval(self):
+            self.w[...] += self.extra[...] * (not self.is_folded)
+            self.is_folded = True
+
+        def __call__(self, x):
+            return self.w[0] + self.extra[0] * (not self.is_folded)
+
+    trainer = Trainer(Folding(), optax.sgd(0.1), called, hooks=[ModelEmaHook(0.5)])
+    close(trainer.fit(ones(1), ones(1), max_epochs=2)["val/loss"], [1.9, 1.75])
+    close(trainer.get_weights(), {"extra": [0.8], "w": [0.8]})
+
+
+def test_what_the_forward_pass_writes_is_kept_and_what_it_adds_is_named():
+    def loss_fn(model, x):
+        model.teacher[...] = model.w[...]
+        model.late = nnx.BatchStat(jnp.zeros(1))
+        return model.w[0]
+
+    model = nnx.Dict(w=nnx.Param(jnp.ones(1)), teacher=nnx.Param(jnp.zeros(1)))
+    with pytest.warns(HookcoreWarning, match="adds late"):
+        Trainer(model, optax.sgd(0.1), loss_fn, trains="w").fit(ones(3), max_epochs=1)
+    close([model.w[0], model.teacher[0]], [0.7, 0.8])
+
+
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
+def test_buffers_that_come_and_grow_are_resumed(tmp_path):
+    def loss_fn(model, x):
+        model.queue.set_value(jnp.concatenate([model.queue[...], x[0]]))
+        return model.w[0] * (model.gain[0] if hasattr(model, "gain") else 1)
+
+    add = at_step(1, lambda it: setattr(it.model, "gain", nnx.BatchStat(jnp.full(1, 2.0))))
+    for limit in (2, 3):
+        model = nnx.Dict(w=nnx.Param(jnp.ones(1)), queue=nnx.BatchStat(jnp.zeros(0)))
+        hooks = [add, ema := ModelEmaHook(0.5)]
+        trainer = Trainer(model, optax.sgd(0.1), loss_fn, hooks=hooks, work_dir=tmp_path)
+        trainer.fit(rows(1, 2, 3), max_iters=limit)
+    close(trainer.get_weights(), {"gain": [2], "queue": [1, 2, 3], "w": [0.5]})
+    close(ema.weights()["queue"], [1, 2, 3])
+
+
+def test_a_parameter_that_a_hook_adds_starts_with_fresh_moments_and_is_resumed(tmp_path):
+    def grow(trainer):
+        if trainer.step >= 2:
+            trainer.model.setdefault("a", jnp.ones(1))
+
+    for limit in (3, 4):
+        total = lambda params, x: sum(it[0] for it in params.values())  # noqa: E731
+        hook = On(after_train_iter=grow, after_resume=grow)
+        trainer = trainer_of(total, hook, optimizer=optax.adam(0.1), work_dir=tmp_path)
+        trainer.fit(ones(4), max_iters=limit)
+    close(trainer.model, {"a": [0.8], "w": [0.6]}, tolerance=1e-5)
+
+
+def test_a_tied_parameter_answers_to_both_names(tmp_path):
+    shared = nnx.Param(jnp.ones(1))
+    model = nnx.Dict(a=nnx.Dict(w=shared), b=nnx.Dict(w=shared), c=nnx.Param(jnp.ones(1)))
+    hooks = [CheckpointHook(save_frozen=False)]
+    loss_fn = lambda it, x: it.a.w[0] + it.b.w[0] + it.c[0]  # noqa: E731
+    trainer = Trainer(model, optax.sgd(0.1), loss_fn, hooks=hooks, work_dir=tmp_path)
+    trainer.set_trainable("b", False)
+    trainer.fit(ones(1), max_epochs=1)
+    close(trainer.get_weights(), {"a.w": [1], "c": [0.9]})
+
+
+def test_the_average_has_no_copy_of_a_frozen_weight_and_blends_complex_ones():
+    params = {"base": jnp.ones(3, jnp.bfloat16), "z": jnp.ones(1, jnp.complex64)}
+    loss_fn = lambda it, x: it["z"][0].real * it["base"][0]  # noqa: E731
+    ema = ModelEmaHook(0.5)
+    trainer = Trainer(params, optax.sgd(0.1, 0.9), loss_fn, trains="z", hooks=[ema])
+    base = trainer.model["base"]
+    trainer.fit(ones(1), max_epochs=1)
+    assert ema.weights()["base"] is trainer.model["base"] is base
+    assert list(ema.state_dict()["averaged weights"]) == ["z"]
+    assert np.allclose(ema.weights()["z"], 0.95)
+    assert [it.shape for it in jax.tree.leaves(trainer.opt_state)] == [(1,)]
+
+
+def test_a_loop_of_ones_own_gets_edited_gradients_and_hears_of_a_frozen_weight_that_it_moves():
+    double = On(before_update=lambda it: it.map_gradients(lambda name, gradient: gradient * 2))
+    trainer = Trainer({"w": jnp.ones(1), "v": jnp.ones(1)}, optax.sgd(0.1), None, hooks=[double])
+    trainer.set_trainable("v", False)
+
+    def own_loop(trainer):
+        with trainer.drive(train_data=ones(1), max_epochs=1, before_update=True) as run:
+            while run.begin_epoch():
+                while run.next_iter():
+                    run.before_update(gradients := jax.tree.map(jnp.ones_like, trainer.model))
+                    trainer.model = jax.tree.map(jnp.subtract, trainer.model, gradients)
+                    run.end_iter(0.0)
+                run.end_epoch()
+
+    with pytest.warns(HookcoreWarning, match="moved v, which is frozen"):
+        own_loop(trainer)
+    close(trainer.model["w"], [-1])
+    with pytest.raises(UnsupportedError, match="tuple"):
+        own_loop(Trainer((jnp.ones(1),), optax.sgd(0.1), None, hooks=[double]))
+
+
+# What the loss function reads
+
+SETTINGS = types.SimpleNamespace(kl=0.0)
+
+
+@jax.jit
+def times_the_setting(w):
+    return SETTINGS.kl * w
+
+
+@pytest.mark.parametrize("holder", ["dict", "global", "jitted", "array", "trainer"])
+def test_a_python_value_that_changes_reaches_the_compiled_loss(holder):
+    settings, array = {"kl": 0.0}, np.zeros(1)
+    loss_fn = {
+        "dict": lambda p, x: settings["kl"] * p["w"][0],
+        "global": lambda p, x: SETTINGS.kl * p["w"][0],
+        "jitted": lambda p, x: times_the_setting(p["w"][0]),
+        "array": lambda p, x: array[0] * p["w"][0],
+        "trainer": lambda p, x: trainer.iter * p["w"][0],
+    }[holder]
+
+    def anneal(trainer):
+        settings["kl"] = SETTINGS.kl = array[0] = float(trainer.iter)
+
+    trainer = trainer_of(loss_fn, On(before_train_iter=anneal))
+    with pytest.warns(HookcoreWarning, match="compiled again.*set_value"):
+        history = trainer.fit(ones(2), ones(1), max_epochs=2)
+    close([trainer.model["w"][0], *history["val/loss"]], [0.4, 0.9, 1.2])
+
+
+def test_new_values_and_freezing_by_turns_compile_nothing():
+    traces, unread = {"count": 0}, {f"key {at}": 0 for at in range(20)}
+
+    def loss_fn(params, x, values):
+        traces["count"] += 1
+        return values["kl"] * (params["a"][0] + params["b"][0]) + unread["key 0"]
+
+    def steer(trainer):
+        unread["key 1"] += 1
+        trainer.set_value("kl", trainer.iter)
+        trainer.set_trainable("a", trainer.iter % 2)
+
+    params, hooks = {"a": jnp.zeros(1), "b": jnp.zeros(1)}, [On(before_train_iter=steer)]
+    trainer = Trainer(params, optax.sgd(1.0), loss_fn, hooks=hooks)
+    trainer.fit(ones(3), ones(1), max_epochs=2)
+    close(trainer.model, {"a": [-9], "b": [-15]})
+    assert traces["count"] == 3  # frozen, thawed and evaluating
+
+
+# Batches and numbers
+
+
+@dataclasses.dataclass(frozen=True)
+class Fields:
+    x: object
+    name: str = "a text"
+
+
+class Plain:
+    def __init__(self, x):
+        self.x = x
+
+
+@pytest.mark.parametrize("kind", [Fields, Plain, lambda x: types.SimpleNamespace(x=x)])
+def test_objects_go_through_jit_and_are_weighted_by_their_samples(kind):
+    batches = [kind(np.zeros((3, 1), "f4")), kind(np.full((1, 1), 4, "f4"))]
+    trainer = trainer_of(lambda p, it: line(p, it.x), BackwardHook(2))
+    close(trainer.evaluate(batches), {"val/loss": 1})
+    trainer.fit(batches, max_epochs=1)
+    close(trainer.model["w"], [0.9])
+    close(trainer.predict(batches, lambda p, it: Fields(it.x + 1))[1].x, [[5]])
+
+
+def test_ragged_lists_and_stated_sizes_are_counted_and_a_doubt_is_voiced():
+    def detection(count, value):
+        images = [np.full((3, 2 + at, 4), value, "f4") for at in range(count)]
+        return images, [{"boxes": np.zeros((1 + at, 4))} for at in range(count)]
+
+    trainer = trainer_of(lambda p, it: it[0][0].mean())
+    close(trainer.evaluate([detection(3, 0), detection(1, 4)]), {"val/loss": 1})
+    graphs = [
+        types.SimpleNamespace(x=np.full((5, 1), x), num_graphs=n) for x, n in ((0, 3), (4, 1))
+    ]
+    close(trainer_of(lambda p, it: it.x.mean()).evaluate(graphs), {"val/loss": 1})
+    with pytest.warns(HookcoreWarning, match="weight"):
+        trainer_of(lambda p, it: it[0].mean()).evaluate([(np.ones(2), np.ones(5))])
+
+
+@pytest.mark.parametrize(("accumulate", "watched"), [(1, False), (1, True), (2, False)])
+def test_a_mean_of_nothing_changes_nothing(accumulate, watched):
+    def loss_fn(params, mask, state):
+        loss = (params["w"] * mask).sum() / mask.sum()
+        return {"loss": loss, "weight": mask.sum(), "state": state + loss}
+
+    hooks = [BackwardHook(accumulate), *[On(before_update=lambda it: None)] * watched]
+    trainer = trainer_of(loss_fn, *hooks, optimizer=optax.sgd(0.1, 0.9), state=0.0)
+    trainer.fit(rows(1, 0, 0, 0), max_epochs=1)
+    close([trainer.model["w"][0], trainer.state], [0.9, 1])
+
+
+def test_half_precision_rounds_the_models_inputs_and_not_the_targets():
+    seen = {}
+
+    def loss_fn(params, batch):
+        x, y, t = batch
+        seen.update(product=(product := x @ params["w"]).dtype)
+        time = t.astype(jnp.float32)
+        steered = (time.astype(x.dtype) * params["w"]).mean()
+        widened = (y.astype(jnp.float32) - product).mean()
+        return {"loss": (y - product).mean(), "widened": widened, "t": time[0], "other": steered}
+
+    batch = np.zeros((2, 1), "f4"), np.full(2, 1001, "f4"), np.full(2, 999, "f4")
+    history = trainer_of(loss_fn, precision="bf16").fit([batch], [batch], max_epochs=1)
+    names = ("train/loss", "val/loss", "val/widened", "val/t")
+    equal([history[it][0] for it in names], [1001, 1001, 1001, 999])
+    assert seen["product"] == jnp.bfloat16
+
+
+def test_float64_stays_float64():
+    with jax.enable_x64():
+        data = [np.full((2, 1), 1 + 1e-10)]
+        trainer = trainer_of(optimizer=optax.inject_hyperparams(optax.sgd)(0.1))
+        assert trainer.evaluate(data) == {"val/loss": 1 + 1e-10}
+        trainer.fit(data, max_epochs=1)
+        assert abs(trainer.model["w"][0] - 0.89999999999) < 1e-15
+
+
+def test_large_numbers_do_not_overflow_in_a_window_or_a_norm():
+    trainer = trainer_of(lambda p, x: {"loss": line(p, x), "big": 1e37}, BackwardHook(2))
+    assert trainer.fit(rows(1, 1, size=64), max_epochs=1)["train/big"] == pytest.approx([1e37])
+    trainer.set_weights({"w": np.array([1e30])})
+    assert trainer.norms("weights") == pytest.approx({"w": 1e30})
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_a_mesh_with_explicit_axes(given):
+    mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Explicit,))
+    loss_fn = lambda params, x: (x @ params["w"]).mean()  # noqa: E731
+    early = trainer_of(loss_fn, device=mesh)
+    with jax.set_mesh(mesh):
+        inside = trainer_of(loss_fn, ModelEmaHook(), device=mesh if given else "auto")
+        for trainer in (inside, early):
+            trainer.fit(rows(1, 1, 1, 1, size=2), ones(1), max_epochs=1)
+            close(trainer.get_weights(), {"w": [0.6]})
