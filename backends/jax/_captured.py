@@ -8,9 +8,10 @@ import operator
 import os
 import site
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -33,7 +34,7 @@ _OF_THE_TRAINER = (
     "values",
 )
 _PLAIN = (numbers.Number, np.generic, str, type(None))
-_DEEPEST, _FEW = 8, 16
+_DEEPEST, _FEW, _MOST_KEYS = 8, 16, 4096
 _GONE = object()
 
 
@@ -69,6 +70,11 @@ class Survey:
         if depth > _DEEPEST or (id(thing), words) in self._visited:
             return
         self._visited[id(thing), words] = thing
+        # Looking must not break a function that works: a proxy or a closed file may raise anything.
+        with suppress(Exception):
+            self._look_into(thing, name, words, depth)
+
+    def _look_into(self, thing: Any, name: str, words: frozenset[Any], depth: int) -> None:
         if isinstance(thing, FunctionType):
             self._function(thing, depth)
         elif isinstance(thing, MethodType):
@@ -78,17 +84,30 @@ class Survey:
             self._visit(thing.func, name, words, depth)
             for key, item in (*enumerate(thing.args), *thing.keywords.items()):
                 self._visit(item, str(key), _words_of(thing.func), depth + 1)
-        elif isinstance(thing, jax.stages.Wrapped) and hasattr(thing, "__wrapped__"):
+        elif hasattr(kind := type(thing), "clear_cache") and hasattr(thing, "__wrapped__"):
             self.compiled.append(thing)
             self._visit(thing.__wrapped__, name, words, depth)
-        elif isinstance(thing, Mapping | list | tuple):
-            keys = thing if isinstance(thing, Mapping) else range(len(thing))
-            is_small = len(keys) <= _FEW  # then the key may be in a variable
-            for key in list(keys) if is_small else [it for it in words if it in keys]:
-                read = partial(operator.getitem, thing, key)
-                self._follow(f"{name}[{key!r}]", read, words, depth)
+        elif isinstance(thing, list | tuple):
+            is_small = len(thing) <= _FEW
+            places = [it for it in words if type(it) is int and -len(thing) <= it < len(thing)]
+            self._items(thing, range(len(thing)) if is_small else places, name, words, depth)
+            if hasattr(thing, "_fields") and not is_small:
+                self._object(thing, name, words, depth)
         elif not isinstance(thing, (*_PLAIN, np.ndarray, jax.Array, nnx.Variable)):
+            if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):  # a config class, too
+                keys = list(islice(thing.keys(), _MOST_KEYS))
+                named = [it for it in keys if it in words]
+                # If the code names none, the key is in a variable.
+                self._items(
+                    thing, keys if not named and len(keys) <= _FEW else named, name, words, depth
+                )
             self._object(thing, name, words, depth)
+
+    def _items(
+        self, thing: Any, keys: Iterable[Any], name: str, words: frozenset[Any], depth: int
+    ) -> None:
+        for key in keys:
+            self._follow(f"{name}[{key!r}]", partial(operator.getitem, thing, key), words, depth)
 
     def _function(self, function: FunctionType, depth: int) -> None:
         code, words = function.__code__, _words_of(function)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hookcore.backends.jax._batches import traceable, unboxed
+from hookcore.backends.jax._batches import mapped, traceable, unboxed
 from hookcore.backends.jax._functions import Numbers, UserFunction, summarise
 from hookcore.backends.jax._random import JaxRandom
 from hookcore.backends.jax._structure import Structure, is_key
@@ -30,7 +30,7 @@ class Forward:
     ) -> None:
         self._fn, self._values = fn, values
         self._weights, self._tensors, self._random = weights, tensors, random
-        self._compiled: dict[str, Any] = {}
+        self._compiled: dict[tuple[str, bool], Any] = {}
 
     def evaluate(self, batch: Any, index: int) -> tuple[dict[str, Any], Row]:
         outputs, rows = self._call(self._traced_evaluate, batch, leading_size(batch), index)
@@ -41,16 +41,30 @@ class Forward:
         return unboxed(self._call(self._traced_predict, batch, 0, index))
 
     def _call(self, traced: Callable[..., Any], batch: Any, samples: int, index: int) -> Any:
+        weights, where = self._weights, self._tensors.where
+        leaves, is_joint = weights.for_forward_pass(), weights.forward_communicates
         if self._fn.is_stale():
             self._compiled.clear()
-        if traced.__name__ not in self._compiled:
-            # A new object, or JAX would find the earlier traces.
-            self._compiled[traced.__name__] = jax.jit(partial(traced), static_argnums=(0, 1))
-        leaves = self._weights.for_forward_pass()
+        if (key := (traced.__name__, is_joint)) not in self._compiled:
+            self._compiled[key] = jax.jit(
+                partial(traced),  # a new object, or JAX would find the earlier traces
+                static_argnums=(0, 1),
+                out_shardings=where.everywhere if is_joint else None,
+            )
         values = self._values.packed if "values" in self._fn.takes else None
-        seeds = np.array([self._random.get(), index], np.uint32)
-        call = self._compiled[traced.__name__]
-        return call(self._weights.structure, samples, leaves, traceable(batch), seeds, values)
+
+        def call(samples: int, batch: Any, seeds: Any) -> Any:
+            return self._compiled[key](weights.structure, samples, leaves, batch, seeds, values)
+
+        batch, seeds = traceable(batch), np.array([self._random.get(), index], np.uint32)
+        if not is_joint:
+            with where.context(alone=True):
+                return call(samples, batch, seeds)
+        # No process has all weights, so all compute each one's batch, and keep their own result.
+        everyone = where.ranks.all_gather((samples, mapped(np.asarray, batch), seeds))
+        results = [call(size, mapped(where.shared_leaf, it), keys) for size, it, keys in everyone]
+        jax.block_until_ready(results)  # before the next message, which shares their connections
+        return mapped(where.local_copy, results[where.ranks.rank])
 
     def _traced_evaluate(self, structure: Structure, samples: int, *arguments: Any) -> Any:
         result = self._result(structure, *arguments)

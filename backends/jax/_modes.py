@@ -72,6 +72,11 @@ def has_own_modes(model: Any) -> bool:
     )
 
 
+def own_mode(model: Any) -> Any:
+    """For such a model, all attributes in which it may keep its mode; for any other None."""
+    return nnx.graphdef(model) if has_own_modes(model) else None
+
+
 def _of_modes(flags: Flags) -> Flags:
     names = (*_NNX_FLAGS, _INFERENCE.name)
     return {key: it for key, it in flags.items() if key[1] in names and it is not None}

@@ -209,6 +209,11 @@ class OptimizerState:
                 self._without_rate -= reached
         self._settable.sort()
 
+    def rate_owners(self) -> list[int]:
+        """For each of `rates`, the index of its optimizer."""
+        names = (self.anatomy.names[at] for at in self._settable)
+        return [int(it.partition(".")[0]) if self._optimizers[1:] else 0 for it in names]
+
     def scheduled_rate(self) -> float | None:
         """That of the latest update, or before any of the first."""
         anatomy = self.anatomy

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -31,6 +32,12 @@ def whole(array: Any) -> Any:
     return np.asarray(array)
 
 
+def instead_of_set_mesh(mesh: Mesh | None) -> AbstractContextManager[Any]:
+    """JAX refuses arrays of any other mesh than the one that `jax.set_mesh` has set."""
+    theirs = jax.sharding.get_mesh()
+    return nullcontext() if theirs.empty or theirs == mesh else jax.set_mesh(mesh)
+
+
 class Placement:
     def __init__(self, wanted: Any, leaves: list[Any], ranks: Communicator) -> None:
         self.ranks = ranks
@@ -46,10 +53,10 @@ class Placement:
             self.mesh = self.device if self.device == jax.sharding.get_mesh() else automatic
             self._default = self.everywhere = NamedSharding(self.mesh, PartitionSpec())
             names = self.mesh.axis_names
-            self.local_mesh = Mesh(self.mesh.local_mesh.devices, names, self.mesh.axis_types)
             others = [it for it in names if it not in _MODEL_AXES]
             self._batch_axes = tuple([it for it in names if it in _DATA_AXES] or others[:1])
             self._batch_spec = PartitionSpec(self._batch_axes or None)
+            self.local_mesh = _local_part(self.mesh, self._batch_axes)
         elif len(jax.local_devices()) > 1 or self.device != jax.local_devices()[0]:
             self._default = SingleDeviceSharding(self.device)
         if ranks.world_size > 1 and (self.mesh is None or self.mesh.size != jax.device_count()):
@@ -62,10 +69,9 @@ class Placement:
         """Whether `jit` puts NumPy batches in the right place by itself."""
         return self._default is None
 
-    def context(self) -> AbstractContextManager[Any]:
-        """JAX refuses our arrays while `jax.set_mesh` has set another mesh."""
-        theirs = jax.sharding.get_mesh()
-        return nullcontext() if theirs.empty or theirs == self.mesh else jax.set_mesh(self.mesh)
+    def context(self, *, alone: bool = False) -> AbstractContextManager[Any]:
+        """For work on the mesh, or on this process's part of it."""
+        return instead_of_set_mesh(self.local_mesh if alone and self.mesh else self.mesh)
 
     def readable(self, arrays: Sequence[Any]) -> list[Any]:
         """The same, in a form on which this process can compute alone, if it holds them whole."""
@@ -130,11 +136,19 @@ class Placement:
             return leaf
         return jax.device_put(leaf, self._batch_sharding(self.local_mesh, np.shape(leaf)))
 
+    @cached_property
+    def _own_parts(self) -> int:
+        """How many of the parts of a divided batch lie on this process's devices."""
+        assert self.mesh is not None
+        shape = (self._parts(self.mesh),)
+        places: Any = self._batch_sharding(self.mesh, shape).addressable_devices_indices_map(shape)
+        return len({index[0].start for index in places.values()})
+
     def can_join(self, samples: int) -> bool:
         """Whether each process's batch of this size can be one part of a global array."""
         if self.mesh is None:
             return False
-        own, everyone = self._parts(self.local_mesh), self._parts(self.mesh)
+        own, everyone = self._own_parts, self._parts(self.mesh)
         return everyone == own * self.ranks.world_size and samples % own == 0
 
     def joined_leaf(self, leaf: Any) -> Any:
@@ -155,7 +169,8 @@ class Placement:
         owners = np.full(len(leaf), self.ranks.world_size)
         for device, index in places.items():  # a row that several hold goes to the first
             owners[index] = np.minimum(owners[index], device.process_index)
-        return host[rows[owners == self.ranks.rank]]
+        with instead_of_set_mesh(None):
+            return host[rows[owners == self.ranks.rank]]
 
     def shared_leaf(self, leaf: Any) -> Any:
         """A global array from one that every process has whole."""
@@ -179,6 +194,16 @@ class Placement:
             copies = [shard.data for shard in leaf.addressable_shards]
             return jax.make_array_from_single_device_arrays(leaf.shape, sharding, copies)
         return jax.device_put(whole(leaf), sharding)
+
+
+def _local_part(mesh: Mesh, batch_axes: tuple[str, ...]) -> Mesh:
+    try:
+        devices = mesh.local_mesh.devices
+    except ValueError:  # this process's devices are not one block of the mesh
+        along = (*batch_axes, *mesh.axis_names)[0]
+        shape = [-1 if name == along else 1 for name in mesh.axis_names]
+        devices = np.array(mesh.local_devices).reshape(shape)
+    return Mesh(devices, mesh.axis_names, mesh.axis_types)
 
 
 def _choose(wanted: Any, leaves: list[Any]) -> Any:

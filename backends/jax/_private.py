@@ -14,8 +14,16 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax._src import distributed
 
 _DEEPEST, _LONGEST = 24, 60
+
+
+def wait_for_all_processes(name: str, seconds: int) -> None:
+    """Through the coordinator of `jax.distributed`, which needs no connection between them."""
+    client: Any = distributed.global_state.client
+    if client is not None:  # a TPU slice can do without one
+        client.wait_at_barrier(name, seconds * 1000)
 
 
 class Closure(NamedTuple):

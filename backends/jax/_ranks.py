@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import atexit
 import os
+import re
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import jax
@@ -13,12 +15,40 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
+from hookcore import HookcoreError
+from hookcore.backends.jax import _private
+from hookcore.backends.jax._placement import instead_of_set_mesh
 from hookcore.engine import ByteCommunicator, Communicator
+
+_TIME_OUT_FLAG = "--xla_cpu_collective_timeout_seconds"
+_USUAL_TIME_OUT = 1800
+
+
+def time_out() -> int:
+    """How many seconds a process waits for the others: what the user has told XLA."""
+    given = re.findall(rf"{_TIME_OUT_FLAG}=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    return int(given[-1]) if given else _USUAL_TIME_OUT
 
 
 def join_ranks() -> Communicator:
     """The processes that `jax.distributed.initialize` has connected."""
-    return JaxRanks() if jax.process_count() > 1 else Communicator()
+    return _connected() if jax.process_count() > 1 else Communicator()
+
+
+@cache
+def _connected() -> JaxRanks:
+    """Gloo connects at the first message, and allows only 30 seconds for that."""
+    ranks = JaxRanks()
+    try:
+        _private.wait_for_all_processes("hookcore", time_out())
+    except jax.errors.JaxRuntimeError as error:
+        ranks.abandon()
+        raise HookcoreError(
+            f"Not all processes have built a Trainer within {time_out()} seconds. Each must; if "
+            f"one needs longer, raise {_TIME_OUT_FLAG} in XLA_FLAGS."
+        ) from error
+    ranks.maximum([0.0])
+    return ranks
 
 
 def _identity(array: Any) -> Any:
@@ -43,7 +73,8 @@ class JaxRanks(ByteCommunicator):
         own = [jax.device_put(message[None], self._device)]
         shape = (self.world_size, len(message))
         spread = jax.make_array_from_single_device_arrays(shape, self._by_rank, own)
-        return list(np.asarray(self._gather(spread)))
+        with instead_of_set_mesh(None):
+            return list(np.asarray(self._gather(spread)))
 
     def abandon(self) -> None:
         atexit.unregister(_exit_without_waiting)

@@ -37,10 +37,10 @@ class Table:
 
 
 class ScheduleAsScheduler:
-    """An optax schedule that sets the injected rate."""
+    """optax schedules, one for each injected rate."""
 
-    def __init__(self, schedule: Callable[[Any], Any], set_rate: Callable[[float], None]) -> None:
-        self._table, self._set_rate = Table(schedule), set_rate
+    def __init__(self, schedules: list[Any], set_rates: Callable[[list[float]], None]) -> None:
+        self._tables, self._set_rates = list(map(Table, schedules)), set_rates
         self.load_state_dict({"count": 0})
 
     def step(self) -> None:
@@ -51,7 +51,7 @@ class ScheduleAsScheduler:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._count = state["count"]
-        self._set_rate(self._table(self._count))
+        self._set_rates([table(self._count) for table in self._tables])
 
 
 class InjectedSchedule:

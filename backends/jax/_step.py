@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -150,6 +150,7 @@ class JaxStep(Step):
         if weights.is_lent:
             weights.reclaim()
             self._windows.passes_as_is = None  # the data may be new too
+        weights.empty_model()
         state.follow()
         flags = weights.trainable()
         if gradients is None and not any(flags.values()):
@@ -277,6 +278,8 @@ class JaxStep(Step):
         has_own = bool(self._state.anatomy.injected_schedules)
         if native is None:
             return InjectedSchedule() if has_own else None
+        if isinstance(native, list | tuple):
+            return self._one_for_each(native)
         if not callable(native) or hasattr(native, "step"):
             raise wrong_framework("scheduler", native, "jax", "an optax schedule")
         if not self.get_lrs():
@@ -285,7 +288,16 @@ class JaxStep(Step):
                 f"LrHook's scheduler cannot set the optimizer's learning rate, which {cause}. "
                 "Build it as optax.inject_hyperparams(optax.adamw)(learning_rate=0.1)."
             )
-        return ScheduleAsScheduler(native, lambda rate: self.set_lrs([rate] * len(self.get_lrs())))
+        return ScheduleAsScheduler([native] * len(self.get_lrs()), self.set_lrs)
+
+    def _one_for_each(self, schedules: Sequence[Any]) -> Scheduler:
+        owners = self._state.rate_owners()
+        if set(owners) != set(range(len(schedules))) or not all(map(callable, schedules)):
+            raise ConfigError(
+                "A list of schedulers needs one optax schedule for each optimizer, and each "
+                "optimizer built as optax.inject_hyperparams(optax.adamw)(learning_rate=0.1)."
+            )
+        return ScheduleAsScheduler([schedules[at] for at in owners], self.set_lrs)
 
     def settings(self) -> dict[str, Any]:
         return self._state.settings()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -95,6 +95,11 @@ class Structure:
 
     def write(self, model: Any, leaves: list[Any]) -> Any:
         return self.model.write(model, leaves[: self._size])
+
+    def emptied(self, model: Any, stand_in: Callable[[str], Any]) -> Any:
+        """`model` without its arrays. The user may hold a module, so that gets stand-ins."""
+        is_held = isinstance(model, nnx.Pytree)
+        return self.write(model, [stand_in(name) if is_held else None for name in self.names])
 
     def changes(self, model: Any, leaves: list[Any]) -> dict[int, Any]:
         return self.model.changes(model, leaves[: self._size])

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from hookcore.backends.jax._placement import Placement, whole
+from hookcore.backends.jax._placement import Placement, instead_of_set_mesh, whole
 from hookcore.backends.jax._structure import is_key
 from hookcore.engine import SAMPLED, Tensors, host_scalar, map_batch
+
+_SHARDED = "sharded"
 
 
 @jax.jit
@@ -77,13 +79,13 @@ class JaxTensors(Tensors):
     def norms(self, tensors: Sequence[Any]) -> list[float]:
         if not tensors:
             return []
-        with self.where.context():
+        with instead_of_set_mesh(None):
             return self.read([_norms(self.where.readable(tensors))])[0]
 
     def sample(self, tensors: Sequence[Any]) -> list[list[float]]:
         if not tensors:
             return []
-        with self.where.context():
+        with instead_of_set_mesh(None):
             return [self.to_numpy(it).tolist() for it in _samples(self.where.readable(tensors))]
 
     def synchronize(self) -> None:
@@ -94,8 +96,16 @@ class JaxTensors(Tensors):
         return (device.memory_stats() or {}).get("peak_bytes_in_use")
 
     def placement(self, tensor: Any) -> Any:
-        return str(jax.random.key_impl(tensor)) if is_key(tensor) else None
+        if is_key(tensor):
+            return str(jax.random.key_impl(tensor))
+        return None if tensor.sharding.is_fully_replicated else _SHARDED
 
     def place(self, stored: Any, placement: Any) -> Any:
-        array = jnp.array(stored)
-        return array if placement is None else jax.random.wrap_key_data(array, impl=placement)
+        if placement == _SHARDED and isinstance(stored, jax.Array):
+            return stored
+        array = jnp.array(whole(stored))
+        return (
+            array
+            if placement in (None, _SHARDED)
+            else jax.random.wrap_key_data(array, impl=placement)
+        )

@@ -58,6 +58,7 @@ class JaxEngine(Engine):
     tensors: JaxTensors
     weights: JaxWeights
     random: JaxRandom
+    writer: JaxWriter
 
     def __init__(self, model: Any, options: EngineOptions) -> None:
         self._precision = options.precision
@@ -72,6 +73,7 @@ class JaxEngine(Engine):
         self.tensors.waits_for = self.weights.latest_leaves
         self.random = JaxRandom()
         self.writer = JaxWriter(self.ranks)
+        self.writer.sharded = self.weights.sharded
         self._steps, self._values = 0, Numbers()
         self._predictor: tuple[Any, Forward] | None = None
 

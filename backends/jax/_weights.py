@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from hookcore.backends.jax import _modes
 from hookcore.backends.jax._average import JaxAverage
 from hookcore.backends.jax._placement import Placement
 from hookcore.backends.jax._selection import Selection
+from hookcore.backends.jax._stand_in import StandIn
 from hookcore.backends.jax._structure import (
     STATE,
     Structure,
@@ -55,7 +57,7 @@ class JaxWeights(Weights):
         self._frozen = set(self.structure.model.settings)
         self._moved: set[str] | None = None
         self._averages: weakref.WeakSet[JaxAverage] = weakref.WeakSet()
-        self._is_in_own_update = False
+        self._is_in_own_update = self._was_read = False
         self.get_model()
 
     # Lending
@@ -134,6 +136,18 @@ class JaxWeights(Weights):
         for at, copy in zip(places, copy_all([self.leaves[at] for at in places]), strict=True):
             self.leaves[at] = copy
         self.is_lent, self._lent, self._is_in_own_update = False, [], False
+        self._state, self._was_read = None, True
+        self.empty_model()
+
+    def empty_model(self) -> None:
+        """Again after each read through a stand-in, since `nnx.jit` leaves what it has read."""
+        if self._was_read:
+            stand_in = partial(StandIn, self._read, self.load)
+            self._model, self._was_read = self.structure.emptied(self._model, stand_in), False
+
+    def _read(self, name: str) -> Any:
+        self._was_read, self.revision = True, self.revision + 1
+        return self.leaves[self.structure.index[name]]
 
     def for_forward_pass(self) -> list[Any]:
         if self._may_have_changed:
@@ -261,14 +275,15 @@ class JaxWeights(Weights):
     @contextmanager
     def _in_mode(self, *, training: bool) -> Iterator[None]:
         model, was_evaluating = self.get_model(), self.is_evaluating
-        flags, has_own = _modes.flags_of(model), _modes.has_own_modes(model)
+        flags, before = _modes.flags_of(model), _modes.own_mode(model)
         self._model, self.is_evaluating = _modes.switched(model, training=training), not training
+        has_switched = _modes.own_mode(self._model) != before
         try:
             yield
         finally:
             model, self.is_evaluating = self.get_model(), was_evaluating
-            if has_own:
-                model = _modes.switched(model, training=not was_evaluating)
+            if has_switched:
+                model = _modes.switched(model, training=not training)
             self._model = _modes.with_flags(model, flags)
 
     @contextmanager
@@ -288,15 +303,24 @@ class JaxWeights(Weights):
 
     @contextmanager
     def keeping_buffers(self) -> Iterator[None]:
-        # Forward passes change nothing. But each process evaluates its own batches by itself.
+        # Forward passes change nothing. But a process that has all weights evaluates by itself.
         outer = self._local
-        if self._placement.ranks.world_size > 1:
-            self.refresh()
+        self.refresh()
+        if self._placement.ranks.world_size > 1 and not self.forward_communicates:
             self._local = [self._placement.local_copy(leaf) for leaf in self.leaves]
         try:
             yield
         finally:
             self._local = outer
+
+    def sharded(self) -> dict[str, Any]:
+        """The arrays of which no device has all."""
+        named = zip(self.structure.names, self.leaves, strict=True)
+        return {name: it for name, it in named if not it.sharding.is_fully_replicated}
+
+    @property
+    def forward_communicates(self) -> bool:
+        return self._placement.ranks.world_size > 1 and bool(self.sharded())
 
 
 def _if_same_shape(current: Any, leaf: Any) -> Any:

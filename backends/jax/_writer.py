@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +16,15 @@ from safetensors.flax import load_file
 from safetensors.numpy import save_file
 
 from hookcore.backends.jax._placement import whole
+from hookcore.backends.jax._ranks import time_out
 from hookcore.backends.jax._structure import is_key
 from hookcore.engine import NothingToWrite, PendingWrite, ReusesBuffers, Writer, write_safetensors
 
-_BARRIER_SECONDS = 600
-
 
 class JaxWriter(ReusesBuffers, Writer):
+    sharded: Callable[[], dict[str, Any]] = dict
+    """Gives the model's sharded arrays. What is like one of them is read in shards."""
+
     def snapshot(
         self, folder: Path, stem: str, tensors: dict[str, Any], *, shared: bool
     ) -> PendingWrite:
@@ -43,8 +47,8 @@ class JaxWriter(ReusesBuffers, Writer):
         copies = self.copies(stem, arrays, _copy)
 
         def save() -> None:
-            with self._own_checkpointer() as checkpointer:
-                checkpointer.save(folder / stem, copies)
+            with _without_patterns(folder) as place, self._own_checkpointer() as checkpointer:
+                checkpointer.save(place / stem, copies)
 
         return _Write(folder / stem, save if copies else None, copies, listed)
 
@@ -58,9 +62,12 @@ class JaxWriter(ReusesBuffers, Writer):
             name: np.array(array) if array.is_fully_addressable else jnp.copy(array)
             for name, array in arrays.items()
         }
-        checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(), _BARRIER_SECONDS)
-        checkpointer.save(path, copies)
-        return _Write(path, checkpointer.close, copies, empty)
+        with ExitStack() as opened:
+            place = opened.enter_context(_without_patterns(path.parent))
+            checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(), time_out())
+            checkpointer.save(place / path.name, copies)
+            opened.callback(checkpointer.close)
+            return _Write(path, opened.pop_all().close, copies, empty)
 
     def _own_checkpointer(self) -> Any:
         """One that involves no other process."""
@@ -78,19 +85,18 @@ class JaxWriter(ReusesBuffers, Writer):
 
         arrays = {}
         if (folder / stem).exists():
-            with self._own_checkpointer() as checkpointer:
-                names = checkpointer.metadata(folder / stem).item_metadata.keys()
-                # As NumPy, so that the devices that wrote them need not exist.
-                on_host = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
+            with _without_patterns(folder) as place, self._own_checkpointer() as checkpointer:
+                stored = checkpointer.metadata(place / stem).item_metadata
+                wanted = _how_to_read(stored, {} if stem.startswith("rank-") else self.sharded())
                 arrays = checkpointer.restore(
-                    folder / stem, args=ocp.args.PyTreeRestore(restore_args=on_host)
+                    place / stem, args=ocp.args.PyTreeRestore(restore_args=wanted)
                 )
         if _list_of_empty(folder / stem).exists():
             for name, (shape, dtype) in json.loads(
                 _list_of_empty(folder / stem).read_text()
             ).items():
                 arrays[name] = np.zeros(shape, jnp.dtype(dtype))
-        return {name: np.asarray(array) for name, array in arrays.items()}
+        return {k: it if isinstance(it, jax.Array) else np.asarray(it) for k, it in arrays.items()}
 
     def to_safetensors(self, tensors: dict[str, Any], path: Path | None) -> None:
         arrays = {name: _copy(array, None) for name, array in tensors.items()}
@@ -99,6 +105,34 @@ class JaxWriter(ReusesBuffers, Writer):
 
     def from_safetensors(self, path: Path) -> dict[str, Any]:
         return dict(load_file(path))
+
+
+@contextmanager
+def _without_patterns(folder: Path) -> Iterator[Path]:
+    """Orbax looks for its parts with `glob`, and does not escape the folder's path."""
+    if not set("[*?") & set(str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="hookcore-") as temporary:
+        link = Path(temporary, "checkpoint")
+        link.symlink_to(folder.absolute(), target_is_directory=True)
+        yield link
+
+
+def _how_to_read(stored: Any, sharded: dict[str, Any]) -> dict[str, Any]:
+    """Moments and averages have their parameter's shape. Their owners move any that fit badly."""
+    import orbax.checkpoint as ocp
+
+    by_shape = {it.shape: it for it in sharded.values()}
+    wanted = {}
+    for name in stored.keys():  # noqa: SIM118  # it is no dict
+        shape = tuple(stored[name].shape)
+        like = sharded.get(name, by_shape.get(shape))
+        if like is not None and like.shape == shape and stored[name].dtype.kind not in "biu":
+            wanted[name] = ocp.ArrayRestoreArgs(sharding=like.sharding, global_shape=shape)
+        else:  # as NumPy, so that the devices that wrote it need not exist
+            wanted[name] = ocp.RestoreArgs(restore_type=np.ndarray)
+    return wanted
 
 
 def _list_of_empty(path: Path) -> Path:

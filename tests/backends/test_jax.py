@@ -110,6 +110,36 @@ def test_changes_to_the_model_take_effect_and_kept_arrays_stay_valid():
     close(kept.seen, [[99], [108], [107]])
 
 
+@pytest.mark.parametrize("is_module", [True, False])
+def test_a_weight_is_in_memory_once_while_nobody_reads_the_model(is_module):
+    shape = (1237 + is_module,)  # that of no other array
+    count = On(after_train_iter=lambda _: sum(it.shape == shape for it in jax.live_arrays()))
+    model = nnx.Dict(w=nnx.Param(jnp.zeros(shape))) if is_module else {"w": np.zeros(shape)}
+    trainer = Trainer(model, optax.sgd(0.1), lambda it, x: it["w"][0], hooks=[count])
+    trainer.fit(ones(2), ones(1), max_epochs=2)
+    assert count.seen == [1] * 4
+
+
+def test_a_reference_to_the_module_reads_and_edits_the_current_weights():
+    model = kit.dot([0.0])
+    seen = On(after_train_iter=lambda _: (model(np.ones((1, 1)))[0], model.w[0]))
+    hooks = [seen, at_step(2, lambda _: model.w.__setitem__(0, 10.0))]
+    jitted = nnx.jit(mean_output)
+    hooks += [compiled := On(before_train_iter=lambda _: jitted(model, np.ones((1, 1))))]
+    Trainer(model, optax.sgd(1.0), mean_output, hooks=hooks).fit(ones(4), max_epochs=1)
+    close(seen.seen, [[-1, -1], [-2, -2], [9, 9], [8, 8]])
+    close(compiled.seen, [0, -1, 10, 9])
+
+
+@pytest.mark.parametrize("name", ["lr[0.1]", "a*b?", "100% {x} #1"])
+def test_any_folder_name_resumes(name, tmp_path):
+    for limit in (1, 2):
+        model = {"w": jnp.zeros(1)}
+        trainer = Trainer(model, optax.sgd(1.0, 0.5), tree_loss, work_dir=tmp_path / name)
+        trainer.fit(ones(2), max_iters=limit)
+    assert (trainer.resume_step, trainer.model["w"][0]) == (1, -2.5)
+
+
 def test_a_pytree_can_be_edited_or_replaced():
     hooks = [
         at_step(1, lambda trainer: trainer.model.update(w=jnp.array([5.0]))),

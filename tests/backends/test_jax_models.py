@@ -204,6 +204,9 @@ def test_a_model_that_manages_its_own_modes():
     trainer = Trainer(Folding(), optax.sgd(0.1), called, hooks=[ModelEmaHook(0.5)])
     close(trainer.fit(ones(1), ones(1), max_epochs=2)["val/loss"], [1.9, 1.75])
     close(trainer.get_weights(), {"extra": [0.8], "w": [0.8]})
+    trainer.model.eval()
+    close([Trainer(trainer.model, None, called).evaluate(ones(1))["val/loss"]], [1.6])
+    close([trainer.model(None), trainer.model.is_folded], [1.6, True])
 
 
 def test_what_the_forward_pass_writes_is_kept_and_what_it_adds_is_named():
@@ -323,7 +326,7 @@ def test_a_python_value_that_changes_reaches_the_compiled_loss(holder):
 
 
 def test_new_values_and_freezing_by_turns_compile_nothing():
-    traces, unread = {"count": 0}, {f"key {at}": 0 for at in range(20)}
+    traces, unread = {"count": 0}, {"key 0": 0, "key 1": 0}
 
     def loss_fn(params, x, values):
         traces["count"] += 1

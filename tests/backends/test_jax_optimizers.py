@@ -139,6 +139,10 @@ def test_several_optimizers_share_one_backward_pass_and_resume(tmp_path):
         trainer = pair(optimizers, half, trains=["b", None], work_dir=tmp_path)
         trainer.fit(ones(2), max_iters=limit)
     close(values(trainer), [0.8, 1 - 0.05 * 2.9], tolerance=1e-5)
+    schedules = LrHook(scheduler=[HALVING, lambda t: 0.1])
+    trainer = pair([inject(optax.sgd)(9.0)] * 2, schedules, trains=["b", "a"])
+    trainer.fit(ones(2), max_epochs=1)
+    close(values(trainer), [0.8, 0.4])
     with pytest.raises(ConfigError, match="list of 2"):
         pair(optimizers)
     with pytest.raises(ConfigError, match="Two of the optimizers hold a"):
