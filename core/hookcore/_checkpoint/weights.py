@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from hookcore._checkpoint.codec import read_plain
 from hookcore._checkpoint.contents import check_backend, read_part, reading
-from hookcore._checkpoint.manifest import read_manifest, sync
+from hookcore._checkpoint.manifest import read_manifest
 from hookcore._checkpoint.store import locate, store_at
 from hookcore._contracts.contents import EVALUATION_WEIGHTS, LEFT_OUT
 from hookcore._contracts.errors import CheckpointError, warn
+from hookcore._contracts.files import sync
 from hookcore._contracts.protocols import Engine, Writer
 
 AVERAGE_KEY = "averaged weights"
@@ -24,12 +25,16 @@ class Found(NamedTuple):
 
 
 def read_weights(path: Path, engine: Engine, *, ema: bool, best: bool) -> Found:
-    if path.is_file():
+    from hookcore._checkpoint.foreign import foreign_file, read_foreign
+
+    if (foreign := foreign_file(path)) or path.is_file():
         if ema or best:
             option = "ema" if ema else "best"
             raise CheckpointError(
                 f"{path} is one set of weights; {option}=True needs a checkpoint."
             )
+        if foreign:
+            return Found(read_foreign(foreign, engine.name, engine.weights.tensors()), {})
         try:
             return Found(engine.writer.from_safetensors(path), {})
         except Exception as error:  # the library has no common base class for its errors

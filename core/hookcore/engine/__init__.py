@@ -4,6 +4,7 @@ Only the authors of backends need this package. See docs/architecture.md.
 """
 
 from hookcore._contracts.console import filter_framework_handlers
+from hookcore._contracts.files import place_aside, sync
 from hookcore._contracts.options import EngineOptions, UpdateOptions
 from hookcore._contracts.patterns import matching
 from hookcore._contracts.protocols import (
@@ -11,6 +12,7 @@ from hookcore._contracts.protocols import (
     Average,
     Communicator,
     Engine,
+    Layout,
     PendingWrite,
     Profiler,
     Random,
@@ -46,6 +48,7 @@ from hookcore.engine._indexed import IndexedSource
 from hookcore.engine._outputs import host_scalar, make_row, named_outputs
 from hookcore.engine._replicas import Replicas
 from hookcore.engine._schedulers import EagerScheduler, Schedulers, SchedulerState
+from hookcore.engine._sockets import SocketCommunicator
 from hookcore.engine._workers import SeededBatches, WorkerDataset
 
 __all__ = [
@@ -63,6 +66,7 @@ __all__ = [
     "Engine",
     "EngineOptions",
     "IndexedSource",
+    "Layout",
     "NothingToWrite",
     "PendingWrite",
     "Profiler",
@@ -76,6 +80,7 @@ __all__ = [
     "SchedulerState",
     "Schedulers",
     "SeededBatches",
+    "SocketCommunicator",
     "Source",
     "Stateful",
     "Step",
@@ -99,7 +104,9 @@ __all__ = [
     "missing_framework",
     "named_outputs",
     "parts_of",
+    "place_aside",
     "plateau_scheduler",
+    "sync",
     "write_safetensors",
     "wrong_framework",
 ]
