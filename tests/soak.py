@@ -74,12 +74,12 @@ def attempt(kit, rank, folder, workers, trouble):
         hooks.CsvLogHook(1),
         On(after_iter=lambda _: time.sleep(0.002)),
     ]
-    if trouble and trouble["rank"] == rank:
+    if trouble:
         timer = threading.Timer(trouble["seconds"], strike, [trouble["fault"], folder])
         timer.daemon, count = True, iter(range(10**6))
 
         def arm(trainer):
-            if next(count) == trouble["steps"]:
+            if next(count) == trouble["steps"] and rank == trouble["rank"]:
                 timer.start()
 
         listed.append(On(before_run=arm, after_train_iter=arm))

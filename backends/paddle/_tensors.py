@@ -127,6 +127,18 @@ class PaddleTensors(EagerTensors):
         wide = values if values.dtype == paddle.float64 else values.astype("float32")
         return wide.square().sum().sqrt()
 
+    def memory_of(self, tensor: Any) -> Any:
+        if not tensor.place.is_cpu_place():
+            return None
+        is_plain = tensor.is_contiguous() and tensor.size > 1 and tensor.dtype != paddle.bfloat16
+        return np.from_dlpack(tensor.detach()) if is_plain else np.ascontiguousarray(tensor.numpy())
+
+    def device_digest(self, tensor: Any) -> Any:
+        own = tensor.detach().flatten()
+        words = own.astype("float32").view(paddle.int32) if self.is_float(own) else own
+        places = paddle.arange(own.size, dtype="int64") % 8191 + 1
+        return (words.astype("int64") * places).sum() % 2**32
+
     def synchronize(self) -> None:
         if not self.is_on_host:
             paddle.device.synchronize(self.device)

@@ -1,5 +1,6 @@
 """PyTorch's random state."""
 
+import zlib
 from typing import Any
 
 import torch
@@ -24,6 +25,15 @@ class TorchRandom(Random):
         if self._module is not None:
             state[self._device.type] = self._module.get_rng_state(self._device).numpy()
         return state
+
+    def digest(self) -> int:
+        # The seed, the place in the generator's block, and the block's first words.
+        own = zlib.crc32(torch.get_rng_state().numpy()[:48])
+        return (
+            own
+            if self._module is None
+            else zlib.crc32(self._module.get_rng_state(self._device).numpy(), own)
+        )
 
     def set(self, state: Any) -> None:
         torch.set_rng_state(torch.from_numpy(state["cpu"]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import time
 import weakref
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -28,8 +29,7 @@ def join_ranks(device: torch.device) -> Communicator:
         return Communicator()
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         store, rank, world_size = next(dist.rendezvous("env://"))
-        # torchrun's store outlives a restart, with the dead workers' addresses in it.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        attempt = _agree_on_a_name(store, rank, world_size)
         dist.init_process_group(
             dist.get_default_backend_for_device(device),
             store=dist.PrefixStore(f"hookcore/{attempt}", store),
@@ -38,6 +38,28 @@ def join_ranks(device: torch.device) -> Communicator:
         )
         atexit.register(_leave)
     return TorchRanks() if dist.is_initialized() and dist.get_world_size() > 1 else Communicator()
+
+
+def _agree_on_a_name(store: Any, rank: int, world_size: int) -> str:
+    """A name for this attempt. torchrun's store outlives a restart, with the dead workers'
+    addresses in it, and its count of restarts differs between machines that joined apart.
+    """
+    own = os.urandom(8).hex()
+    if rank:
+        store.set(f"hookcore/asks/{rank}", own)
+        name: str = store.get(f"hookcore/answer/{own}").decode()
+        store.set(f"hookcore/{name}/knows/{rank}", "")
+        return name
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    waiting = list(range(1, world_size))
+    while waiting := [it for it in waiting if not store.check([f"hookcore/{own}/knows/{it}"])]:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Rank {waiting[0]} has not come within {store.timeout}.")
+        for key in (f"hookcore/asks/{it}" for it in waiting):
+            if store.check([key]):  # perhaps still a dead worker's question
+                store.set(f"hookcore/answer/{store.get(key).decode()}", own)
+        time.sleep(0.02)
+    return own
 
 
 def _leave() -> None:

@@ -29,8 +29,9 @@ class Shards:
     def __init__(self, folder: Path) -> None:
         import torch.distributed.checkpoint as dcp
 
-        self._storage: Any = dcp.HuggingFaceStorageReader(str(folder))
-        self._storage.read_metadata = functools.cache(self._storage.read_metadata)
+        storage: Any = dcp.HuggingFaceStorageReader(str(folder))
+        vars(storage)["read_metadata"] = functools.cache(storage.read_metadata)
+        self._storage = storage
         self._layout: dict[str, Any] = self._storage.read_metadata().state_dict_metadata
 
     def unread(self) -> dict[str, Unread]:

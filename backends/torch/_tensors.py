@@ -81,6 +81,13 @@ def from_numpy(array: NDArray[Any]) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
+def _words(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's bits of it, as integers."""
+    own = local(tensor.detach())
+    own = torch.atleast_1d(own if own.layout == torch.strided else own.to_dense()).contiguous()
+    return own.view({1: torch.uint8, 2: torch.int16}.get(own.element_size(), torch.int32))
+
+
 def _moves_itself(container: Any) -> bool:
     """Packed sequences and batches of graphs know which of their parts must stay on the CPU."""
     return not isinstance(container, Mapping) and callable(getattr(container, "to", None))
@@ -159,6 +166,21 @@ class TorchTensors(EagerTensors):
         values = tensor.coalesce().values() if tensor.is_sparse else tensor
         is_wide = values.dtype in (torch.float32, torch.float64) or values.is_complex()
         return whole(torch.linalg.vector_norm(values if is_wide else values.float()))
+
+    def memory_of(self, tensor: Any) -> Any:
+        if not tensor.is_cpu:
+            return None
+        try:
+            return tensor.contiguous().numpy()
+        except (RuntimeError, TypeError):  # it has a gradient, or a type that NumPy lacks
+            return _words(tensor).numpy()
+
+    def device_digest(self, tensor: Any) -> Any:
+        words = _words(tensor)
+        # Each row counts by its place, so that another order of the samples shows.
+        rows = words.reshape(len(words) or 1, -1).sum(1, dtype=torch.int32)
+        odd = torch.arange(1, 2 * len(rows), 2, dtype=torch.int32, device=rows.device)
+        return (rows * odd).sum(dtype=torch.int32)
 
     def own_part(self, tensor: Any) -> Any:
         return local(tensor)

@@ -29,6 +29,8 @@ if _typing.TYPE_CHECKING:
     from hookcore._data.sources import PerRank
     from hookcore._probes import ProbeData
     from hookcore._run.driver import Driver
+    from hookcore._run.lr_range import LrRange
+    from hookcore._state.digests import Digests
     from hookcore._state.metrics import Metrics
     from hookcore._state.weights import Parameter
     from hookcore._trainer import BaseTrainer
@@ -37,6 +39,8 @@ else:
         "ArrayLoader": "_data.arrays",
         "BaseTrainer": "_trainer",
         "CheckpointPolicy": "_contracts.options",
+        "Digests": "_state.digests",
+        "LrRange": "_run.lr_range",
         "Driver": "_run.driver",
         "HOOKS": "_config",
         "Metrics": "_state.metrics",
@@ -66,12 +70,14 @@ __all__ = [
     "CheckpointError",
     "CheckpointPolicy",
     "ConfigError",
+    "Digests",
     "Driver",
     "Every",
     "History",
     "Hook",
     "HookcoreError",
     "HookcoreWarning",
+    "LrRange",
     "Metrics",
     "MonitorHook",
     "NonFiniteError",

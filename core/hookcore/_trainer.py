@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from hookcore._contracts.config import plain_config
 from hookcore._contracts.console import print_lines
-from hookcore._contracts.errors import ConfigError, one_of, whole_number
+from hookcore._contracts.errors import ConfigError, one_of, real_number, whole_number
 from hookcore._data.sources import source_for
 from hookcore._hook import registration
 from hookcore._hook.base import Hook
 from hookcore._hook.view import TrainerView
-from hookcore._run import passes
+from hookcore._run import passes, trials
 from hookcore._run.boundary import Boundary
 from hookcore._run.driver import Driver
+from hookcore._run.lr_range import LrRange
 from hookcore._run.run import Run
 from hookcore._run.session import Host, Session
 from hookcore._run.training import Training
@@ -139,8 +140,7 @@ class BaseTrainer(TrainerView):
         another `config`), "best", the path of a checkpoint or of a run, "restart" (step 0, once
         the folder's run has been moved aside), or False (step 0, in a folder without a run).
         """
-        if not self._can_train:
-            raise ConfigError("fit needs an optimizer and a loss_fn, or else a step_fn.")
+        self._check_can_train("fit")
         if max_epochs is None and max_iters is None:
             raise ConfigError("fit was given no limit. Pass max_epochs=... or max_iters=....")
         training = Training(self._run, max_epochs, max_iters)
@@ -208,6 +208,49 @@ class BaseTrainer(TrainerView):
         source = source_for(data, "The data to predict", self._engine, training=False)
         with self._call_unless_nested("predict"):
             return passes.predict(self._run, data, source, fn or _call_model, seed)
+
+    # Trials. Hooks with `skips_trials` do not run in them, and the others get a folder that goes.
+
+    def dry_run(self, train_data: Any, val_data: Any = None) -> dict[str, float]:
+        """Make an epoch of two iterations, a short evaluation, a save and a load, and return the
+        metrics. Then all is as it was, so `fit` gives the same bits as without it."""
+        self._check_can_train("dry_run")
+        return trials.dry_run(self, train_data, val_data)
+
+    def find_lr(
+        self, train_data: Any, *, start: float = 1e-7, end: float = 10.0, iters: int = 100
+    ) -> LrRange:
+        """Train with a rate that grows from `start` to `end`, until the loss diverges. Then all is
+        as it was."""
+        self._check_can_train("find_lr")
+        ratio = real_number("end", end, above=real_number("start", start, above=0)) / start
+        last = whole_number("iters", iters, minimum=2) - 1
+        return trials.find_lr(
+            self, train_data, [start * ratio ** (it / last) for it in range(iters)]
+        )
+
+    def replay(
+        self,
+        train_data: Any,
+        step: int,
+        *,
+        val_data: Any = None,
+        max_epochs: int | None = None,
+        max_iters: int | None = None,
+    ) -> list[Any]:
+        """Return the batches of the iteration that ends with `step`, and leave the model and the
+        random state as they were just before its update. Nothing is written.
+
+        It trains from the newest checkpoint before that step, under the limits saved there. With
+        none, a trainer that has not trained starts from its model.
+        """
+        self._check_can_train("replay")
+        step = whole_number("step", step)
+        return trials.replay(self, train_data, step, val_data, [max_epochs, max_iters])
+
+    def _check_can_train(self, call: str) -> None:
+        if not self._can_train:
+            raise ConfigError(f"{call} needs an optimizer and a loss_fn, or else a step_fn.")
 
     def describe(self) -> str:
         """The hooks that run at each stage, in order; with `time_hooks`, their times too."""

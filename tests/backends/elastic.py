@@ -15,7 +15,8 @@ from hookcore.hooks import BackwardHook, CheckpointHook
 
 
 def train(work_dir, survives):
-    dies = at_step(4, lambda _: survives or os.kill(os.getpid(), signal.SIGKILL))
+    machine = os.getppid(), os.getpid()  # the agent, and this worker
+    dies = at_step(4, lambda _: survives or [os.kill(it, signal.SIGKILL) for it in machine])
     hooks = [BackwardHook(global_batch=8), dies]
     hooks += [CheckpointHook(3, background=False)] if work_dir else []
     trainer = mlp_trainer(load_kit("torch"), *hooks, kind="momentum", work_dir=work_dir)

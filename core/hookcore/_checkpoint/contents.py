@@ -91,7 +91,8 @@ class Snapshot:
         if spoilt is not None:
             raise NonFiniteError(
                 f"The weights ({spoilt}) are not finite at step {self._step}, so they were not "
-                "saved. BackwardHook(skip_nonfinite=True) skips updates with such gradients.",
+                "saved. BackwardHook(skip_nonfinite=True) skips updates with such gradients, "
+                f"and trainer.replay(train_data, {self._step}) goes to just before that step.",
                 self._step,
             )
         for stem, tree, arrays in self._plain:

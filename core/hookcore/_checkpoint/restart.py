@@ -10,7 +10,7 @@ from hookcore._contracts.errors import CheckpointError
 
 # A work_dir may hold the user's own files too, even the script, and those must stay.
 _OURS = re.compile(
-    r"checkpoints|set-aside|run-config\.json|metrics\.csv|(metrics|events|fingerprints)\.jsonl"
+    r"checkpoints|set-aside|run-config\.json|metrics\.csv|(metrics|events|fingerprints(-rank-\d+)?)\.jsonl"
     r"|watchdog-rank-\d+\.txt|tensorboard|visualdl|safetensors|.+_probe"
 )
 _SIGNS_OF_OURS = ("detail/step-*.json", "timings-*.json")

@@ -98,7 +98,7 @@ class RunFolder:
             self.store.gone_back_to = step if self.holds(checkpoint) else -1
 
     def _check_is_shared(self) -> None:
-        ranks, folder = self._ranks, self.store and self._work_dir
+        ranks, folder = self._ranks, self._work_dir if self.store else None
         if ranks.world_size == 1:
             return
         name = ranks.broadcast(f".shared-{os.urandom(4).hex()}")
@@ -106,7 +106,7 @@ class RunFolder:
         is_far = len(set(paths)) == 1 and len(set(hosts)) > 1
         if not any(paths):
             return
-        on_main(ranks, lambda: folder and (folder / name).touch())
+        on_main(ranks, lambda: (folder / name).touch() if folder else None)
         deadline = time.monotonic() + (_SECONDS_TO_APPEAR if is_far else 1)
         while not (is_seen := _lists(folder, name)) and time.monotonic() < deadline:
             time.sleep(0.1)  # a network disk shows a new file to other machines late
@@ -158,7 +158,7 @@ class RunFolder:
             if is_agreed:  # a launcher ends all ranks once one has exited
                 self._ranks.maximum([0.0])
 
-    def newest_before(self, step: int) -> Path:
+    def newest_before(self, step: int, *, sets_aside: bool = True) -> Path:
         """The newest good checkpoint of an earlier step than `step`."""
 
         def choose() -> Path:
@@ -167,7 +167,7 @@ class RunFolder:
                 raise CheckpointError(
                     f"There is no checkpoint from before step {step} to go back to."
                 )
-            return self.store.first_good(earlier[::-1], set_aside=True)
+            return self.store.first_good(earlier[::-1], set_aside=sets_aside)
 
         return on_main(self._ranks, choose)
 

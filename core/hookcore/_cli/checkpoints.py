@@ -1,19 +1,19 @@
 """`hookcore inspect`, `verify` and `export`. None of them changes a run, or takes its lock."""
 
 import argparse
-import importlib
-import pkgutil
+import datetime
 import re
 import warnings
 from pathlib import Path
 from typing import Any
 
+from hookcore._checkpoint.live import status_of
 from hookcore._checkpoint.manifest import MANIFEST, Manifest, read_manifest, verify
 from hookcore._checkpoint.store import best_first, step_of, store_at
 from hookcore._checkpoint.weights import choose, weights_in, write_weights
+from hookcore._checkpoint.writers import writer_of
 from hookcore._contracts.config import flattened
 from hookcore._contracts.errors import CheckpointError, ConfigError
-from hookcore.engine import Communicator, Writer
 
 _RUN = "a run's work_dir, or one checkpoint"
 _SET_ASIDE = re.compile(r"(damaged|superseded)-step-.*")
@@ -52,6 +52,10 @@ def _checkpoints_at(path: Path) -> list[Path]:
 
 
 def _inspect(options: argparse.Namespace) -> None:
+    if (status := status_of(options.path)) is not None:
+        print(_life(status), end="\n\n")
+        if not store_at(options.path).steps():
+            return print("It has no checkpoint yet.")
     folders = _checkpoints_at(options.path)
     manifests, notes = {}, []
     for folder in folders:
@@ -73,8 +77,18 @@ def _inspect(options: argparse.Namespace) -> None:
         notes += [f"{_size(entry['size']):>10}  {name}" for name, entry in files.items()]
     if config := next(reversed(manifests.values()), {}).get("config"):
         notes += ["Config:", *(f"  {key}: {it!r}" for key, it in flattened(config).items())]
+    if status is None and folders != [options.path]:
+        notes.append("No run is alive here.")
     if notes:
         print("", *notes, sep="\n")
+
+
+def _life(status: dict[str, Any]) -> str:
+    total, seconds = status["total"], status["seconds left"]
+    left = "" if seconds is None else f", {datetime.timedelta(seconds=round(seconds))} left"
+    where = f"process {status['process']} on {status['host']}"
+    steps = f"{status['step']} of {total}" if total else status["step"]
+    return f"The run is alive ({where}), at step {steps}{left}."
 
 
 def _row(folder: Path, manifest: Manifest, is_best: bool) -> list[str]:
@@ -120,24 +134,9 @@ def _export(options: argparse.Namespace) -> None:
     manifest, out = read_manifest(folder), options.out
     if out.resolve() in {(folder / name).resolve() for name in (MANIFEST, *manifest["files"])}:
         raise ConfigError(f"{out} is a file of the checkpoint. Write somewhere else.")
-    writer = _writer_of(manifest["backend"])
+    writer = writer_of(manifest["backend"])
     weights, left_out = weights_in(folder, writer, ema=options.ema, best=options.best)
     write_weights(weights, out, writer)
     print(f"Wrote {len(weights)} {'EMA ' * options.ema}tensors of step {manifest['step']} to {out}")
     if left_out:
         print(f"The checkpoint leaves out the {len(left_out)} frozen tensors of its base model.")
-
-
-def _writer_of(backend: str) -> Writer:
-    """The name comes from a file, so it only selects among the backends that are installed."""
-    package = importlib.import_module("hookcore.backends")
-    known = [it.name for it in pkgutil.iter_modules(package.__path__) if it.ispkg]
-    if backend not in known:
-        raise CheckpointError(
-            f"The checkpoint is of the backend {backend!r}, and this command knows "
-            f"{', '.join(known)}. With that backend, use trainer.load_weights and save_weights."
-        )
-    module = importlib.import_module(f"{package.__name__}.{backend}._writer")
-    kind: Any = next(it for it in Writer.__subclasses__() if it.__module__ == module.__name__)
-    writer: Writer = kind(Communicator())
-    return writer

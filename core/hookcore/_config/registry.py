@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 _GROUP = "hookcore.hooks"
-_ADDED_LATER = ("MetricHook", "VisualDLHook", "WatchdogHook")
+_ADDED_LATER = ("FingerprintHook", "MetricHook", "VisualDLHook", "WatchdogHook")
 """Built-in hooks whose names a released program may have given to its own, which then win."""
 _Class = TypeVar("_Class", bound=type)
 

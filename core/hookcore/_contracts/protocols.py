@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import pickle
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
+from hookcore._contracts.digests import host_digest
 from hookcore._contracts.errors import ConfigError, UnsupportedError, warn
 from hookcore._contracts.options import UpdateOptions
 
@@ -82,6 +85,13 @@ class Tensors(ABC):
         """A few elements from all over each, the same ones each time, without reading the rest."""
         flat = [self.to_numpy(it).ravel() for it in tensors]
         return [it[:: it.size // SAMPLED + 1].tolist() for it in flat]
+
+    def digests(self, values: Sequence[Any]) -> Any:
+        """A 32-bit number for each tensor, array or plain value, perhaps still on the device."""
+        return [host_digest(self.to_numpy(it) if self.is_tensor(it) else it) for it in values]
+
+    def read_digests(self, digests: Sequence[Any]) -> list[list[int]]:
+        return list(digests)
 
     def ask_for_weight(self, doubt: str) -> None:
         """Say once that a batch's size is not certain."""
@@ -203,6 +213,11 @@ class Weights(ABC):
     def updated(self) -> set[str]:
         """The parameters that are trainable, or have been since `watch_updates`."""
         return {name for name, flag in self.trainable().items() if flag}
+
+    def digester(self, tensors: Tensors) -> tuple[list[str], Callable[[], Any]]:
+        """The parameters' names, and what gives `Tensors.digests` of them as they then are."""
+        names = list(self.trainable())
+        return names, lambda: tensors.digests(list(map(self.tensors().__getitem__, names)))
 
     def copy_from_main(self) -> None:
         """Give every rank rank 0's weights, where no `Step` does."""
@@ -371,6 +386,9 @@ class Random(ABC):
 
     @abstractmethod
     def set(self, state: Any) -> None: ...
+
+    def digest(self) -> int:
+        return zlib.crc32(pickle.dumps(self.get()))
 
 
 class Communicator:

@@ -78,7 +78,7 @@ class Division:
     def saved_layout(self, saved: dict[str, Any], world_size: int) -> list[int] | None:
         layout, size = self._source.layout(), saved["signature"].get("batch size")
         in_format_1 = layout and [size if layout.splits and size else 1, world_size]
-        return saved.get("layout", in_format_1)  # type: ignore[no-any-return]
+        return saved.get("layout", in_format_1)
 
     def can_move(self, saved: dict[str, Any], signature: dict[str, Any], world_size: int) -> bool:
         """Whether the layout differs from `saved`'s, and its epoch can be gone on with."""

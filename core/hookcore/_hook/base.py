@@ -81,6 +81,9 @@ class Hook:
     same_on_all_ranks: bool = False
     """Whether every rank has the same state, so that one copy is saved for all."""
 
+    skips_trials: bool = False
+    """Whether it only reports, and so does not run in `dry_run`, `find_lr` and `replay`."""
+
     def __init__(self, *, priority: float | str | None = None, name: str | None = None) -> None:
         if name is not None:
             self.name = name

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
@@ -41,6 +42,9 @@ class Dispatcher:
             earlier = sum(it.name == hook.name for it in hooks[:at])
             self.keys[id(hook)] = f"{hook.name} #{earlier + 1}" if earlier else hook.name
         self._costs: defaultdict[tuple[str, object], _Cost] = defaultdict(_Cost)
+        self._muted_stages: Collection[str] = ()
+        self.silent: set[str] = set()
+        """The names of the hooks that a trial leaves out."""
         self.calls: dict[str, list[Call]] = {}
         self.refresh()
 
@@ -50,10 +54,26 @@ class Dispatcher:
         self.calls.update({stage: [] for stage in STAGES})  # in place: the loop holds it
         for hook in self._hooks:
             for stage in hook.get_triggered_stages():
-                method = stage_method(hook, stage) if stage in self.calls else None
+                method = (
+                    stage_method(hook, stage)
+                    if stage in self.calls and stage not in self._muted_stages
+                    else None
+                )
                 if method is not None:
                     self._takers[stage].append(hook)
                     self.calls[stage].append(self.timed(method, stage, id(hook)))
+
+    @contextmanager
+    def muted(self, is_muted: Callable[[Hook], bool], stages: Collection[str]) -> Iterator[None]:
+        hooks = self._hooks
+        self._hooks, self._muted_stages = [it for it in hooks if not is_muted(it)], stages
+        self.silent = {it.name for it in hooks if is_muted(it)}
+        self.refresh()
+        try:
+            yield
+        finally:
+            self._hooks, self._muted_stages, self.silent = hooks, (), set()
+            self.refresh()
 
     def takers(self, stage: str) -> list[Hook]:
         return self._takers[stage]

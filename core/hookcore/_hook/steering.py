@@ -7,10 +7,19 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hookcore._contracts.errors import CheckpointError, ConfigError, abridge, one_of, warn
+from hookcore._contracts.errors import (
+    CheckpointError,
+    ConfigError,
+    abridge,
+    one_of,
+    warn,
+    whole_number,
+)
 from hookcore._contracts.patterns import Pattern, matching
 from hookcore._contracts.refusals import check_same_tensors
 from hookcore._data.batches import on_host
+from hookcore._hook.summary import summary_of
+from hookcore._state.digests import Digests
 from hookcore._state.registry import Misfit
 
 if TYPE_CHECKING:
@@ -34,6 +43,14 @@ class Steering:
     def parameters(self) -> dict[str, Parameter]:
         """Each one's `shape`, `dtype`, `trainable` and `saved`, by name. Nothing is copied."""
         return self._state.weights.parameters()
+
+    def summary(self, depth: int | None = None) -> str:
+        """The trainable and frozen parameters of each layer, down to `depth` parts of a name."""
+        return summary_of(self.parameters(), depth and whole_number("depth", depth))
+
+    def digests(self) -> Digests:
+        """What makes small digests of weights, batches and generators, for `FingerprintHook`."""
+        return Digests(self._engine)
 
     def get_weights(
         self, pattern: Pattern = None, *, saved_only: bool = False

@@ -62,6 +62,7 @@ class TrainerView(Steering):
     task: str | None = _view("phase.task", 'The running call: "fit", "evaluate" or "predict".')
     mode: str = _view("phase.mode", 'What the current pass does: "train", "val" or "predict".')
     eval_name: str = _view("phase.eval_name", "The prefix of the current evaluation's metrics.")
+    is_trial: bool = _view("phase.is_trial", "True in `dry_run`, `find_lr` and `replay`.")
     stop_reason: str | None = _view("requests.stop_reason", "Why a hook has stopped the run.")
     rollback_before: int | None = _view(
         "requests.rollback_before", "The rollback that has been asked for."
@@ -171,9 +172,7 @@ class TrainerView(Steering):
     @property
     def total_iters(self) -> int | None:
         """The number of iterations that the limits allow, if it is known."""
-        per_epoch, epochs = self.iters_per_epoch, self.max_epochs
-        limits = (self.max_iters, per_epoch * epochs if per_epoch and epochs else None)
-        return min(filter(None, limits), default=None)
+        return self._state.progress.total_iters()
 
     @property
     def lr(self) -> float | None:

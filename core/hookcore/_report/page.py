@@ -2,19 +2,24 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from html import escape
 
 import numpy as np
 
+from hookcore import HookcoreError
+from hookcore._diff import compare
 from hookcore._report.charts import chart, colour, number, wants_log_scale
 from hookcore._report.configs import config_table
 from hookcore._report.galleries import Galleries
+from hookcore._report.layers import KINDS, heat_maps
 from hookcore._report.runs import Run
 from hookcore._report.series import MOST_POINTS
 from hookcore._report.style import STYLE
 
 _MOST_CHARTS = 120
 _MOST_EVENTS_NAMED = 4
+_MOST_COMPARED = 8
 _NOT_DRAWN = ("epoch", "time/left")
 _SPEED = {
     "lr": "Learning rate",
@@ -35,7 +40,8 @@ _KEY = (
 
 def page(runs: Sequence[Run], media_bytes: int) -> str:
     names = list(dict.fromkeys(name for run in runs for name in run.series))
-    metrics = sorted((it for it in names if it not in (*_NOT_DRAWN, *_SPEED)), key=_importance)
+    own = [it for it in names if not it.startswith((*KINDS, "system/"))]
+    metrics = sorted((it for it in own if it not in (*_NOT_DRAWN, *_SPEED)), key=_importance)
     galleries = Galleries(runs, media_bytes)
     drawn = [it for run in runs for name, it in run.series.items() if name not in _NOT_DRAWN]
     left_out = Counter(
@@ -47,6 +53,7 @@ def page(runs: Sequence[Run], media_bytes: int) -> str:
     )
     curves = "".join(_card(runs, it, it) for it in metrics[:_MOST_CHARTS])
     speed = "".join(_card(runs, it, title) for it, title in _SPEED.items() if it in names)
+    system = [it for it in names if it.startswith("system/")][:_MOST_CHARTS]
     title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
     return "\n".join(
         [
@@ -57,11 +64,16 @@ def page(runs: Sequence[Run], media_bytes: int) -> str:
             f"<style>{STYLE}{''.join(map(_run_style, range(len(runs))))}</style></head><body>",
             f"<h1>{title}<small>hookcore report</small></h1>",
             _summary(runs),
+            _section("Where the runs part", _partings(runs)),
             _section(
                 "Metrics", curves or "<p>Nothing has been logged yet.</p>", _KEY if curves else ""
             ),
             _section("Config", config_table(runs)),
             _section("Rate and speed", speed),
+            _section("Layers", heat_maps(runs, left_out)),
+            _section(
+                "System", "".join(_card(runs, it, it.removeprefix("system/")) for it in system)
+            ),
             _section("Probes", galleries.html),
             _section("Left out", _omissions(left_out + galleries.left_out)),
             "</body></html>\n",
@@ -98,6 +110,18 @@ def _summary(runs: Sequence[Run]) -> str:
     return (
         f'<div class="card"><table class="runs"><thead>{head}<tbody>{"".join(rows)}</table></div>'
     )
+
+
+def _partings(runs: Sequence[Run]) -> str:
+    """Each other run against the first."""
+    cards = []
+    for run in runs[1 : 1 + _MOST_COMPARED]:
+        with suppress(HookcoreError):  # they have nothing to compare
+            first, *rest = compare(runs[0].folder, run.folder, reads_weights=False).lines()
+            details = "".join(f"<br>{escape(it)}" for it in rest)
+            heading = f"<h3>{escape(runs[0].name)} and {escape(run.name)}</h3>"
+            cards.append(f'<div class="card">{heading}<b>{escape(first)}</b>{details}</div>')
+    return "".join(cards)
 
 
 def _few(texts: list[str]) -> str:

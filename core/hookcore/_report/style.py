@@ -54,5 +54,12 @@ pre { margin: 0 0 6px; padding: 8px 10px; background: var(--page); border-radius
 .config td { padding-left: 24px; text-align: left; white-space: normal }
 .config, .counts, .omitted { width: auto; font-size: 13px }
 .omitted th { padding-left: 10px }
+.heat { display: grid; grid-template-columns: minmax(0, max-content) minmax(55%, 1fr); gap: 8px;
+  margin-bottom: 6px }
+.heat div { display: grid; align-items: center; min-height: 60px; font-size: 11px }
+.heat span { overflow: hidden; text-overflow: ellipsis; white-space: nowrap }
+.heat img { width: 100%; max-width: none; height: 0; min-height: 100%; border-radius: 0 }
+.ramp { display: inline-block; width: 48px; height: 8px;
+  background: linear-gradient(90deg, #440154, #21918c, #fde725) }
 meter { width: 180px }
 """

@@ -28,6 +28,7 @@ class Boundary:
         """True if the run is over."""
         state, session, requests = self._state, self._session, self._requests
         requests.attention = state.engine.ranks.world_size > 1  # they agree after every iteration
+        session.control.make_requests()
         self._agree()
         if requests.rollback_before is not None:
             session.roll_back(requests.rollback_before)
@@ -61,7 +62,12 @@ class Boundary:
         if self._first_step is None:
             self._first_step = progress.step
         is_due = is_ending or not progress.in_epoch or progress.step % MOST_UNREAD == 0
-        if self._has_doubted or not is_due or progress.step < self._first_step + 2:
+        if (
+            self._has_doubted
+            or self._state.phase.is_trial
+            or not is_due
+            or progress.step < self._first_step + 2
+        ):
             return
         # One that is stepped by the epoch has had its turn by then.
         of_schedulers = not self._has_seen_schedulers and progress.finished_epochs >= 2 - is_ending
@@ -98,3 +104,4 @@ class Boundary:
                 self._evaluation()
             self._agree()
         self._requests.evaluation = False
+        self._session.control.evaluated()

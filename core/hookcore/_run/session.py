@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 from hookcore._checkpoint.contents import check_storable
 from hookcore._checkpoint.run_folder import Resume, RunFolder
 from hookcore._checkpoint.saver import Saver
+from hookcore._checkpoint.store import step_of
 from hookcore._contracts.contents import EVALUATION_WEIGHTS, LEFT_OUT, WEIGHTS, Contents
 from hookcore._contracts.errors import NonFiniteError, warn
 from hookcore._data.marks import Marks
 from hookcore._hook.base import VAL_STAGES
+from hookcore._run.control import STOP_REASON, Control
 from hookcore._run.run import Run
 from hookcore._run.signals import Signals, exception_for
 from hookcore._run.start import Start
@@ -40,7 +42,7 @@ class Session:
         engine, wake = run.state.engine, run.state.requests.wake
         policy = None if host.save else run.state.checkpoint_policy
         self._folder = folder = RunFolder(run.work_dir, engine.ranks, policy)
-        self._committed = partial(run.hooks.fire, "after_checkpoint")
+        self.control = Control(run.state, run.work_dir)
         self.saver = folder.store and Saver(
             engine, folder.store, folder.mirror, wake, self._committed
         )
@@ -58,7 +60,6 @@ class Session:
                 cleanup.enter_context(signals.deferred())
             cleanup.callback(state.data.close)
             start = self._start.prepare(resume, checkpoint)
-            self._folder.note_config(state.config)
             cleanup.enter_context(state.training())
             cleanup.callback(state.engine.writer.release)
             with (
@@ -72,7 +73,9 @@ class Session:
                 if is_given or self._folder.holds(checkpoint):
                     self._saved_at = state.progress.place()
                 self._folder.note_start(checkpoint, state.progress.step)
+                self._folder.note_config(state.config)
                 self._try_saving()
+                cleanup.enter_context(self.control.listening())
                 try:
                     yield
                     state.metrics.read()
@@ -90,7 +93,8 @@ class Session:
     def _comment(self) -> None:
         """On a run that had nothing left to do."""
         progress, reason = self._state.progress, self._state.requests.stop_reason
-        if progress.step == progress.resume_step and self._state.engine.ranks.rank == 0:
+        is_said = self._state.engine.ranks.rank == 0 and not self._state.phase.is_trial
+        if progress.step == progress.resume_step and is_said:
             why = (
                 f"it was stopped ({reason})"
                 if reason
@@ -139,6 +143,11 @@ class Session:
             )
         self._saved_at = progress.place()
 
+    def _committed(self, path: Path) -> None:
+        step = step_of(path.name)
+        self.control.saved(self._state.progress.step if step is None else step, path)
+        self._run.hooks.fire("after_checkpoint", path)
+
     def _add_files(self, folder: Path) -> None:
         with self._state.random.forked(), self._state.apart_from_training():
             self._run.hooks.fire("before_checkpoint", folder)
@@ -156,7 +165,8 @@ class Session:
         """If the evaluation is cut short, save the moment before it, which then owes it."""
         state, run, earlier = self._state, self._run, None
         progress, before = state.progress, state.progress.evaluated_step
-        progress.owed = owed = state.requests.stop_reason or ""
+        reason = state.requests.stop_reason
+        progress.owed = owed = "" if reason in (None, STOP_REASON) else str(reason)
         if self.saver and self.has_unsaved_work():
             takers = {hook.name for stage in VAL_STAGES for hook in run.hooks.takers(stage)}
             parts = run.registry.collect([*_OF_THE_MODEL, TRAIN, "random"], hooks=takers)

@@ -58,7 +58,8 @@ class Start:
             )
         if changed:
             self._differences.append(f"in the config, {changed}")
-        if any(state.engine.ranks.all_gather(state.weights.has_changed_since_mark())):
+        is_edited = not state.phase.is_trial and state.weights.has_changed_since_mark()
+        if any(state.engine.ranks.all_gather(is_edited)):
             self._differences.append(
                 "the weights have been changed since the last fit, and are now replaced by the "
                 'checkpoint\'s (resume="restart" trains the changed ones, from step 0)'
@@ -97,12 +98,14 @@ class Start:
         if ranks.rank >= world_size or not self._seeds:
             parts.pop("random", None)
         differences, self._differences = self._differences, []
+        if silent := self._run.hooks.silent:
+            parts["hooks"] = {k: it for k, it in parts["hooks"].items() if k not in silent}
         late = state.hold_back(parts)
         differences += self._run.registry.restore(parts, where)
         differences[:0] = state.data.differences(world_size)
         _warn_of(differences, where)
         self.is_unchecked &= not differences
-        if ranks.rank == 0:
+        if ranks.rank == 0 and not state.phase.is_trial:
             _log.info("Resumed at step %d from %s", state.progress.step, where)
         self._tell_hooks()
         _warn_of(self._run.registry.restore(late, where), where)

@@ -51,7 +51,8 @@ class Training:
             self._marks = self._data.marks = Marks(self._data.feed, random, self._fetch)
             self._save_before_the_read = session.save_before_the_read
 
-    def loop(self, boundary: Boundary) -> None:
+    def loop(self, boundary: Boundary, until: int | None = None) -> bool:
+        """With `until`: True if it has stopped just before that step's update."""
         progress, phase, update = self._progress, self._phase, self._run.updater.function()
         while not boundary.serve():
             if progress.is_at_max_iters():
@@ -61,10 +62,13 @@ class Training:
                 self.begin_epoch()
             while batches := self.next_batches():
                 self.begin_iter(batches)
+                if until is not None and until == progress.step + 1:
+                    return True
                 if self.end_iter(update(phase.batches)):
                     break
             else:
                 self.end_epoch()
+        return False
 
     def begin_epoch(self) -> None:
         feed = self._data.feed

@@ -37,6 +37,7 @@ class RunData:
         self.train: Any = None
         self.val: Any = None
         self.feed: Feed | None = None
+        self.had_val_data = False
         self.marks: Marks | None = None
         self.val_sources: dict[str, Source] = {}
         self._saved_checksums: dict[str, Any] = {}
@@ -87,7 +88,7 @@ class RunData:
         return {name: _checksum(it.signature()) for name, it in self.val_sources.items()}
 
     def note_val_checksums(self, saved: dict[str, Any]) -> None:
-        self._saved_checksums = saved
+        self._saved_checksums, self.had_val_data = saved, bool(saved)
 
     def aim_at(self, which: str, position: Any) -> None:
         self.positions[which] = position

@@ -198,7 +198,8 @@ class Metrics:
                 return columns, NonFiniteError(
                     f"The {bad[0]} is {mean_of(totals[bad[0]])} at step {step}. Check the data and "
                     "the learning rate; BackwardHook(skip_nonfinite=True) skips such updates, and "
-                    "RollbackHook goes back to a checkpoint.",
+                    f"RollbackHook goes back to a checkpoint. trainer.replay(train_data, {step}) "
+                    "returns that step's batches, with the model as it was just before.",
                     step,
                 )
             else:

@@ -8,7 +8,7 @@ from typing import Any
 class Phase:
     def __init__(self) -> None:
         self.task: str | None = None
-        self.is_epoch_ending = False
+        self.is_epoch_ending = self.is_trial = False
         self.passes: list[str] = []
         """The names of the evaluations that are under way, the outermost first."""
         self.was_window_read = False

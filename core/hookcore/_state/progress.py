@@ -72,6 +72,11 @@ class Progress:
     def end_epoch(self) -> None:
         self.finished_epochs, self.in_epoch = self.epoch + 1, False
 
+    def total_iters(self) -> int | None:
+        per_epoch, epochs = self.iters_per_epoch, self.max_epochs
+        limits = (self.max_iters, per_epoch * epochs if per_epoch and epochs else None)
+        return min(filter(None, limits), default=None)
+
     def is_at_max_iters(self) -> bool:
         return self.max_iters is not None and self.step >= self.max_iters
 
@@ -86,7 +91,8 @@ class Progress:
 
     def state_dict(self) -> dict[str, Any]:
         saved = {name: getattr(self, name) for name in _SAVED}
-        return {**saved, "elapsed": self.clock.elapsed, "owed": self.owed}
+        limits = [self.max_epochs, self.max_iters]  # for a replay; a resume has its own
+        return {**saved, "elapsed": self.clock.elapsed, "owed": self.owed, "limits": limits}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in _SAVED:

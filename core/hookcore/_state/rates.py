@@ -55,6 +55,15 @@ class Rates:
                 self._factors[owner] = factor
             self._apply()
 
+    def force(self, rate: float) -> None:
+        """Give the first group this rate and the others their share, and drop all factors."""
+        self.forget_factors()
+        own, built = self._step.lr(), self._built_with
+        if not self._base and own and not self._step.has_schedule():
+            self.set_factor("", rate / own)
+        else:
+            self.set_base([rate * (it / built[0] if built[0] else 1) for it in built])
+
     def lr(self) -> float | None:
         rate = self._step.lr()
         if self._active or rate is None or not self._base:

@@ -10,6 +10,8 @@ from hookcore._contracts.contents import Contents, Members
 from hookcore._contracts.errors import CheckpointError, abridge
 from hookcore._contracts.protocols import Tensors
 
+_NOT_YET = (AttributeError, LookupError, TypeError, ValueError, ArithmeticError)
+
 
 class Misfit(CheckpointError):
     """Saved state is another run's. The message goes on from the checkpoint's name."""
@@ -80,15 +82,29 @@ class Registry:
                 parts[name] = part
         states = {}
         for label, member in parts.items():
-            with suppress(AttributeError, LookupError, TypeError, ValueError, ArithmeticError):
+            with suppress(*_NOT_YET):
                 states[label] = member.save()
         return states
 
-    def restore(self, saved: Mapping[str, Any], where: object) -> list[str]:
+    def present(self, names: Collection[str], groups: Collection[str]) -> dict[str, Any]:
+        """These parts, and of the groups each member that has a state already."""
+        states = {
+            name: it.save()
+            for name, it in self._parts.items()
+            if name in names and isinstance(it, Part)
+        }
+        for name in groups:
+            group, states[name] = self._parts[name], {}
+            for key, member in group.members().items() if isinstance(group, Group) else ():
+                with suppress(*_NOT_YET):
+                    states[name][key] = member.save()
+        return states
+
+    def restore(self, saved: Mapping[str, Any], where: object, *, checks: bool = True) -> list[str]:
         """Put back the parts that `saved` has, and return all that is not as it was."""
         try:
             for name, fits in self._checks.items():
-                if name in saved:
+                if checks and name in saved:
                     fits(saved[name])
             found = [it.load(saved[name]) for name, it in self._parts.items() if name in saved]
         except Misfit as misfit:
@@ -99,19 +115,19 @@ class Registry:
 _SMALL = 4096
 
 
-def fixed(state: Any, tensors: Tensors) -> Any:
-    """A copy that later changes do not reach. Large arrays are shared: those are weights, which
-    hooks replace as a whole."""
+def fixed(state: Any, tensors: Tensors, *, whole: bool = False) -> Any:
+    """A copy that later changes do not reach. Unless `whole`, large arrays are shared: those are
+    weights, which hooks replace rather than change."""
     if isinstance(state, Contents):
-        return Contents(*(fixed(it, tensors) for it in state))
+        return Contents(*(fixed(it, tensors, whole=whole) for it in state))
     if isinstance(state, dict):
         same_kind = copy.copy(state)
         for key, item in state.items():
-            same_kind[key] = fixed(item, tensors)
+            same_kind[key] = fixed(item, tensors, whole=whole)
         return same_kind
     if type(state) in (list, tuple):
         is_flat = set(map(type, state)) <= {int, float, str}
-        return type(state)(state if is_flat else (fixed(it, tensors) for it in state))
-    if hasattr(state, "shape") and math.prod(state.shape) > _SMALL:
+        return type(state)(state if is_flat else (fixed(it, tensors, whole=whole) for it in state))
+    if not whole and hasattr(state, "shape") and math.prod(state.shape) > _SMALL:
         return state
     return tensors.clone(state) if tensors.is_tensor(state) else copy.copy(state)

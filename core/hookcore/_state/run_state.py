@@ -35,7 +35,7 @@ class RunState:
         """What `register_state` has been given."""
         self.values = values = Values(engine)
         model, optimizers = engine.weights, self.optimizers
-        self._steered = {
+        self.steered = {
             "settings": Steered("the optimizer's {}", optimizers.settings, optimizers.set_settings),
             "modes": Steered("training mode in {!r}", model.modes, model.set_modes),
             "trainable": Steered("trainable for {}", model.trainable, model.set_trainable),
@@ -45,7 +45,7 @@ class RunState:
     @contextmanager
     def training(self) -> Iterator[None]:
         """Surrounds a call of `fit`."""
-        owners: list[Steered | Rates] = [*self._steered.values(), *self.optimizers.rates.values()]
+        owners: list[Steered | Rates] = [*self.steered.values(), *self.optimizers.rates.values()]
         with ExitStack() as entered:
             entered.enter_context(self.engine.weights.training())
             for owner in owners:
@@ -68,7 +68,7 @@ class RunState:
         registry.add(LEFT_OUT, _part(self.weights.left_out))
         registry.add("reshaped", Part(self.weights.reshaped, _ignore))
         registry.add(EVALUATION_WEIGHTS, Part(self.evaluation_weights, _ignore))
-        for name, steered in self._steered.items():
+        for name, steered in self.steered.items():
             registry.add(name, _part(steered))
         registry.add("progress", _part(self.progress))
         registry.add("metrics", _part(self.metrics, per_rank=True))

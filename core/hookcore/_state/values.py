@@ -24,3 +24,9 @@ class Values:
         if not values.items() <= self._values.items():
             self._engine.set_values({**self._values, **values})
             self._values.update(values)
+
+    def replace(self, values: Mapping[str, float]) -> None:
+        if values != self._values:
+            self._engine.set_values(values)
+            self._values.clear()
+            self._values.update(values)

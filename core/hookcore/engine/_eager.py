@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import math
 import weakref
+import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
+from hookcore._contracts.digests import host_digest
 from hookcore._contracts.errors import ConfigError, UnsupportedError, abridge, warn
 from hookcore._contracts.options import EngineOptions
 from hookcore._contracts.protocols import SAMPLED, Engine, Row, Tensors, Weights
 from hookcore._data.batches import map_batch
 from hookcore._data.sizes import leading_size
 from hookcore.engine._arguments import Values, declared_arguments
+from hookcore.engine._host_sums import HostSums
 from hookcore.engine._modes import ModeSurvey
 from hookcore.engine._outputs import host_scalar, make_row, named_outputs
 
@@ -75,6 +78,29 @@ class EagerTensors(Tensors):
         flat = [self.own_part(it.detach()).reshape([-1]) for it in tensors]
         some = [self.to_numpy(it[:: it.shape[0] // SAMPLED + 1]) for it in flat]
         return [it.tolist() for it in some]
+
+    def digests(self, values: Sequence[Any]) -> Any:
+        kind, on_host = self.framework.Tensor, self.memory_of
+        return [
+            host_digest(it)
+            if not isinstance(it, kind)
+            else self.device_digest(it)
+            if (memory := on_host(it)) is None
+            else zlib.crc32(memory)
+            for it in values
+        ]
+
+    def memory_of(self, tensor: Any) -> Any:
+        """A contiguous array with its bits, if it is on the host; shared where that can be."""
+        return self.to_numpy(tensor).copy()
+
+    def device_digest(self, tensor: Any) -> Any:
+        raise NotImplementedError
+
+    def read_digests(self, digests: Sequence[Any]) -> list[list[int]]:
+        if all(type(it) is int for own in digests for it in own):
+            return list(digests)
+        return [[int(it) % 2**32 for it in own] for own in self.read_in_bulk(digests)]
 
     def own_part(self, tensor: Any) -> Any:
         """What this rank has of a sharded tensor."""
@@ -190,6 +216,13 @@ class EagerWeights(Weights):
     def updated(self) -> set[str]:
         named = self.named_parameters().items()
         return {name for name, it in named if id(it) in self._moved or self.is_trainable(it)}
+
+    def digester(self, tensors: Tensors) -> tuple[list[str], Callable[[], Any]]:
+        aliases, own = self.aliases(), self._tensors
+        parameters = {k: it for k, it in self.named_parameters().items() if k not in aliases}
+        if not own.is_on_host or self.forward_communicates:
+            return list(parameters), lambda: own.digests(list(parameters.values()))
+        return list(parameters), HostSums(list(parameters.values()), own.memory_of)
 
     # Modes
 

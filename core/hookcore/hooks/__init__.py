@@ -7,6 +7,7 @@ from hookcore.hooks._dist_sampler import DistSamplerHook
 from hookcore.hooks._early_stop import EarlyStopHook
 from hookcore.hooks._ema import ModelEmaHook
 from hookcore.hooks._eval import EvalHook
+from hookcore.hooks._fingerprint import FingerprintHook
 from hookcore.hooks._history import HistoryHook
 from hookcore.hooks._log import LogHook
 from hookcore.hooks._logger import LoggerHook
@@ -32,6 +33,7 @@ __all__ = [
     "DistSamplerHook",
     "EarlyStopHook",
     "EvalHook",
+    "FingerprintHook",
     "HistoryHook",
     "LogHook",
     "LoggerHook",

@@ -76,13 +76,15 @@ class ModelEmaHook(Hook):
         self._lend_average(trainer)
 
     def after_run(self, trainer: BaseTrainer) -> None:
-        if trainer.task == "fit":
+        if trainer.task == "fit" and not trainer.is_trial:
             self._weights_version = trainer.weights_version
 
     def _start(self, trainer: BaseTrainer) -> None:
         self._average = None  # free the old one first
         self._average = trainer.average_weights(include_buffers=self.buffers == "average")
-        self._updates, self._was_loaded, self._weights_version = trainer.updates, False, None
+        self._updates, self._was_loaded = trainer.updates, False
+        if not trainer.is_trial:
+            self._weights_version = None
 
     def _lend_average(self, trainer: BaseTrainer) -> None:
         is_current = self._weights_version in (None, trainer.weights_version)
@@ -95,6 +97,8 @@ class ModelEmaHook(Hook):
         return {"updates": self._updates, "averaged weights": averaged}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._average is not None and state["averaged weights"] is not None:
+        if state["averaged weights"] is None:  # from before any fit
+            self._average = None
+        elif self._average is not None:
             self._average.load(state["averaged weights"])
             self._updates, self._was_loaded = state["updates"], True

@@ -91,7 +91,8 @@ class EventFile:
 
 def _cut(path: Path, first_step: int, resume_step: int) -> tuple[int, list[Any], bool]:
     """The bytes before `first_step`, the later media that stay, and whether more follows."""
-    size, media = 0, []
+    size = 0
+    media: list[Any] = []
     for event, end in _events(path):
         if not event.HasField("summary"):
             continue

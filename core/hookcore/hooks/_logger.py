@@ -24,6 +24,7 @@ class LoggerHook(PeriodicHook):
     """
 
     priority = Priority.LOWEST
+    skips_trials = True
 
     def __init__(
         self,

@@ -37,6 +37,7 @@ class ProfilerHook(Hook):
     """
 
     priority = Priority.LOWEST  # so that a window's last iteration includes the other hooks
+    skips_trials = True
 
     def __init__(
         self,

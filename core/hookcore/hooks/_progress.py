@@ -20,6 +20,7 @@ class ProgressHook(Hook):
     """
 
     priority = Priority.LOWEST
+    skips_trials = True
 
     def __init__(
         self,

@@ -1,0 +1,27 @@
+"""`hookcore diff`."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from hookcore import HookcoreError
+
+
+def add_commands(commands: Any) -> None:
+    summary = "find the first step at which two runs part; exits with 0 if they agree, else with 1"
+    parser = commands.add_parser("diff", help=summary)
+    parser.add_argument("runs", nargs=2, type=Path, metavar="RUN", help="a trainer's work_dir")
+    parser.set_defaults(run=_diff)
+
+
+def _diff(options: argparse.Namespace) -> int:
+    from hookcore._diff import compare
+
+    try:
+        comparison = compare(*options.runs)
+    except HookcoreError as error:  # which is neither agreeing nor parting
+        print(f"hookcore: {error}", file=sys.stderr)
+        return 2
+    print(*comparison.lines(), sep="\n")
+    return int(bool(comparison.partings))

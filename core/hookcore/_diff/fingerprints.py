@@ -1,0 +1,78 @@
+"""Comparing what `FingerprintHook` has written."""
+
+import base64
+from collections.abc import Iterator
+from pathlib import Path
+
+from hookcore._contracts.errors import abridge
+from hookcore._diff.parting import Comparison, Parting, Row, rows_of, side_by_side
+
+_CAUSES = ("weights", "batch", "random", "lr", "loss", "update")
+_GENERATORS = ("Python's", "NumPy's", "the framework's")
+
+
+def compare(one: Path, other: Path) -> Comparison | None:
+    names, theirs = ({it.name for it in run.glob("fingerprints*.jsonl")} for run in (one, other))
+    each = [_first_parting(one / it, other / it) for it in sorted(names & theirs)]
+    if not any(last is not None for _, last in each):
+        return None
+    partings = [it for it, _ in each if it is not None]
+    if not partings:
+        last = min(last or 0 for _, last in each)
+        return Comparison([], f"The runs agree in all fingerprints, up to step {last}.")
+    # On one rank is the cause, and on the others only what follows from it.
+    return Comparison([min(partings, key=lambda it: (it.step, _CAUSES.index(it.cause)))])
+
+
+def _first_parting(one: Path, other: Path) -> tuple[Parting | None, int | None]:
+    """And the last step that was compared."""
+    rank = one.stem.removeprefix("fingerprints").removeprefix("-rank-")
+    where, agreed_at = f"On rank {rank}: " if rank else "", None
+    used = [
+        it for it, flags in enumerate(zip(*map(_is_used, (one, other)), strict=True)) if any(flags)
+    ]
+    for a, b in side_by_side(_named(one), _named(other)):
+        for cause in _CAUSES:
+            if cause in a and cause in b and (detail := _difference(cause, a, b, used)):
+                return Parting(a["step"], cause, where + detail, agreed_at), a["step"]
+        agreed_at = a["step"]
+    return None, agreed_at
+
+
+def _is_used(path: Path) -> list[bool]:
+    """A generator that nothing draws from differs between any two runs without a seed."""
+    states = (row["random"] for row in rows_of(path) if "random" in row)
+    first, flags = next(states, ()), [False] * len(_GENERATORS)
+    for state in states:
+        flags = [flag or a != b for flag, a, b in zip(flags, first, state, strict=True)]
+    return flags
+
+
+def _named(path: Path) -> Iterator[Row]:
+    names: list[str] = []
+    for row in rows_of(path):
+        names = row.setdefault("names", names)
+        yield row
+
+
+def _difference(cause: str, a: Row, b: Row, used: list[int]) -> str | None:
+    if a[cause] == b[cause]:
+        return None
+    if cause == "random":
+        apart = [_GENERATORS[at] for at in used if a[cause][at] != b[cause][at]]
+        return f"The state of {' and '.join(apart)} generator differs." if apart else None
+    if cause == "batch":
+        return "The batch differs."
+    if cause in ("lr", "loss"):
+        same = " The batch, the random state and the rate are the same." * (cause == "loss")
+        return f"It is {a[cause]} in one and {b[cause]} in the other.{same}"
+    one, other = (_by_name(it["names"], it[cause]) for it in (a, b))
+    apart = [name for name in one | other if one.get(name) != other.get(name)]
+    when = "after the update, with the same loss" if cause == "update" else "before the update"
+    names = abridge(apart, 10) or "some weights"
+    return f"These differ {when if a['step'] else 'at the start'}: {names}."
+
+
+def _by_name(names: list[str], digest: str) -> dict[str, bytes]:
+    each = base64.b64decode(digest.partition(" ")[2])
+    return {name: each[2 * at : 2 * at + 2] for at, name in enumerate(names)}

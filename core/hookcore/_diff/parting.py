@@ -1,0 +1,63 @@
+"""What a comparison finds, and the walk through two logs that all comparisons share."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Row = dict[str, Any]
+
+
+class Parting(NamedTuple):
+    step: int
+    cause: str
+    detail: str
+    agreed_at: int | None = None
+    """The last step before it that could be compared."""
+
+    def explanation(self) -> list[str]:
+        if self.agreed_at is None or self.agreed_at + 1 >= self.step:
+            return [self.detail]
+        interval = (
+            f"They agree at step {self.agreed_at}, so they part in the steps {self.agreed_at + 1} "
+            f"to {self.step}. FingerprintHook(every=1) finds the step and its cause."
+        )
+        return [self.detail, interval]
+
+
+class Comparison(NamedTuple):
+    partings: list[Parting]
+    """The first is the answer. After another config comes where the numbers then part."""
+    agreement: str = ""
+
+    def lines(self) -> list[str]:
+        if not self.partings:
+            return [self.agreement]
+        first, *later = self.partings
+        lines = first.explanation()
+        lines += [
+            f"The numbers part at step {it.step}, in the {it.cause}. {it.detail}" for it in later
+        ]
+        return [f"step {first.step}: {first.cause}", *(f"  {it}" for it in lines)]
+
+
+def rows_of(path: Path) -> Iterator[Row]:
+    """Without lines that cannot be read, such as one that a kill has torn."""
+    if path.is_file():
+        with path.open("rb") as file:
+            for line in file:
+                with suppress(ValueError, KeyError, TypeError, RecursionError):
+                    if type((row := json.loads(line))["step"]) is int:
+                        yield row
+
+
+def side_by_side(one: Iterator[Row], other: Iterator[Row]) -> Iterator[tuple[Row, Row]]:
+    """The rows of the steps that both have."""
+    a, b = next(one, None), next(other, None)
+    while a is not None and b is not None:
+        first, second = a["step"], b["step"]
+        if first == second:
+            yield a, b
+        a = next(one, None) if first <= second else a
+        b = next(other, None) if second <= first else b

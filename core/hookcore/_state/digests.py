@@ -1,0 +1,61 @@
+"""Small numbers that differ whenever a batch, a generator or a weight differs by one bit."""
+
+import ctypes
+import random
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hookcore._contracts.protocols import Engine
+from hookcore._data.batches import leaves
+
+
+class Digests:
+    """What `trainer.digests()` gives. Those of tensors stay on the device until `read`."""
+
+    def __init__(self, engine: Engine) -> None:
+        import numpy as np
+
+        self._tensors, self._random = engine.tensors, engine.random
+        self._names, self._of_parameters = engine.weights.digester(engine.tensors)
+        self._numpy = np.random
+        self._bits: Any = None
+        self._of_numpy: Callable[[], int]
+
+    @property
+    def names(self) -> Sequence[str]:
+        """The parameters, as they were when this object was made."""
+        return self._names
+
+    def of_weights(self) -> Any:
+        """One for each of `names`, of this rank's own part."""
+        return self._of_parameters()
+
+    def of_batches(self, batches: list[Any]) -> Any:
+        """One for each leaf."""
+        batch = batches[0] if len(batches) == 1 else batches
+        flat = type(batch) in (tuple, list) and all(hasattr(it, "shape") for it in batch)
+        return self._tensors.digests(batch if flat else list(leaves(batch)))
+
+    def of_generators(self) -> tuple[int, int, int]:
+        """Of Python's, NumPy's and the framework's global one. These are plain numbers at once."""
+        words = random.getstate()[1]
+        if (bits := self._numpy.get_bit_generator()) is not self._bits:
+            self._bits, self._of_numpy = bits, _reader_of(bits)
+        # The place in a Mersenne Twister's block and one word of it say where it is.
+        return words[1] ^ words[-1], self._of_numpy(), self._random.digest()
+
+    def read(self, digests: Sequence[Any]) -> list[list[int]]:
+        """Bring results of `of_weights` and `of_batches` to the host."""
+        return self._tensors.read_digests(digests)
+
+    def read_numbers(self, scalars: Sequence[Any]) -> list[float]:
+        return self._tensors.read([list(scalars)])[0]
+
+
+def _reader_of(bits: Any) -> Callable[[], int]:
+    if type(bits).__name__ != "MT19937":
+        return lambda: zlib.crc32(repr(bits.state).encode())
+    # Its `state` would copy the whole block. The place follows the block's 624 words.
+    words = (ctypes.c_uint32 * 625).from_address(bits.ctypes.state_address)
+    return lambda: int(words[1] ^ words[624])

@@ -1,0 +1,193 @@
+from __future__ import annotations
+
+import base64
+import json
+import re
+import zlib
+from array import array
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from hookcore import BaseTrainer, Hook, Priority
+from hookcore.checks import warn, whole_number
+from hookcore.hooks import _jsonl, _log_tail
+
+if TYPE_CHECKING:
+    from hookcore import Digests
+
+_MOST_UNREAD = 256
+
+
+class FingerprintHook(Hook):
+    """Writes small digests of each step, by which `hookcore diff` finds where two runs part.
+
+    They cover the batch, the random state, the rate, the loss and each parameter, and go to
+    `fingerprints.jsonl`, or from other ranks to `fingerprints-rank-N.jsonl`.
+
+    Args:
+        every: The steps between two fingerprints.
+    """
+
+    priority = Priority.HIGHEST  # it sees what the update has made, before a hook can edit that
+    skips_trials = True
+
+    def __init__(
+        self, every: int = 1, *, priority: float | str | None = None, name: str | None = None
+    ) -> None:
+        super().__init__(priority=priority, name=name)
+        self.every = whole_number(f"{self.name}'s every", every)
+        self._file: BinaryIO | None = None
+        self._unread: list[tuple[Any, ...]] = []
+        self._digests: Digests
+        self._before: Any = None
+        self._named: int | None = None
+
+    def __hookcore_hook__(self, earlier: object) -> list[Hook]:
+        return [self, _BeforeTheUpdate(self)]
+
+    def after_init(self, trainer: BaseTrainer) -> None:
+        if trainer.work_dir is None:
+            warn(f"{self.name} will write nothing, because the trainer has no work_dir.")
+
+    def after_resume(self, trainer: BaseTrainer) -> None:
+        self._write()
+        self._open(trainer)
+
+    def before_train_epoch(self, trainer: BaseTrainer) -> None:
+        if self._file is None:
+            self._open(trainer)
+        elif trainer.digests().names != self._digests.names:
+            self._write()
+            self._digests = trainer.digests()
+
+    def look_before_the_update(self, trainer: BaseTrainer) -> None:
+        """So that an edit of the weights is not taken for the update's doing."""
+        if self._file is not None and (trainer.step + 1) % self.every == 0:
+            self._before = self._digests.of_weights()
+
+    def after_train_iter(self, trainer: BaseTrainer) -> None:
+        step = trainer.step
+        if self._file is None or step % self.every:
+            return
+        digests, outputs = self._digests, trainer.outputs
+        before, self._before = self._before, None
+        self._unread.append(
+            (
+                step,
+                digests.of_batches(trainer.batches),
+                digests.of_generators(),
+                trainer.lr,
+                outputs.get("loss", 0.0) if outputs else 0.0,
+                digests.of_weights(),
+                before,
+            )
+        )
+        if len(self._unread) >= _MOST_UNREAD:
+            self._write()
+
+    def teardown(self, trainer: BaseTrainer) -> None:
+        try:
+            self._write()
+        finally:
+            self._close()
+
+    def _open(self, trainer: BaseTrainer) -> None:
+        self._close()
+        if trainer.work_dir is None:
+            return
+        last, resumed = trainer.step or None, trainer.resume_step
+        for path in _of_ranks_that_are_gone(trainer.work_dir, trainer):
+            _jsonl.open_after(path, last, resumed).close()
+        suffix = f"-rank-{trainer.rank}" * (not trainer.is_main)
+        self._file = _jsonl.open_after(
+            trainer.work_dir / f"fingerprints{suffix}.jsonl", last, resumed
+        )
+        digests = self._digests = trainer.digests()
+        if last is None or self._file.seek(0, 2) == 0:
+            self._named = None
+        if last is None:
+            [weights] = digests.read([digests.of_weights()])
+            start = {"weights": _packed(weights), "random": digests.of_generators()}
+            _log_tail.append(
+                self._file, f'{{"step": 0{self._new_names()}, {json.dumps(start)[1:]}\n'.encode()
+            )
+
+    def _new_names(self) -> str:
+        names = json.dumps(list(self._digests.names))
+        before, self._named = self._named, zlib.crc32(names.encode())
+        return "" if before == self._named else f', "names": {names}'
+
+    def _write(self) -> None:
+        unread, self._unread = self._unread, []
+        if self._file is None or not unread:
+            return
+        steps, batches, generators, rates, losses, after, before = zip(*unread, strict=True)
+        read, names = self._digests.read, self._new_names()
+        earlier = iter(read([it for it in before if it is not None]))
+        lines = []
+        for step, batch, (a, b, c), rate, loss, update, looked in zip(
+            steps,
+            read(batches),
+            generators,
+            rates,
+            self._digests.read_numbers(losses),
+            read(after),
+            before,
+            strict=True,
+        ):
+            # Not through `json`, which would take longer than the digests themselves.
+            weights = "" if looked is None else f', "weights": "{_packed(next(earlier))}"'
+            lines.append(
+                f'{{"step": {step}{names}{weights}, "batch": {zlib.crc32(array("I", batch))}, '
+                f'"random": [{a}, {b}, {c}], "lr": "{rate}", "loss": "{loss}", '
+                f'"update": "{_packed(update)}"}}\n'
+            )
+            names = ""
+        _log_tail.append(self._file, "".join(lines).encode())
+
+    def _close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._write()  # a resumed run does not repeat the steps before its checkpoint
+        return {"names": self._named}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._write()
+        self._named = state["names"]
+
+
+class _BeforeTheUpdate(Hook):
+    """Runs after all others, and only if there is a hook that hookcore does not know."""
+
+    priority = 1e9
+    skips_trials = True
+
+    def __init__(self, hook: FingerprintHook) -> None:
+        super().__init__(name=f"{hook.name}, last")
+        self._hook, self._is_needed = hook, True
+
+    def after_init(self, trainer: BaseTrainer) -> None:
+        self._is_needed = any(
+            not type(it).__module__.startswith("hookcore.hooks.") for it in trainer.hooks
+        )
+
+    def get_triggered_stages(self) -> list[str]:
+        return ["after_init", *["before_train_iter"] * self._is_needed]
+
+    def before_train_iter(self, trainer: BaseTrainer) -> None:
+        self._hook.look_before_the_update(trainer)
+
+
+def _packed(digests: list[int]) -> str:
+    """One checksum of all, then two bytes for each, which are enough to name it."""
+    short = array("H", [(it ^ it >> 16) & 0xFFFF for it in digests])
+    return f"{zlib.crc32(array('I', digests)):08x} {base64.b64encode(short).decode()}"
+
+
+def _of_ranks_that_are_gone(folder: Path, trainer: BaseTrainer) -> list[Path]:
+    found = folder.glob("fingerprints-rank-*.jsonl") if trainer.is_main else ()
+    ranks = {it: re.search(r"\d+", it.name) for it in found}
+    return [path for path, rank in ranks.items() if rank and int(rank[0]) >= trainer.world_size]
