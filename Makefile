@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: env quick test lint demo conformance table api bench
+.PHONY: env quick test test-floors soak lint demo conformance table api bench
 
 env: $(VENV)/.dev
 
@@ -19,6 +19,18 @@ quick: lint
 
 test: env
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+
+soak: env
+	$(BIN)/python tests/soak.py
+
+# JAX has an environment of its own, because it needs a newer NumPy than hookcore does.
+test-floors:
+	$(PYTHON) -m venv .venv-floors/eager
+	.venv-floors/eager/bin/pip install --quiet --constraint floors.txt --editable ".[torch,paddle]" numpy==1.26.0
+	.venv-floors/eager/bin/python -m hookcore.conformance --backend torch --backend paddle
+	$(PYTHON) -m venv .venv-floors/jax
+	.venv-floors/jax/bin/pip install --quiet --constraint floors.txt --editable ".[jax]"
+	.venv-floors/jax/bin/python -m hookcore.conformance --backend jax
 
 lint: env
 	$(BIN)/ruff check .
