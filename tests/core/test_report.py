@@ -201,3 +201,19 @@ def test_configs_are_shown_with_their_differences(any_kit, report, tmp_path, cap
     assert "img" not in dict(page.tags)
     assert main(["inspect", str(tmp_path / "b")]) == 0
     assert "sgd.lr: 0.2" in capsys.readouterr().out
+
+
+def test_partings_layers_and_system_use_have_their_sections(report, tmp_path):
+    def lines(loss):
+        stats = [{f"grad_norm/{MARKUP}": it, "grad_norm/b": 1.0} for it in (1.0, 100.0, None)]
+        return [
+            {"step": at, "train/loss": loss * (at > 1), "system/cpu": 5, **it}
+            for at, it in enumerate(stats, 1)
+        ]
+
+    page = report(logged(tmp_path / "a", lines(1)), logged(tmp_path / "b", lines(2)))
+    assert page.after("a and b", 1) == ["step 2: loss"]
+    assert page.after("Gradient norm", 3) == ["a", MARKUP, "b"]
+    darkest, lightest, red = [68, 1, 84, 255], [253, 231, 36, 255], [230, 40, 40, 255]
+    assert np.array(page.images()[0]).tolist() == [[darkest, lightest, red], [darkest] * 3]
+    assert page.after("System", 1) == ["cpu"]

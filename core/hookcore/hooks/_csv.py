@@ -5,7 +5,7 @@ import io
 import math
 import os
 import re
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -40,8 +40,7 @@ class CsvLogHook(LoggerHook):
         super().__init__(every, priority=priority, name=name)
         self.path = place(f"{self.name}'s path", path)
         self._target: Path | None = None
-        self._file: BinaryIO | None = None
-        self._columns: list[str] = []
+        self._table: _Table | None = None
         self._saved_width = 0
 
     def after_init(self, trainer: BaseTrainer) -> None:
@@ -51,57 +50,28 @@ class CsvLogHook(LoggerHook):
             warn(f"{self.name} will write nothing: give it a path, or the trainer a work_dir.")
 
     def open(self, trainer: BaseTrainer, last_step: int | None) -> None:
-        path = self._target
-        if path is None:
-            return
-        path.parent.mkdir(parents=True, exist_ok=True)
         width, self._saved_width = self._saved_width, 0
-        columns = self._columns = self._header(path)
-        header = _line(columns)
-        with path.open("a+b") as file:
-            is_ours = file.seek(0) == 0 and file.read(len(header)) == header
-        if not is_ours:  # it is new, or a spreadsheet has saved it
-            self._rewrite(path, columns, _rows(path))
-        self._close_file()
-
-        def step_of(line: bytes) -> int | None:
-            cells = line.split(b",")
-            return int(cells[0]) if len(cells) == len(columns) and cells[0].isdigit() else None
-
-        self._file = _log_tail.open_after(
-            path, last_step, step_of, resume_step=trainer.resume_step, header=len(header)
-        )
-        end = self._file.seek(-1, os.SEEK_END) + 1
-        if end == len(header):  # the columns were those of the rows that are gone
-            self._rewrite(path, _FIRST_COLUMNS, [])
-        elif 0 < width < len(columns):  # the last ones were
-            self._rewrite(path, columns[:width], _rows(path))
-        elif self._file.read() != b"\n":
-            _log_tail.append(self._file, b"\r\n")
+        if (path := self._target) is not None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._table = _Table(path, self._header(path))
+            self._table.go_back(last_step, trainer.resume_step, width)
 
     def write(self, trainer: BaseTrainer, step: int, row: Row) -> None:
-        if self._target is None or self._file is None:
-            return
-        cells = {"step": str(step)} | {_heading(name): _number(it) for name, it in row.items()}
-        if new := cells.keys() - self._columns:
-            columns = [*self._columns, *(it for it in cells if it in new)]
-            self._rewrite(self._target, columns, _rows(self._target))
-        _log_tail.append(self._file, _line([cells.get(it, "") for it in self._columns]))
+        if self._table is not None:
+            cells = {_heading(name): _number(it) for name, it in row.items()}
+            self._table.append({"step": str(step), **cells})
 
     def close(self, trainer: BaseTrainer) -> None:
-        self._close_file()
+        table, self._table = self._table, None
+        if table is not None:
+            table.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "columns": len(self._columns)}
+        return {**super().state_dict(), "columns": len(self._table.columns) if self._table else 0}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._saved_width = state.get("columns", 0)
-
-    def _close_file(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            file.close()
 
     def _header(self, path: Path) -> list[str]:
         if path.is_dir():
@@ -115,16 +85,50 @@ class CsvLogHook(LoggerHook):
             )
         return header
 
-    def _rewrite(self, path: Path, columns: list[str], rows: Iterable[list[str]]) -> None:
+
+class _Table:
+    def __init__(self, path: Path, columns: list[str]) -> None:
+        self._path, self.columns = path, columns
+        self._file: BinaryIO = path.open("a+b", buffering=0)
+
+    def go_back(self, last_step: int | None, resume_step: int | None, width: int) -> None:
+        """Set later rows aside, with the columns beyond `width` that only they had."""
+        header = _line(self.columns)
+        self._file.seek(0)
+        if self._file.read(len(header)) != header:  # it is new, or a spreadsheet has saved it
+            self._rewrite(self.columns)
+        self.close()
+        self._file = _log_tail.open_after(
+            self._path, last_step, self._step_of, resume_step=resume_step, header=len(header)
+        )
+        if self._file.seek(-1, os.SEEK_END) + 1 == len(header):
+            self._rewrite(_FIRST_COLUMNS)
+        elif 0 < width < len(self.columns) or self._file.read() != b"\n":
+            self._rewrite(self.columns[: width or None])
+
+    def _step_of(self, line: bytes) -> int | None:
+        cells = line.split(b",")
+        return int(cells[0]) if len(cells) == len(self.columns) and cells[0].isdigit() else None
+
+    def append(self, cells: dict[str, str]) -> None:
+        if new := cells.keys() - self.columns:
+            self._rewrite([*self.columns, *(it for it in cells if it in new)])
+        _log_tail.append(self._file, _line([cells.get(it, "") for it in self.columns]))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _rewrite(self, columns: list[str]) -> None:
         """Replace the file at once, so that a reader or a kill never finds half a table."""
-        self._close_file()
-        draft, blank = path.with_name(f".{path.name}.new"), [""] * len(columns)
+        self.close()
+        path, blank = self._path, [""] * len(columns)
+        draft = path.with_name(f".{path.name}.new")
         with draft.open("w", encoding="utf-8", newline="") as file:
             csv.writer(file).writerow(columns)
-            csv.writer(file).writerows((row + blank)[: len(columns)] for row in rows)
+            csv.writer(file).writerows((row + blank)[: len(columns)] for row in _rows(path))
         sync(draft)
         draft.replace(path)
-        self._file, self._columns = path.open("ab", buffering=0), columns
+        self._file, self.columns = path.open("ab", buffering=0), columns
 
 
 def _line(cells: list[str]) -> bytes:

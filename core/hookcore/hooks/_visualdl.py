@@ -1,6 +1,8 @@
 from __future__ import annotations
 
+import math
 import os
+import shutil
 import struct
 import time
 from pathlib import Path
@@ -8,7 +10,7 @@ from typing import Any, BinaryIO
 
 from hookcore import BaseTrainer, Every
 from hookcore.checks import warn
-from hookcore.engine import missing_framework
+from hookcore.engine import missing_framework, place_aside
 from hookcore.hooks._logger import LoggerHook, Row, place
 
 # VisualDL shows one file of a folder, the last by name, so a resumed run must go on in the same.
@@ -48,7 +50,15 @@ class VisualDLHook(LoggerHook):
         if self._folder is not None:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._file = (self._folder / _FILE).open("a+b")
-            self._file.truncate(0 if last_step is None else _end_of(self._file, last_step))
+            end = 0 if last_step is None else _end_of(self._file, last_step)
+            resumed = trainer.resume_step
+            if _end_of(self._file, math.inf) > (
+                0 if resumed is None else _end_of(self._file, resumed)
+            ):
+                with place_aside(self._folder, "records", resumed).open("xb") as aside:
+                    self._file.seek(end)
+                    shutil.copyfileobj(self._file, aside)
+            self._file.truncate(end)
 
     def write(self, trainer: BaseTrainer, step: int, row: Row) -> None:
         if self._file is None:
@@ -76,7 +86,7 @@ def _record_class() -> Any:
     return Record
 
 
-def _end_of(file: BinaryIO, last_step: int) -> int:
+def _end_of(file: BinaryIO, last_step: float) -> int:
     """Where the records up to `last_step` end, or else where a kill has torn one."""
     record, size = _record_class(), file.seek(0, os.SEEK_END)
     end = file.seek(0)

@@ -1,0 +1,62 @@
+"""The commands that look into a run, and the range test's picture."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+from PIL import Image
+
+from hookcore._cli import main
+from hookcore.conformance._fixtures import dot_trainer, ones, rows
+from hookcore.hooks import FingerprintHook
+
+
+def test_diff_needs_no_framework_and_tells_nothing_to_compare_from_a_difference(any_kit, tmp_path):
+    for name, value in (("a", 1), ("b", 2)):
+        dot_trainer(any_kit, FingerprintHook(), work_dir=tmp_path / name).fit(
+            rows(1, value), max_epochs=1
+        )
+    code = (
+        "import sys; sys.modules.update(dict.fromkeys(['torch', 'paddle', 'jax', 'numpy']))\n"
+        "from hookcore._cli import main; sys.exit(main(['diff', 'a', 'b']))"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout.splitlines()[0]) == (1, "step 2: batch")
+    assert main(["diff", str(tmp_path / "a"), str(tmp_path)]) == 2
+
+
+def status(folder, /, **changes):
+    own = {"token": "t", "host": socket.gethostname(), "process": os.getpid(), "time": time.time()}
+    where = {"folder": folder.stat().st_ino, "step": 5, "total": 10, "seconds left": 3725}
+    (folder / ".live").write_text(json.dumps(own | where | changes))
+
+
+@pytest.mark.parametrize(
+    "changes", [{"process": 2**22 + 1}, {"host": "far", "time": 0}, {"folder": -1}]
+)
+def test_a_dead_silent_or_copied_run_is_not_alive(tmp_path, capsys, changes):
+    status(tmp_path, **changes)
+    assert main(["stop", str(tmp_path)]) == 1
+    assert "No run is alive" in capsys.readouterr().err
+
+
+def test_a_request_without_an_answer_is_withdrawn(tmp_path, capsys):
+    status(tmp_path, host="far")
+    assert (main(["inspect", str(tmp_path)]), main(["save", str(tmp_path), "--timeout=0.1"])) == (
+        0,
+        1,
+    )
+    out, error = capsys.readouterr()
+    assert "at step 5 of 10, 1:02:05 left" in out and "withdrawn" in error
+    assert os.listdir(tmp_path) == [".live"]
+
+
+def test_the_range_test_is_drawn(any_kit, tmp_path):
+    dot_trainer(any_kit).find_lr(ones(3), iters=20).plot(tmp_path / "range.png")
+    assert len(Image.open(tmp_path / "range.png").getcolors(10**6)) > 10
