@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from typing import Any, ClassVar
 
 from hookcore import BaseTrainer, ConfigError, UnsupportedError
 
@@ -15,6 +15,8 @@ _BUILT_IN = {
     "jax": "hookcore.conformance.kits.jax_kit:JaxKit",
     "paddle-fit": "hookcore.conformance.kits.paddle_fit_kit:PaddleFitKit",
     "paddle-engine": "hookcore.conformance.kits.paddle_engine_kit:PaddleEngineKit",
+    "lightning": "hookcore.conformance.kits.lightning_kit:LightningKit",
+    "transformers": "hookcore.conformance.kits.transformers_kit:TransformersKit",
 }
 _GROUP = "hookcore.conformance"
 
@@ -29,6 +31,11 @@ class Kit(ABC):
     name: str
     loader_is_seeded = True
     """Whether a dataset's draws from the global generators are reproducible in `loader`."""
+    has_boundary_before_epochs_end = True
+    """Whether requests are served between an epoch's last iteration and `after_train_epoch`."""
+    out_of_scope: ClassVar[Mapping[str, str]] = {}
+    """For a kit of another trainer: fnmatch patterns of the scenarios whose subject that trainer
+    keeps for itself, each with the reason. They count as refused."""
 
     @abstractmethod
     def trainer(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> BaseTrainer: ...

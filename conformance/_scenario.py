@@ -8,6 +8,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,6 +45,9 @@ class Scenario:
         self.name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
 
     def run(self, kit: Kit) -> Outcome:
+        for pattern, reason in kit.out_of_scope.items():
+            if fnmatchcase(self.name, pattern):
+                return Outcome("refused", reason)
         try:
             with tempfile.TemporaryDirectory() as folder, quiet_logs(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")

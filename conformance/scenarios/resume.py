@@ -94,7 +94,8 @@ def check_every_boundary(kit: Kit, folder: Path, world_size: int = 1) -> None:
 
     boundaries = KeepEveryBoundary(folder / "boundaries")
     unbroken = run(folder / "unbroken", boundaries)
-    equal(len(boundaries.copies), 8, "the number of boundaries")
+    wanted = 8 if kit.has_boundary_before_epochs_end else 6
+    equal(len(boundaries.copies), wanted, "the number of boundaries")
     for copy in boundaries.copies:
         equal(run(copy), unbroken, f"the run resumed from {copy.name}")
 

@@ -163,13 +163,13 @@ def requests_wait_for_the_boundary(kit: Kit, folder: Path) -> None:
 def a_run_ends_with_one_evaluation_and_checkpoint(kit: Kit, folder: Path) -> None:
     for limit, evaluations, epoch_ends in ((3, [2, 3], []), (4, [2, 4], [4])):
         evaluated, ended = On(after_val_epoch=_step), On(after_train_epoch=_step)
-        saved = On(after_checkpoint=lambda _, path: path.name)
+        saved = On(after_checkpoint=lambda _, path: int(path.stem.rpartition("-")[2]))
         trainer = dot_trainer(
             kit, EvalHook(2), evaluated, ended, saved, work_dir=folder / str(limit)
         )
         trainer.fit(ones(4), ones(1), max_iters=limit)
         equal([evaluated.seen, ended.seen], [evaluations, epoch_ends])
-        equal(saved.seen, [f"step-{limit:08d}"], "checkpoints")
+        equal(saved.seen, [limit], "checkpoints")
 
 
 def _step(trainer: BaseTrainer) -> int:

@@ -165,6 +165,7 @@ class BaseTrainer(TrainerView):
         task: str = "fit",
         before_update: bool = False,
         save: Callable[[dict[str, Any]], Path | None] | None = None,
+        before_checkpoint: bool = False,
         signals: bool = True,
         seeding: bool = True,
     ) -> Driver:
@@ -181,6 +182,7 @@ class BaseTrainer(TrainerView):
             task=task,
             before_update=before_update,
             save=save,
+            before_checkpoint=before_checkpoint,
             signals=signals,
             seeding=seeding,
         )

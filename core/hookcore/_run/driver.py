@@ -12,6 +12,7 @@ from hookcore._contracts.errors import ConfigError, UnsupportedError, one_of, wh
 from hookcore._data.sources import source_for
 from hookcore._run.boundary import Boundary
 from hookcore._run.passes import Pass, check_name, validation
+from hookcore._run.portable import packed
 from hookcore._run.run import run_of
 from hookcore._run.session import Host, Session
 from hookcore._run.training import Training
@@ -47,13 +48,16 @@ class Driver:
         max_epochs: A total, as in `fit`. Without a limit the run ends when you leave the block.
         max_iters: Likewise.
         iters_per_epoch: For a loop without `train_data`, so that hooks know an epoch's end.
-        resume: As in `fit`; with `save`, also a state that it was given.
+        resume: As in `fit`. With `save`, also a saved state, or for a host's checkpoint that has
+            none, `{"position": (step, finished epochs, iterations done in this epoch)}`.
         evaluate: Called instead of the `eval_fn`. It must call `begin_pass` and `end_pass`.
         task: "evaluate" or "predict" for a run of passes alone, which saves and restores nothing.
         before_update: Promises that each iteration calls `before_update`. Without it, hooks
             that use that stage are refused.
         save: For a host that keeps its own checkpoints: called with `state_dict()` whenever one
             is due. If it returns a path, hooks get `after_checkpoint`.
+        before_checkpoint: With `save`: promises a call of `before_checkpoint` for each checkpoint.
+            Without it, hooks that use that stage are refused.
         signals: False leaves SIGTERM and Ctrl-C to the host.
         seeding: False leaves the global random state to the host: it is not seeded, saved or
             restored, and the draws of your passes are not undone.
@@ -73,6 +77,7 @@ class Driver:
         task: str = "fit",
         before_update: bool = False,
         save: Callable[[dict[str, Any]], Path | None] | None = None,
+        before_checkpoint: bool = False,
         signals: bool = True,
         seeding: bool = True,
     ) -> None:
@@ -80,12 +85,12 @@ class Driver:
         self._state, self._progress, data = run.state, run.state.progress, run.state.data
         self._task = one_of("task", task, ("fit", "evaluate", "predict"))
         self._resume, self._shows_gradients, self._seeding = resume, before_update, seeding
-        self._saves_itself = save is not None
+        self._has_no_folder = save is not None and not before_checkpoint
         self._opened, self._apart = ExitStack(), ExitStack()
         self._pass: Pass | None = None
         self._rows: list[Row] = []
         self._is_open = self._in_iter = self._epoch_is_left = self._owes_gradients = False
-        self.is_over = False
+        self._is_due = self.is_over = False
         """Whether a limit has been reached or a hook has stopped the run."""
         if trainer.task is not None:
             raise ConfigError(f"drive cannot start while the trainer is in {trainer.task}.")
@@ -143,7 +148,24 @@ class Driver:
         """This rank's state but for the model and the optimizer: plain data, arrays and live
         tensors. It is for a host's own checkpoint, between two iterations."""
         self._check_training("state_dict")
-        return self._session.state_for_host()
+        return self._session.state_for_host().merged()
+
+    def portable_state(self) -> dict[str, Any]:
+        """The same in two halves, "shared" by all ranks and this rank's "own". Each has a "json"
+        text and flat dicts of "arrays" and live "tensors". It can be had at any time, also after
+        the run; an iteration that is under way counts as not begun."""
+        contents = self._session.state_for_host()
+        contents.shared["progress"]["windows"] = self.finished_iters
+        return packed(contents, self._state.engine.tensors)
+
+    def before_checkpoint(self, folder: Path) -> None:
+        """The host is about to write a checkpoint into `folder`. All ranks call it."""
+        if self._run.hooks.calls["before_checkpoint"]:
+            self._session.add_files(folder)
+
+    def after_checkpoint(self, path: Path) -> None:
+        """The host has written a checkpoint whose path `save` does not return."""
+        self._run.hooks.fire("after_checkpoint", path)
 
     # Epochs
 
@@ -174,10 +196,15 @@ class Driver:
             self.boundary()
         return True
 
+    @property
+    def is_boundary_due(self) -> bool:
+        """Whether a request, a limit or another rank is waiting for `boundary`."""
+        return self._is_due or self._state.requests.attention
+
     def boundary(self) -> bool:
         """Serve the hooks' requests now. False if the run is over."""
         self._check_training("boundary")
-        rollbacks = self._boundary.rollbacks
+        rollbacks, self._is_due = self._boundary.rollbacks, False
         self.is_over = self._boundary.serve()
         self._epoch_is_left |= self.is_over or self._boundary.rollbacks > rollbacks
         return not self.is_over
@@ -207,8 +234,9 @@ class Driver:
             batches[:] = map(self._state.engine.tensors.to_device, batches)
         return list(batches)
 
-    def begin_iter(self, batch: Any = None) -> None:
-        """Start an iteration on a batch that you have read. A hook may replace `trainer.batch`."""
+    def begin_iter(self, batch: Any = None, *, batches: list[Any] | None = None) -> None:
+        """Start an iteration on a batch that you have read, or on a window of `batches`. A hook
+        may replace `trainer.batch`."""
         if self._pass is None:
             self._check_training("begin_iter", in_epoch=True)
             if self._state.data.feed is not None:
@@ -220,7 +248,7 @@ class Driver:
                     "A hook wants to leave out an iteration, as RollbackHook does, but this loop "
                     "reads its own data. Pass train_data to drive, and call next_iter()."
                 )
-        self._begin_iter([] if batch is None else [batch])
+        self._begin_iter(batches or ([] if batch is None else [batch]))
 
     def _begin_iter(self, batches: list[Any]) -> None:
         if self._in_iter:
@@ -242,7 +270,8 @@ class Driver:
         if self._pass is not None and phase.mode == "predict":
             return self._pass.record(outputs, None)
         if samples is None:
-            samples = leading_size(phase.batches[len(self._rows) :][:1])
+            at = len(self._rows)
+            samples = leading_size(phase.batches[at]) if at < len(phase.batches) else 1
         named = named_outputs(outputs, tensors, training=False)
         if self._pass is not None:
             return self._pass.record(named, make_row(named, samples, tensors))
@@ -262,10 +291,13 @@ class Driver:
             step.set_skipped(step.skipped() + 1)
         return goes_ahead
 
-    def end_iter(self, outputs: Any = None, *, samples: int | None = None) -> bool:
+    def end_iter(
+        self, outputs: Any = None, *, samples: int | None = None, boundary: bool = True
+    ) -> bool:
         """End the iteration, with `record`'s arguments unless you have called that.
 
-        False if the epoch cannot go on, because the run is over or has rolled back.
+        False if the epoch cannot go on, because the run is over or has rolled back. After
+        `boundary=False`, call `boundary` before the next iteration if `is_boundary_due`.
         """
         if outputs is not None or not self._in_iter:
             self.record(outputs, samples=samples)
@@ -275,7 +307,9 @@ class Driver:
         if self._pass is not None:
             self._pass.end_iter()
         elif self._training.end_iter(self._rows):
-            self.boundary()
+            self._is_due = True
+            if boundary:
+                self.boundary()
         return self._pass is not None or not self._epoch_is_left
 
     # Passes
@@ -324,7 +358,7 @@ class Driver:
             fix = "A loop of your own can call run.before_update(), with drive(before_update=True)."
             error.add_note(f"The hook {takers[0].name} overrides it. {fix}")
             raise error
-        if self._saves_itself and (takers := self._run.hooks.takers("before_checkpoint")):
+        if self._has_no_folder and (takers := self._run.hooks.takers("before_checkpoint")):
             raise UnsupportedError(
                 f"{takers[0].name}.before_checkpoint cannot run in a loop that keeps its own "
                 "checkpoints. Write the files in after_checkpoint."

@@ -120,7 +120,7 @@ class Session:
         self.wait()
         state.requests.checkpoint = False
         if self._host.save is not None:
-            if path := self._host.save(self.state_for_host()):
+            if path := self._host.save(self.state_for_host().merged()):
                 self._committed(Path(path))
         elif self.saver:
             facts = {
@@ -133,13 +133,13 @@ class Session:
                 "origin": self._folder.origin,
             }
             self._folder.check_is_there()
-            add_files = self._add_files if self._run.hooks.calls["before_checkpoint"] else None
+            add_files = self.add_files if self._run.hooks.calls["before_checkpoint"] else None
             self.saver.save(
                 partial(self._collect, earlier), facts, state.checkpoint_policy, add_files
             )
         self._saved_at = progress.place()
 
-    def _add_files(self, folder: Path) -> None:
+    def add_files(self, folder: Path) -> None:
         with self._state.random.forked(), self._state.apart_from_training():
             self._run.hooks.fire("before_checkpoint", folder)
 
@@ -186,14 +186,13 @@ class Session:
             except Exception as also:
                 error.add_note(f"Step {self._state.progress.step} could not be saved: {also}")
 
-    def state_for_host(self) -> dict[str, Any]:
+    def state_for_host(self) -> Contents:
         state = self._state
         theirs = [*_OF_THE_MODEL, "settings", *["random"] * self._host.seeding]
-        return {
-            **self._run.registry.collect(without=theirs).merged(),
-            "skipped": {name: step.skipped() for name, step in state.optimizers.steps.items()},
-            "world size": state.engine.ranks.world_size,
-        }
+        contents = self._run.registry.collect(without=theirs)
+        skipped = {name: step.skipped() for name, step in state.optimizers.steps.items()}
+        contents.shared.update({"skipped": skipped, "world size": state.engine.ranks.world_size})
+        return contents
 
     def wait(self) -> None:
         if self.saver:

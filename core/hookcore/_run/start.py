@@ -12,6 +12,7 @@ from hookcore._checkpoint.contents import read_contents
 from hookcore._checkpoint.manifest import read_manifest
 from hookcore._contracts.config import changes
 from hookcore._contracts.errors import CheckpointError, NonFiniteError, abridge, warn
+from hookcore._run.portable import parts_in
 from hookcore._run.run import Run
 
 _log = logging.getLogger("hookcore")
@@ -87,9 +88,11 @@ class Start:
         self._load(contents.merged(), world_size, checkpoint)
 
     def _restore_from_host(self, saved: Mapping[str, Any]) -> None:
+        engine = self._state.engine
+        parts = parts_in(saved, engine.tensors, engine.ranks.world_size)
         for name, step in self._state.optimizers.steps.items():
-            step.set_skipped(saved["skipped"][name])
-        self._load(dict(saved), saved["world size"], "the host's checkpoint")
+            step.set_skipped(parts["skipped"].get(name, 0))
+        self._load(parts, parts["world size"], "the host's checkpoint")
 
     def _load(self, parts: dict[str, Any], world_size: int, where: object) -> None:
         """Put all back, and give one warning with all that is not as it was."""

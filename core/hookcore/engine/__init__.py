@@ -32,6 +32,7 @@ from hookcore._contracts.refusals import (
     wrong_framework,
 )
 from hookcore._data.batches import fields_of, map_batch
+from hookcore._data.feed import Feed
 from hookcore._data.parts import parts_of
 from hookcore._data.random_state import RandomState, derive_seed
 from hookcore._data.sizes import leading_size
@@ -63,6 +64,7 @@ __all__ = [
     "EagerWeights",
     "Engine",
     "EngineOptions",
+    "Feed",
     "IndexedSource",
     "Layout",
     "NothingToWrite",

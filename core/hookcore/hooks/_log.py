@@ -62,7 +62,9 @@ class LogHook(LoggerHook):
             _record(trainer, "rollback", trainer.step, from_step=trainer.rolled_back_from)
 
     def after_checkpoint(self, trainer: BaseTrainer, path: Path) -> None:
-        _record(trainer, "checkpoint", int(path.name.removeprefix("step-")))
+        # Ours may be committed some steps later. A host's is not, and has a name of the host's.
+        step = path.name.removeprefix("step-")
+        _record(trainer, "checkpoint", int(step) if step.isdecimal() else trainer.step)
 
     def after_run(self, trainer: BaseTrainer) -> None:
         super().after_run(trainer)

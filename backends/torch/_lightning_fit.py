@@ -1,0 +1,287 @@
+"""One call of Lightning's `fit`, told to a `Driver`.
+
+Callbacks alone cannot replace a batch, act after the validation of a step or surround the
+optimizer's step, and Lightning takes some microseconds to call each. So for the length of the call
+this wraps a few methods of its loops.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from hookcore import UnsupportedError
+from hookcore.backends.torch import _private_lightning as private
+from hookcore.backends.torch._bridge import patched
+from hookcore.backends.torch._hosted import HostedTrainer
+from hookcore.backends.torch._lightning_data import DataPosition
+from hookcore.backends.torch._lightning_passes import LightningPasses, named_sets, our_name
+from hookcore.checks import warn
+
+
+class LightningFit(LightningPasses):
+    def __init__(self, trainer: HostedTrainer, host: Any, data: DataPosition) -> None:
+        super().__init__(trainer, host)
+        self._data, self._progress = data, private.batch_progress(host)
+        self._is_automatic = host.lightning_module.automatic_optimization
+        self._in_step: dict[str, Any] = {}
+        self._window = self._batches = self._updates = 0
+        self._in_epoch = self._owes_gradients = self._has_state = self._was_due = False
+        self._idle_since = perf_counter()
+
+    def begin(self, saved: Any) -> None:
+        host, trainer = self.host, self.trainer
+        val_data = private.val_data(host)
+        self._measure()
+        self._refuse_what_cannot_work(val_data)
+        trainer.scaler = getattr(host.precision_plugin, "scaler", None)
+        trainer.hosted.weights.note_wrapper(host.strategy.model)
+        self._wrap_the_loops()
+        if saved is not None and saved["is torn"]:
+            warn(
+                "The checkpoint was saved in the middle of an update, whose first batches are "
+                "lost, so the run will differ from an unbroken one."
+            )
+        self._was_due = saved is not None and saved["validation is due"]
+        epochs, batches = private.position(host)
+        steps = host.global_step if self._is_automatic else self._progress.total.processed
+        sets = None if val_data is None else named_sets(val_data, "val")
+        self.open_fit(
+            saved,
+            (steps, epochs, batches // self._window),
+            sets if sets is None or list(sets) != ["val"] else sets["val"],
+            max_epochs=host.max_epochs if host.max_epochs > 0 else None,
+            max_iters=host.max_steps if host.max_steps > 0 and self._is_automatic else None,
+            iters_per_epoch=self._iters_per_epoch(),
+            before_update=self._is_automatic,
+        )
+        self._in_epoch = trainer.finished_epochs == trainer.epoch and trainer.step > 0
+        if self._in_epoch and self._data.was_restored and self._data.feed is not None:
+            private.go_to(host, trainer.epoch, self._data.feed.position)
+        elif (
+            trainer.step
+            and not self._in_epoch
+            and private.has_ended_epochs(host, trainer.finished_epochs)
+        ):
+            private.go_to(host, trainer.finished_epochs, 0)
+        trainer.owes_evaluation |= self._was_due
+        self.settle()
+        self._was_due = False
+
+    def _measure(self) -> None:
+        self._window, self._batches = (
+            self.host.accumulate_grad_batches,
+            self.host.num_training_batches,
+        )
+
+    def _iters_per_epoch(self) -> int | None:
+        return None if math.isinf(self._batches) else -(-self._batches // self._window)
+
+    def _refuse_what_cannot_work(self, val_data: Any) -> None:
+        host, trainer, window = self.host, self.trainer, self._window
+        if "dataloader_iter" in host.lightning_module.training_step.__code__.co_varnames[:2]:
+            raise UnsupportedError("Hooks need a training_step that takes a batch, no iterator.")
+        if trainer.has_stage("before_update"):
+            if not self._is_automatic:
+                raise UnsupportedError(
+                    "before_update cannot run with automatic_optimization=False, where an "
+                    "iteration may make any number of updates."
+                )
+            if isinstance(trainer.optimizer, torch.optim.LBFGS):
+                raise UnsupportedError(
+                    "before_update cannot run with LBFGS in Lightning, which finds new gradients "
+                    "several times in one update. Use hookcore's Trainer."
+                )
+        if val_data is not None and window > 1:
+            every, length = host.val_check_batch, self._batches
+            is_by_epoch = every == length and not private.validates_by_the_clock(host)
+            carries_over = host.check_val_every_n_epoch is None and length % window > 0
+            if not is_by_epoch and (every is None or every % window or carries_over):
+                raise UnsupportedError(
+                    "Lightning would validate in the middle of an update. Make val_check_interval "
+                    f"a multiple of accumulate_grad_batches ({window}), or use EvalHook."
+                )
+
+    def _wrap_the_loops(self) -> None:
+        host, enter = self.host, self.patches.enter_context
+        wrappers: list[tuple[private.Place, Callable[..., Any]]] = [
+            (private.batch_step(host), self._train_on),
+            (private.after_batch(host), self._after_batch),
+            (private.after_epoch(host), self._after_epoch),
+            (private.validation(host), self._validate),
+            (private.skipped_validation(host), self._without_draws),
+            ((host.strategy, "optimizer_step"), self._step_optimizer),
+            ((host, "save_checkpoint"), self._save_checkpoint),
+        ]
+        for place, wrapper in wrappers:
+            enter(patched(*place, partial(partial, wrapper)))
+        enter(self.listen(self._in_step, training=True))
+
+    def end(self) -> None:
+        if self.host.should_stop and not self.run.is_over:
+            self.trainer.request_stop("Lightning was told to stop")
+        self.close()
+
+    # Epochs and iterations
+
+    def begin_epoch(self) -> None:
+        trainer = self.trainer
+        if self._in_epoch and self.host.current_epoch > trainer.epoch:
+            self._end_epoch()  # Lightning has left out the rest of an epoch that a stop cut short
+        if not self._in_epoch and self.host.current_epoch >= trainer.finished_epochs:
+            self._begin_epoch()
+
+    def _begin_epoch(self) -> None:
+        self._measure()
+        self.trainer.iters_per_epoch, self.trainer.rates.used = self._iters_per_epoch(), None
+        self.trainer.is_at_last_batch, self._in_epoch = False, True
+        self.run.begin_epoch()
+        self._idle_since = perf_counter()
+
+    def _train_on(self, step: Any, *arguments: Any) -> Any:
+        trainer, run, given, progress = self.trainer, self.run, arguments[-1], self._progress
+        trainer.clock.data_seconds += perf_counter() - self._idle_since
+        is_last = progress.is_last_batch or progress.current.ready == self._batches
+        if self.in_iter:
+            trainer.batches.append(given["batch"])
+            trainer.is_at_last_batch = is_last
+        else:
+            if progress.current.ready == 1 or not self._in_epoch:
+                self.begin_epoch()
+                self._measure()  # a callback may have changed the accumulation
+                if not self._in_epoch:
+                    self._begin_epoch()
+                trainer.iters_per_epoch = self._iters_per_epoch()
+            trainer.rates.used, trainer.is_at_last_batch = None, is_last
+            self.in_iter, self._owes_gradients = True, self.shows_gradients
+            run.begin_iter(given["batch"])
+            given["batch"] = trainer.batches[0]
+        logged = self._in_step
+        logged.clear()
+        result = step(*arguments)
+        outputs = {**logged, **result}
+        if self._window > 1 and "loss" in result:  # Lightning has divided it
+            outputs["loss"] = result["loss"] * self._window
+        run.record(outputs)
+        if self._window == 1 or not private.is_accumulating(self.host):
+            self._end_iter()
+            if is_last:
+                self._end_epoch()
+        return result
+
+    def _end_iter(self) -> None:
+        if self._owes_gradients:  # the module's own optimizer_step has made no step
+            self.show_gradients()
+        self.in_iter = False
+        self.run.end_iter(boundary=False)
+
+    def _end_epoch(self) -> None:
+        results = private.logging_in(self.host, training=True)[0]
+        whole = [it for it in private.all_logged(results) if not it.is_mean]
+        values = {f"train/{our_name(it.name)}": self.over_all_ranks(it) for it in whole}
+        self.trainer.log_for_host({name: it for name, it in values.items() if it is not None})
+        self._in_epoch = False
+        self.run.end_epoch(boundary=False)
+        self.send_logs(now=True)
+
+    def _step_optimizer(self, step: Any, *arguments: Any, **options: Any) -> Any:
+        trainer = self.trainer
+        if trainer.scaler is not None:
+            scale, updates = trainer.scaler.get_scale(), trainer.updates
+        trainer.rates.apply()
+        result = step(*arguments, **options)
+        trainer.rates.restore()
+        if trainer.scaler is not None and trainer.scaler.get_scale() < scale:
+            self.count_skipped(updates)
+        return result
+
+    def show_gradients(self, optimizer: Any = None) -> None:
+        if not self._owes_gradients:
+            return
+        trainer, self._owes_gradients = self.trainer, False
+        if optimizer is not None and trainer.scaler is not None:
+            has_any = any(it.grad is not None for it in trainer.model.parameters())
+            if has_any and private.scales_by_itself(optimizer):
+                trainer.scaler.unscale_(optimizer)
+        trainer.rates.restore()
+        self.before_update()
+        if optimizer is not None:
+            trainer.rates.apply()
+
+    # Between iterations
+
+    def _after_batch(self, step: Any, *arguments: Any) -> None:
+        step(*arguments)
+        # At an epoch's end Lightning has more to do, and resumes well only from after that.
+        if self._in_epoch and not self.in_iter:
+            self.boundary()
+            if self._backlog:
+                self.send_logs(now=False)
+        self._idle_since = perf_counter()
+
+    def _after_epoch(self, step: Any) -> None:
+        host = self.host
+        is_cut_short = host.should_stop or 0 < host.max_steps <= host.global_step
+        if self.in_iter:  # the module has left the epoch, or Lightning has stopped, in a window
+            self.count_skipped(self.trainer.updates)
+            self._end_iter()
+        if self._in_epoch and not is_cut_short:
+            self._end_epoch()
+        step()
+        if not self.run.is_over and not self.run.boundary() and self.trainer.stop_reason:
+            self.stop_host()
+        self.boundary()
+
+    def _validate(self, run: Any) -> Any:
+        weights = self.trainer.hosted.weights
+        weights.training_modes = weights.modes()
+        try:
+            return run()
+        finally:
+            weights.training_modes, self._idle_since = None, perf_counter()
+
+    def _without_draws(self, step: Any) -> None:
+        with self.random.forked():
+            step()
+
+    def is_hosts_evaluation_due(self) -> bool:
+        return self._was_due
+
+    def evaluate_in_host(self) -> None:
+        private.validate(self.host)
+
+    def stop_host(self) -> None:
+        self.host.should_stop = True
+        for owner, name in private.minimums(self.host):
+            self.patches.enter_context(patched(owner, name, lambda _: None))
+
+    def save_in_host(self) -> None:
+        host = self.host
+        folder = getattr(host.checkpoint_callback, "dirpath", None)
+        folder = folder or f"{host.default_root_dir}/checkpoints"
+        host.save_checkpoint(f"{folder}/step-{self.trainer.step:08d}.ckpt", weights_only=False)
+
+    def _save_checkpoint(self, save: Any, filepath: Any, *arguments: Any, **options: Any) -> None:
+        self._has_state, started = False, perf_counter()
+        save(filepath, *arguments, **options)
+        if self._has_state:  # not if it holds the weights alone
+            self.run.after_checkpoint(Path(filepath))
+        self._idle_since += perf_counter() - started
+
+    def state_for_checkpoint(self, *, of_all_ranks: bool) -> dict[str, Any]:
+        trainer, self._has_state = self.trainer, True
+        # Lightning saves a step before it validates it, and does not validate it after a resume.
+        is_pending = self.is_open and self._progress.total.completed < self._progress.total.ready
+        is_due = is_pending and not self.in_iter and private.is_validation_due(self.host)
+        return {
+            **self.state(of_all_ranks=of_all_ranks),
+            "step": self.host.global_step,
+            "is torn": self.in_iter,
+            "validation is due": is_due and trainer.evaluated_at != trainer.step,
+        }
