@@ -10,6 +10,7 @@ JOBS = [
     *(f"{job} {backend}" for job in ("small", "transformer", "saving") for backend in BACKENDS),
     "small jax async",
     "small jax async two-cores",
+    "bridges",
     "importing",
     "hooks",
     "ema",

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 
 from hookcore import ConfigError, Driver, Hook
 from hookcore.backends.torch._hosted import HostedTrainer
-from hookcore.engine import RandomState, map_batch
+from hookcore.engine import RandomState, leading_size, map_batch
 
 Position = tuple[int, int, int]
 """The host's step, its finished epochs, and the iterations done in the present one."""
@@ -67,9 +68,13 @@ class Bridge:
         self.trainer = trainer
         self.random = RandomState(trainer.hosted.random)
         self.patches, self._session = ExitStack(), ExitStack()
-        self.is_open = self.in_iter = self.in_pass = self.shows_gradients = False
+        self.is_open = self.in_iter = self.in_pass = False
+        self.shows_gradients = self.may_edit_batches = False
         self._pass_began = 0.0
-        self._is_in_boundary = False
+        self._is_in_boundary = self._has_skipped = self.surrounds_step = False
+        self._before_draws: Any = None
+        self._sized_by: Any = ()
+        self._size = -1
 
     # For subclasses
 
@@ -115,6 +120,7 @@ class Bridge:
         )
         self.is_open = True  # entering may evaluate and save already
         self._session.enter_context(self.run)
+        self.may_edit_batches = trainer.has_stage("before_train_iter")
 
     def settle(self) -> None:
         """After `open_fit`: make the evaluation that the saved step had not had yet."""
@@ -140,8 +146,39 @@ class Bridge:
 
     # Training
 
+    def samples_in(self, batch: Any) -> int:
+        """`leading_size`, which is found anew only when the size of one part has changed."""
+        try:
+            if batch[self._sized_by].shape[0] == self._size:
+                return self._size
+        except (LookupError, TypeError, AttributeError):
+            pass
+        size, self._sized_by, self._size = leading_size(batch), (), -1
+        if type(size) is int and isinstance(batch, dict | tuple | list):  # not if it is in doubt
+            for key, part in batch.items() if isinstance(batch, dict) else enumerate(batch):
+                if isinstance(part, torch.Tensor) and part.shape[:1] == (size,):
+                    self._sized_by, self._size = key, size
+        return size
+
+    def surround_step(self, owner: Any, method: str) -> None:
+        """From now on, the optimizer's step has the hooks' factors, and an overflow is counted."""
+        self.surrounds_step = True
+        self.patches.enter_context(patched(owner, method, partial(partial, self._step_optimizer)))
+
+    def _step_optimizer(self, step: Any, *arguments: Any, **options: Any) -> Any:
+        trainer = self.trainer
+        scale, updates = trainer.loss_scale, trainer.updates + self._has_skipped
+        trainer.rates.apply()
+        result = step(*arguments, **options)
+        trainer.rates.restore()
+        if trainer.loss_scale < scale:
+            self.count_skipped(updates)
+        self._has_skipped = False
+        return result
+
     def before_update(self) -> None:
-        if not self.run.before_update():
+        self._has_skipped = not self.run.before_update()
+        if self._has_skipped:
             # PyTorch's optimizers pass over a parameter that has no gradient.
             self.trainer.hosted.main_step.zero_gradients()  # type: ignore[union-attr]
 
@@ -163,10 +200,16 @@ class Bridge:
         if self.trainer.evaluated_at == self.trainer.step:
             return
         # Otherwise the host alone would not have made these draws.
-        with nullcontext() if self.is_hosts_evaluation_due() else self.random.forked():
-            self._is_in_boundary = True  # which counts its own time
-            self.evaluate_in_host()
-            self._is_in_boundary = False
+        self._before_draws = None if self.is_hosts_evaluation_due() else self.random.get()
+        self._is_in_boundary = True  # which counts its own time
+        self.evaluate_in_host()
+        self._is_in_boundary = False
+        self._undo_draws()
+
+    def _undo_draws(self) -> None:
+        if self._before_draws is not None:
+            self.random.set(self._before_draws)
+        self._before_draws = None
 
     def is_hosts_evaluation_due(self) -> bool:
         """Whether the host saved this step before an evaluation of its own, and now skips that."""
@@ -184,6 +227,7 @@ class Bridge:
 
     def state(self, *, of_all_ranks: bool = True) -> dict[str, Any]:
         """Only text and tensors, which `torch.load(weights_only=True)` takes."""
+        self._undo_draws()  # the host may save from the end of an evaluation that we asked for
         state = self.run.portable_state()
         own = _storable(state["own"])
         every = self.trainer.all_gather(own) if of_all_ranks else [own]
@@ -206,6 +250,10 @@ class Bridge:
 
     def note_evaluation(self) -> None:
         self.trainer.evaluated_at, self.trainer.owes_evaluation = self.trainer.step, False
+
+
+def has_tensor_rate(optimizer: Any) -> bool:
+    return isinstance(optimizer.param_groups[0].get("lr"), torch.Tensor)
 
 
 def without_padding(outputs: Any, size: int, real: int) -> Any:

@@ -70,8 +70,7 @@ class HostedRates:
         """Just before the optimizer's step."""
         if self._held:
             self.restore()
-        first = self._optimizers[0].param_groups[0].get("lr")
-        self.used = first.clone() if isinstance(first, torch.Tensor) else first
+        self.used = next(iter(self.base()), None)
         if self.factors and (base := self.base()):
             self._held = list(zip(self._groups(), base, strict=True))
             for at, (group, rate) in enumerate(self._held):

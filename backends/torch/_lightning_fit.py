@@ -18,7 +18,7 @@ import torch
 
 from hookcore import UnsupportedError
 from hookcore.backends.torch import _private_lightning as private
-from hookcore.backends.torch._bridge import patched
+from hookcore.backends.torch._bridge import has_tensor_rate, patched
 from hookcore.backends.torch._hosted import HostedTrainer
 from hookcore.backends.torch._lightning_data import DataPosition
 from hookcore.backends.torch._lightning_passes import LightningPasses, named_sets, our_name
@@ -31,7 +31,10 @@ class LightningFit(LightningPasses):
         self._data, self._progress = data, private.batch_progress(host)
         self._is_automatic = host.lightning_module.automatic_optimization
         self._in_step: dict[str, Any] = {}
-        self._window = self._batches = self._updates = 0
+        self._window = self._batches = 0
+        self._rates, self._clock, self._is_due = trainer.rates, trainer.clock, False
+        # A rate that is a tensor changes in place, so it is noted within the step.
+        self._optimizer = next((it for it in host.optimizers[:1] if not has_tensor_rate(it)), None)
         self._in_epoch = self._owes_gradients = self._has_state = self._was_due = False
         self._idle_since = perf_counter()
 
@@ -70,6 +73,9 @@ class LightningFit(LightningPasses):
             and private.has_ended_epochs(host, trainer.finished_epochs)
         ):
             private.go_to(host, trainer.finished_epochs, 0)
+        self._clock = trainer.clock
+        if self.shows_gradients or trainer.scaler is not None or self._optimizer is None:
+            self.surround_step(host.strategy, "optimizer_step")
         trainer.owes_evaluation |= self._was_due
         self.settle()
         self._was_due = False
@@ -116,7 +122,6 @@ class LightningFit(LightningPasses):
             (private.after_epoch(host), self._after_epoch),
             (private.validation(host), self._validate),
             (private.skipped_validation(host), self._without_draws),
-            ((host.strategy, "optimizer_step"), self._step_optimizer),
             ((host, "save_checkpoint"), self._save_checkpoint),
         ]
         for place, wrapper in wrappers:
@@ -145,40 +150,56 @@ class LightningFit(LightningPasses):
         self._idle_since = perf_counter()
 
     def _train_on(self, step: Any, *arguments: Any) -> Any:
-        trainer, run, given, progress = self.trainer, self.run, arguments[-1], self._progress
-        trainer.clock.data_seconds += perf_counter() - self._idle_since
-        is_last = progress.is_last_batch or progress.current.ready == self._batches
+        """Each call here costs a small model a quarter of a percent, so there are few."""
+        trainer, given, rates = self.trainer, arguments[-1], self._rates
+        batch, count = given["batch"], self._progress.current.ready
+        self._clock.data_seconds += perf_counter() - self._idle_since
+        is_last = count == self._batches or self._progress.is_last_batch
         if self.in_iter:
-            trainer.batches.append(given["batch"])
+            trainer.batches.append(batch)
             trainer.is_at_last_batch = is_last
         else:
-            if progress.current.ready == 1 or not self._in_epoch:
-                self.begin_epoch()
-                self._measure()  # a callback may have changed the accumulation
-                if not self._in_epoch:
-                    self._begin_epoch()
-                trainer.iters_per_epoch = self._iters_per_epoch()
-            trainer.rates.used, trainer.is_at_last_batch = None, is_last
+            if count == 1 or not self._in_epoch:
+                self._begin_first_iter()
+            rates.used, trainer.is_at_last_batch = None, is_last
             self.in_iter, self._owes_gradients = True, self.shows_gradients
-            run.begin_iter(given["batch"])
-            given["batch"] = trainer.batches[0]
+            self.run.begin_iter(batch)
+            if self.may_edit_batches:
+                batch = given["batch"] = trainer.batches[0]
+            if rates.factors and not self.surrounds_step:
+                self.surround_step(self.host.strategy, "optimizer_step")
         logged = self._in_step
         logged.clear()
         result = step(*arguments)
-        outputs = {**logged, **result}
-        if self._window > 1 and "loss" in result:  # Lightning has divided it
-            outputs["loss"] = result["loss"] * self._window
-        run.record(outputs)
-        if self._window == 1 or not private.is_accumulating(self.host):
+        rates.used = self._optimizer.param_groups[0].get("lr") if self._optimizer else rates.used
+        samples = self.samples_in(batch)
+        is_plain = self._is_automatic and self._window == len(result) == 1 and type(samples) is int
+        if is_plain and not (logged or self._owes_gradients or result["loss"].ndim):
+            self.in_iter = False
+            self._is_due = self.run.end_plain_iter(result["loss"], samples)
+        else:
+            outputs = {**logged, **result}
+            if self._window > 1 and "loss" in result:  # Lightning has divided it
+                outputs["loss"] = result["loss"] * self._window
+            self.run.record(outputs, samples=samples)
+            if self._window > 1 and private.is_accumulating(self.host):
+                return result
             self._end_iter()
-            if is_last:
-                self._end_epoch()
+        if is_last:
+            self._end_epoch()
         return result
+
+    def _begin_first_iter(self) -> None:
+        self.begin_epoch()
+        if not self._in_epoch:
+            self._begin_epoch()
+        self._measure()  # a callback may have changed the accumulation
+        self.trainer.iters_per_epoch = self._iters_per_epoch()
 
     def _end_iter(self) -> None:
         if self._owes_gradients:  # the module's own optimizer_step has made no step
             self.show_gradients()
-        self.in_iter = False
+        self.in_iter, self._is_due = False, True
         self.run.end_iter(boundary=False)
 
     def _end_epoch(self) -> None:
@@ -189,17 +210,6 @@ class LightningFit(LightningPasses):
         self._in_epoch = False
         self.run.end_epoch(boundary=False)
         self.send_logs(now=True)
-
-    def _step_optimizer(self, step: Any, *arguments: Any, **options: Any) -> Any:
-        trainer = self.trainer
-        if trainer.scaler is not None:
-            scale, updates = trainer.scaler.get_scale(), trainer.updates
-        trainer.rates.apply()
-        result = step(*arguments, **options)
-        trainer.rates.restore()
-        if trainer.scaler is not None and trainer.scaler.get_scale() < scale:
-            self.count_skipped(updates)
-        return result
 
     def show_gradients(self, optimizer: Any = None) -> None:
         if not self._owes_gradients:
@@ -219,7 +229,8 @@ class LightningFit(LightningPasses):
     def _after_batch(self, step: Any, *arguments: Any) -> None:
         step(*arguments)
         # At an epoch's end Lightning has more to do, and resumes well only from after that.
-        if self._in_epoch and not self.in_iter:
+        is_due = self._is_due or self._backlog or self.trainer.unsent
+        if is_due and self._in_epoch and not self.in_iter:
             self.boundary()
             if self._backlog:
                 self.send_logs(now=False)
@@ -244,7 +255,7 @@ class LightningFit(LightningPasses):
         try:
             return run()
         finally:
-            weights.training_modes, self._idle_since = None, perf_counter()
+            weights.training_modes, self._idle_since, self._is_due = None, perf_counter(), True
 
     def _without_draws(self, step: Any) -> None:
         with self.random.forked():
@@ -272,7 +283,7 @@ class LightningFit(LightningPasses):
         save(filepath, *arguments, **options)
         if self._has_state:  # not if it holds the weights alone
             self.run.after_checkpoint(Path(filepath))
-        self._idle_since += perf_counter() - started
+        self._idle_since, self._is_due = self._idle_since + perf_counter() - started, True
 
     def state_for_checkpoint(self, *, of_all_ranks: bool) -> dict[str, Any]:
         trainer, self._has_state = self.trainer, True
@@ -282,6 +293,7 @@ class LightningFit(LightningPasses):
         return {
             **self.state(of_all_ranks=of_all_ranks),
             "step": self.host.global_step,
+            "open epoch": trainer.epoch if self._in_epoch and self._data.feed else None,
             "is torn": self.in_iter,
             "validation is due": is_due and trainer.evaluated_at != trainer.step,
         }

@@ -113,6 +113,16 @@ def go_to(host: Any, epochs: int, batches: int) -> None:
         iter(fit._data_fetcher)
 
 
+def reopen_epoch(host: Any, epoch: int) -> None:
+    """Before `all_epochs`. Lightning counts an epoch that a stop has cut short as finished."""
+    for count in (host.fit_loop.epoch_progress.total, host.fit_loop.epoch_progress.current):
+        count.processed = count.completed = epoch
+
+
+def load_train_data(host: Any) -> None:
+    host.fit_loop.setup_data()
+
+
 def has_ended_epochs(host: Any, count: int) -> bool:
     return bool(host.fit_loop.epoch_progress.current.processed == count)
 

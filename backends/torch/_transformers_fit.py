@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from hookcore.backends.torch import _private_transformers as private
-from hookcore.backends.torch._bridge import patched
+from hookcore.backends.torch._bridge import has_tensor_rate, patched
 from hookcore.backends.torch._hosted import HostedTrainer
 from hookcore.backends.torch._transformers_passes import (
     TransformersPasses,
@@ -35,11 +35,17 @@ class TransformersFit(TransformersPasses):
         self._call, self._act = call, getattr(host, private.ACT)
         self._window: list[Any] = []
         self._items: Any = None
-        self._done = self._updates = 0
-        self._in_epoch = self._is_after_epoch = self._was_due = self._may_edit_batches = False
+        self._done = 0
+        self._plain: tuple[Any, int] | None = None
+        """The iteration's loss and samples, if it has nothing else to record."""
+        self._rates, self._clock = trainer.rates, trainer.clock
+        # A rate that is a tensor changes in place, so it is noted within the step.
+        self._optimizer = None if has_tensor_rate(trainer.optimizer) else trainer.optimizer
+        self._in_epoch = self._is_after_epoch = self._was_due = self._is_sized = False
         self._has_evaluated = False
         self._saved_at: tuple[Any, ...] | None = None
         self._unscaled = self.patches.enter_context(ExitStack())
+        self._with_outputs = self.patches.enter_context(ExitStack())
 
     def begin(self, loader: Any) -> None:
         host, trainer, state = self.host, self.trainer, self.host.state
@@ -69,7 +75,9 @@ class TransformersFit(TransformersPasses):
             before_update=True,
             before_checkpoint=True,
         )
-        self._may_edit_batches = trainer.has_stage("before_train_iter")
+        self._clock, self._is_sized = trainer.clock, bool(per_epoch)
+        if trainer.scaler is not None or self._optimizer is None:
+            self.surround_step(host.optimizer, "step")
         self._in_epoch = trainer.finished_epochs == trainer.epoch and trainer.step > 0
         trainer.owes_evaluation |= self._was_due
         self.settle()
@@ -93,13 +101,18 @@ class TransformersFit(TransformersPasses):
         # A subclass's compute_loss need not support return_outputs in training.
         is_stock = getattr(host.compute_loss, "__module__", "") == "transformers.trainer"
         if is_stock or self.trainer.wants_all_outputs:
-            wrappers["compute_loss"] = self._compute_loss
+            self._with_outputs.enter_context(
+                patched(host, "compute_loss", partial(partial, self._compute_loss))
+            )
         for name, wrapper in wrappers.items():
             self.patches.enter_context(patched(host, name, partial(partial, wrapper)))
+        for name, method in {"begin": self._begin_epoch, "end": self._after_epoch}.items():
+            wrap = partial(partial, _then, method)
+            self.patches.enter_context(patched(host.callback_handler, f"on_epoch_{name}", wrap))
 
     # Epochs and iterations
 
-    def begin_epoch(self) -> None:
+    def _begin_epoch(self) -> None:
         self._is_after_epoch = False
         if not self._in_epoch and not self.run.is_over:
             self._in_epoch, self.trainer.rates.used = True, None
@@ -109,16 +122,10 @@ class TransformersFit(TransformersPasses):
         if self.run.is_over:  # the host looks for a stop only after a step
             return [], None
         started = perf_counter()
-        self._window, self._items = fetch(*arguments)
-        self.trainer.clock.data_seconds += perf_counter() - started
-        return self._window, self._items
-
-    def _begin_iter(self) -> None:
-        trainer = self.trainer
-        self.in_iter, self._done, trainer.rates.used = True, 0, None
-        self.run.begin_iter(batches=list(self._window))
-        if self._may_edit_batches and self._items is not None:
-            self._items = private.items_in(self.host, trainer.batches)
+        window, self._items = fetched = fetch(*arguments)
+        self._window = window.copy()
+        self._clock.data_seconds += perf_counter() - started
+        return fetched  # type: ignore[no-any-return]
 
     def _compute_loss(self, compute: Any, model: Any, inputs: Any, *more: Any, **named: Any) -> Any:
         if more or "return_outputs" in named or self.trainer.mode != "train":
@@ -128,30 +135,49 @@ class TransformersFit(TransformersPasses):
         result = compute(model, inputs, return_outputs=True, **named)
         # Logits that nobody wants must not outlive the forward pass.
         self._outputs = {
-            name: it.detach()
+            name: it.detach() if isinstance(it, torch.Tensor) else it
             for name, it in named_outputs(result, given).items()
-            if isinstance(it, torch.Tensor) and (wants_all or not it.ndim)
+            if wants_all or getattr(it, "ndim", None) == 0
         }
+        self._outputs.pop("loss", None)
+        if not (wants_all or self._outputs):  # a model that gives nothing else is not asked again
+            self._with_outputs.close()
         return result[0] if isinstance(result, tuple) else result
 
     def _train_on(self, step: Any, model: Any, inputs: Any, items: Any = None) -> Any:
-        host, trainer = self.host, self.trainer
+        """Each call here costs a small model a quarter of a percent, so there are few."""
+        rates = self._rates
         if not self.in_iter:
-            self._begin_iter()
-        self._outputs, count = {}, len(self._window)
-        loss = step(model, trainer.batches[self._done], self._items)
+            self.in_iter, self._done, rates.used = True, 0, None
+            self.run.begin_iter(batches=self._window)
+            if self.may_edit_batches:
+                self._window = self.trainer.batches
+                if self._items is not None:
+                    self._items = private.items_in(self.host, self._window)
+        batch, count = self._window[self._done], len(self._window)
+        loss, samples = step(model, batch, self._items), self.samples_in(batch)
         self._done += 1
-        # The host returns this batch's share of the update's loss.
-        outputs = {**self._outputs, "loss": loss * count if count > 1 else loss}
-        if self._items is not None:  # then the shares are by the labels that count
-            ranks = trainer.world_size if host.args.average_tokens_across_devices else 1
-            outputs["weight"] = torch.as_tensor(self._items).reshape(-1)[0] / (count * ranks)
-        self.run.record(outputs)
+        if count == 1 and self._items is None and not (self._outputs or loss.ndim):
+            self._plain = (loss, samples) if type(samples) is int else None
+        if self._plain is None or self.shows_gradients:
+            self._record(loss, samples)
         if self._done == count:
-            self._updates = trainer.updates
             if self.shows_gradients:
                 self._show_gradients()
+            if self._optimizer is not None:
+                rates.used = self._optimizer.param_groups[0].get("lr")
+            if rates.factors and not self.surrounds_step:
+                self.surround_step(self.host.optimizer, "step")
         return loss
+
+    def _record(self, share: Any, samples: int) -> None:
+        """The host returns a batch's share of the update's loss."""
+        count, self._plain = len(self._window), None
+        outputs, self._outputs = {**self._outputs, "loss": share * count}, {}
+        if self._items is not None:  # then the shares go by the labels that count
+            ranks = self.trainer.world_size if self.host.args.average_tokens_across_devices else 1
+            outputs["weight"] = torch.as_tensor(self._items).reshape(-1)[0] / (count * ranks)
+        self.run.record(outputs, samples=samples)
 
     def _show_gradients(self) -> None:
         if self.trainer.scaler is not None:  # the host must not unscale them again as it clips
@@ -162,28 +188,13 @@ class TransformersFit(TransformersPasses):
             )
         self.before_update()
 
-    def after_optimizer(self) -> None:
-        self.trainer.rates.restore()
-        if self.trainer.scaler is not None:
-            self._unscaled.close()
-            if self.host.accelerator.optimizer_step_was_skipped:
-                self.count_skipped(self._updates)
-        self.in_iter = False
-        self.run.end_iter(boundary=False)
-
     # Between iterations
-
-    def after_step(self) -> None:
-        """Ours ends with its last iteration, so that an evaluation of that step follows it."""
-        is_sized = self.trainer.iters_per_epoch is not None
-        if is_sized and float(self.host.state.epoch).is_integer():
-            self._end_epoch()
 
     def _end_epoch(self) -> None:
         self._in_epoch = False
         self.run.end_epoch(boundary=False)
 
-    def after_epoch(self) -> None:
+    def _after_epoch(self) -> None:
         control, trainer, self._is_after_epoch = self.host.control, self.trainer, True
         if self._in_epoch and not control.should_training_stop:
             self._end_epoch()
@@ -193,11 +204,23 @@ class TransformersFit(TransformersPasses):
             control.should_evaluate = control.should_save = False
 
     def _after_step(self, act: Any, *arguments: Any, **options: Any) -> None:
+        control, is_due = self.host.control, True
+        if self.in_iter:
+            self.in_iter = False
+            if self._plain is None:
+                self._unscaled.close()
+                self.run.end_iter(boundary=False)
+            else:
+                is_due, self._plain = self.run.end_plain_iter(*self._plain), None
+            # Our epoch ends with its last iteration, so that an evaluation of that step follows it.
+            if self._is_sized and not self.host.state.epoch % 1:
+                self._end_epoch()
+        is_due = is_due or control.should_evaluate or control.should_save or self.trainer.unsent
         act(*arguments, **options)
-        control = self.host.control
         if not self._is_after_epoch:
             # Otherwise the host's evaluation and checkpoint of the epoch are still to come.
-            if self._in_epoch and not (control.should_training_stop or control.should_epoch_stop):
+            is_left = control.should_training_stop or control.should_epoch_stop
+            if is_due and self._in_epoch and not is_left:
                 self.boundary()
             return
         if control.should_training_stop or not self.run.boundary():
@@ -265,6 +288,12 @@ class TransformersFit(TransformersPasses):
         save(model, trial, *more, **named)
         trainer.barrier()
         self.run.after_checkpoint(folder)
+
+
+def _then(method: Callable[[], None], event: Any, *arguments: Any) -> Any:
+    control = event(*arguments)
+    method()
+    return control
 
 
 def _nothing(*arguments: Any) -> None:

@@ -90,7 +90,6 @@ class TransformersPasses(Bridge):
         return result
 
     def _predict(self, step: Any, model: Any, inputs: Any, *more: Any, **named: Any) -> Any:
-        self._outputs = {}
         self.run.begin_iter(inputs)
         inputs = self.trainer.batch
         result = loss, logits, _ = step(model, inputs, *more, **named)
@@ -104,6 +103,7 @@ class TransformersPasses(Bridge):
         self.run.record(
             without_padding(outputs, size, real) if real < size else outputs, samples=real
         )
+        self._outputs = {}
         self.run.end_iter()
         return result
 

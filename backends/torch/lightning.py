@@ -157,6 +157,10 @@ class HookCallback(_Callback):  # type: ignore[misc]
 
     def _train(self, train: Any, host: Any) -> None:
         self._patches.close()
+        if self._saved is not None and self._saved["open epoch"] is not None and self._source:
+            private.load_train_data(host)
+            if self._source[1].feed is not None:
+                private.reopen_epoch(host, self._saved["open epoch"])
         train()
         if self._fit is None and self._saved is not None:  # finished: the hooks still get restored
             self.on_train_start(host, host.lightning_module)

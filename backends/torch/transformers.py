@@ -107,12 +107,16 @@ class HookCallback(TrainerCallback):  # type: ignore[misc]
         self._call = inspect.signature(train).bind(*arguments, **options).arguments
         try:
             result = train(*arguments, **options)
+            if self._fit is not None:
+                self._fit.end()
         except BaseException as error:
             if self._fit is not None:
                 self._fit.close(error)
             raise
         finally:
             fit, self._fit, self._call = self._fit, None, None
+            if fit is not None and self not in self._host.callback_handler.callbacks:
+                self._host.add_callback(self)
         host = self._host
         if fit and host.args.load_best_model_at_end and host.state.best_model_checkpoint:
             fit.trainer.set_weights({})  # so that no average of later weights stands in for these
@@ -124,10 +128,10 @@ class HookCallback(TrainerCallback):  # type: ignore[misc]
         loader, prefix = given.arguments["dataloader"], given.arguments["metric_key_prefix"]
         mode = "predict" if given.arguments["description"] == "Prediction" else "val"
         run, fit = partial(loop, *arguments, **options), self._fit
-        if self not in self._host.callback_handler.callbacks:
-            return run()
         if fit is not None and fit.is_open:
             return fit.pass_within(run, loader, prefix, mode)
+        if fit is None and self not in self._host.callback_handler.callbacks:
+            return run()
         passes = TransformersPasses(self._trainer_for(None), self._host)
         passes.open("predict" if mode == "predict" else "evaluate")
         try:
@@ -144,28 +148,7 @@ class HookCallback(TrainerCallback):  # type: ignore[misc]
                 "HookCallback needs the Trainer itself. Write HookCallback(hooks).attach(trainer)."
             )
         self._fit = TransformersFit(self._trainer_for(self._host.optimizer), self._host, self._call)
+        # The host takes microseconds for each event of each callback, and no more are needed.
+        handler = self._host.callback_handler
+        handler.callbacks = [it for it in handler.callbacks if it is not self]
         self._fit.begin(train_dataloader)
-
-    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-        if self._fit is not None:
-            self._fit.begin_epoch()
-
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        if self._fit is not None:
-            self._fit.trainer.rates.apply()
-
-    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        if self._fit is not None:
-            self._fit.after_optimizer()
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        if self._fit is not None:
-            self._fit.after_step()
-
-    def on_epoch_end(self, *_: Any, **__: Any) -> None:
-        if self._fit is not None:
-            self._fit.after_epoch()
-
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        if self._fit is not None:
-            self._fit.end()

@@ -157,6 +157,9 @@ class TransformersKit(HostKit):
     out_of_scope: ClassVar[Mapping[str, str]] = {
         **HostKit.out_of_scope,
         "experiments.a_schedule_keeps_its_place_*": OWN_DATA,
+        "loaders.a_native_loader*": OWN_DATA,
+        "loaders.changed_data_*": OWN_DATA,
+        "loaders.skipped_samples_*": OWN_DATA,
         "fine_tuning.a_hooks_files_*": OWN_FILES,
     }
 

@@ -62,6 +62,11 @@ def test_lightning_goes_on_where_it_is_put(jobs, tmp_path):
     seen = []
 
     class Jump(pl.Callback):
+        def on_fit_start(self, host, module):
+            lightning.load_train_data(host)
+            lightning.reopen_epoch(host, 1)
+            assert (host.num_training_batches, host.current_epoch) == (6, 1)
+
         def on_train_start(self, host, module):
             lightning.go_to(host, 1, 4)
 

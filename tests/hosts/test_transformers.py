@@ -60,8 +60,8 @@ def test_a_language_models_loss_is_weighted_by_its_tokens(tmp_path):
     alone, _ = train(None)
     host, callback = train([On(before_train_iter=lambda it: None)])
     assert all(map(torch.equal, host.model.parameters(), alone.model.parameters()))
-    first, second = logged(alone, "loss").values()  # of 10 and 11 tokens
-    close(callback.trainer.history["train/loss"], [(10 * first + 11 * second) / 21])
+    first, second = logged(alone, "loss").values()  # of 14 and 15 labels
+    close(callback.trainer.history["train/loss"], [(14 * first + 15 * second) / 29])
 
 
 def test_gradients_are_unscaled_in_fp16(make):

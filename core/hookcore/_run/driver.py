@@ -90,7 +90,9 @@ class Driver:
         self._pass: Pass | None = None
         self._rows: list[Row] = []
         self._is_open = self._in_iter = self._epoch_is_left = self._owes_gradients = False
-        self._is_due = self.is_over = False
+        self._requests, self._phase = run.state.requests, run.state.phase
+        self._weights: Any = run.state.engine.weights
+        self._may_hurry = self._is_due = self.is_over = False
         """Whether a limit has been reached or a hook has stopped the run."""
         if trainer.task is not None:
             raise ConfigError(f"drive cannot start while the trainer is in {trainer.task}.")
@@ -122,6 +124,7 @@ class Driver:
             else:
                 opened.enter_context(self._run.call(self._task))
             opened.callback(setattr, self, "_is_open", False)
+            opened.callback(setattr, self, "_may_hurry", False)
             opened.enter_context(self._apart)
             self._is_open = True
             if self._task == "fit":
@@ -191,6 +194,7 @@ class Driver:
         self._check_training("end_epoch", in_epoch=not self._epoch_is_left)
         if self._epoch_is_left:
             return False
+        self._may_hurry = False
         self._training.end_epoch()
         if boundary:
             self.boundary()
@@ -199,12 +203,12 @@ class Driver:
     @property
     def is_boundary_due(self) -> bool:
         """Whether a request, a limit or another rank is waiting for `boundary`."""
-        return self._is_due or self._state.requests.attention
+        return self._is_due or self._requests.attention
 
     def boundary(self) -> bool:
         """Serve the hooks' requests now. False if the run is over."""
         self._check_training("boundary")
-        rollbacks, self._is_due = self._boundary.rollbacks, False
+        rollbacks, self._is_due, self._may_hurry = self._boundary.rollbacks, False, False
         self.is_over = self._boundary.serve()
         self._epoch_is_left |= self.is_over or self._boundary.rollbacks > rollbacks
         return not self.is_over
@@ -237,6 +241,12 @@ class Driver:
     def begin_iter(self, batch: Any = None, *, batches: list[Any] | None = None) -> None:
         """Start an iteration on a batch that you have read, or on a window of `batches`. A hook
         may replace `trainer.batch`."""
+        if self._may_hurry and not (self._in_iter or self._pass or self._requests.excluded):
+            self._in_iter, self._rows, self._owes_gradients = True, [], self._shows_gradients
+            self._training.begin_iter(batches or ([] if batch is None else [batch]))
+            if self._weights.is_watched or self._phase.reported:
+                self._run.updater.begin_own_step()
+            return
         if self._pass is None:
             self._check_training("begin_iter", in_epoch=True)
             if self._state.data.feed is not None:
@@ -248,6 +258,8 @@ class Driver:
                     "A hook wants to leave out an iteration, as RollbackHook does, but this loop "
                     "reads its own data. Pass train_data to drive, and call next_iter()."
                 )
+            # These checks hold until the next boundary or the epoch's end.
+            self._may_hurry = hasattr(self._weights, "is_watched") and not self._in_iter
         self._begin_iter(batches or ([] if batch is None else [batch]))
 
     def _begin_iter(self, batches: list[Any]) -> None:
@@ -311,6 +323,20 @@ class Driver:
             if boundary:
                 self.boundary()
         return self._pass is not None or not self._epoch_is_left
+
+    def end_plain_iter(self, loss: Any, samples: int) -> bool:
+        """`end_iter(loss, samples=samples, boundary=False)` in the fewest calls, for a scalar
+        tensor that has no graph and is never written into. Returns `is_boundary_due`."""
+        phase = self._phase
+        is_plain = self._may_hurry and self._in_iter and not self._pass and phase.reported is None
+        # With several ranks, `attention` is always set.
+        if not is_plain or self._rows or self._owes_gradients or self._requests.attention:
+            self.end_iter(loss, samples=samples, boundary=False)
+            return self.is_boundary_due
+        phase.outputs, self._in_iter = {"loss": loss}, False
+        if self._training.end_iter([((("loss",), samples), (samples, loss))]):
+            self._is_due = True
+        return self._is_due
 
     # Passes
 
