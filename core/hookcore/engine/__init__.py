@@ -33,6 +33,7 @@ from hookcore._contracts.refusals import (
     wrong_framework,
 )
 from hookcore._data.batches import fields_of, map_batch
+from hookcore._data.feed import Feed
 from hookcore._data.parts import parts_of
 from hookcore._data.random_state import RandomState, derive_seed
 from hookcore._data.sizes import leading_size
@@ -65,6 +66,7 @@ __all__ = [
     "EagerWeights",
     "Engine",
     "EngineOptions",
+    "Feed",
     "IndexedSource",
     "Layout",
     "NothingToWrite",
