@@ -13,6 +13,7 @@ _BUILT_IN = {
     "torch": "hookcore.conformance.kits.torch_kit:TorchKit",
     "paddle": "hookcore.conformance.kits.paddle_kit:PaddleKit",
     "jax": "hookcore.conformance.kits.jax_kit:JaxKit",
+    "jax-fused": "hookcore.conformance.kits.jax_kit:FusedJaxKit",
     "paddle-fit": "hookcore.conformance.kits.paddle_fit_kit:PaddleFitKit",
     "paddle-engine": "hookcore.conformance.kits.paddle_engine_kit:PaddleEngineKit",
 }

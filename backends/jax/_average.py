@@ -54,11 +54,14 @@ class JaxAverage(Average):
     def _is_blended(self, name: str, tensor: Any, parameters: Collection[str]) -> bool:
         return (self._include_buffers or name in parameters) and is_float(tensor)
 
+    def _is_current(self, live: Mapping[str, Any]) -> bool:
+        return list(live) == self._live_names and all(
+            live[name].shape == it.shape for name, it in self._averages.items()
+        )
+
     def update(self, decay: float) -> None:
         live = self._weights.tensors()
-        if list(live) != self._live_names or any(
-            live[name].shape != it.shape for name, it in self._averages.items()
-        ):
+        if not self._is_current(live):
             self._catch_up()
         old = self._averages
         new = _blend(list(old.values()), [live[name] for name in old], 1 - decay, self._blends)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -91,6 +91,8 @@ class Program:
         self._moving = {name: at for name, at in self._places.items() if name in recipe.moving}
         self.fixed = sorted(set(structure.parameters).difference(self._moving.values()))
         self._written: set[int] = set()
+        self.loops: dict[Hashable, Any] = {}
+        """What `fuse` has compiled of it, which lasts as long as it does."""
         # On a mesh, the compiler would otherwise be free to move the state, and compile again.
         leaves, optimizer, counters = (
             jax.tree.map(lambda it: it.sharding, state) if tensors.where.mesh else (None,) * 3
@@ -98,7 +100,7 @@ class Program:
         outputs = tensors.where.everywhere if recipe.keeps_outputs else None
         everything = (leaves, optimizer, counters)
         self.update = jax.jit(
-            self._update, donate_argnums=(0, 2, 3), out_shardings=(*everything, None, outputs)
+            self.pure_update, donate_argnums=(0, 2, 3), out_shardings=(*everything, None, outputs)
         )
         self.backward = jax.jit(
             self._backward_alone,
@@ -113,7 +115,7 @@ class Program:
             donated[at] = None
         return donated, [leaves[at] for at in self.fixed]
 
-    def _whole(self, leaves: Leaves, fixed: Leaves) -> Leaves:
+    def whole(self, leaves: Leaves, fixed: Leaves) -> Leaves:
         return _replaced(leaves, dict(zip(self.fixed, fixed, strict=True)))
 
     def _returned(self, leaves: Leaves) -> Leaves:
@@ -130,7 +132,7 @@ class Program:
 
     # What is compiled
 
-    def _update(
+    def pure_update(
         self,
         leaves: Leaves,
         fixed: Leaves,
@@ -140,7 +142,7 @@ class Program:
         rates: Any,
         values: Any,
     ) -> Any:
-        leaves = self._whole(leaves, fixed)
+        leaves = self.whole(leaves, fixed)
         replay = self.replay(leaves, counters, [batches], values)
         leaves, counters, gradient, rows, outputs = self._backward(
             leaves, counters, batches, values
@@ -149,11 +151,11 @@ class Program:
         return self._returned(leaves), *state, rows, outputs
 
     def _backward_alone(self, leaves: Leaves, fixed: Leaves, *arguments: Any) -> Any:
-        leaves, *rest = self._backward(self._whole(leaves, fixed), *arguments)
+        leaves, *rest = self._backward(self.whole(leaves, fixed), *arguments)
         return self._returned(leaves), *rest
 
     def _apply_alone(self, leaves: Leaves, fixed: Leaves, *arguments: Any) -> Any:
-        leaves, *rest = self._apply(self._whole(leaves, fixed), *arguments)
+        leaves, *rest = self._apply(self.whole(leaves, fixed), *arguments)
         return _replaced(leaves, dict.fromkeys(self.fixed)), *rest
 
     # The gradient

@@ -29,6 +29,8 @@ _global_norm = jax.jit(global_norm)
 
 
 class JaxStep(Step):
+    is_fused = False
+
     def __init__(
         self,
         optimizer: Any,
@@ -53,7 +55,7 @@ class JaxStep(Step):
         self._rows: list[Row] | Any = []
         self._outputs: list[dict[str, Any]] = []
         self._window = Window([], [None])
-        self._keeps_outputs = False
+        self._keeps_outputs, self._was_fused = False, self.is_fused
         self._skipped_by_hooks = 0
         self._gradient: Gradient | None = None
         self._given: GivenGradients | None = None
@@ -68,6 +70,7 @@ class JaxStep(Step):
             counters["skipped"] = np.int32(0)
         if self._scales_loss:
             counters.update(scale=np.float32(options.loss_scale), steady=np.int32(0))
+        self._counts_skips = "skipped" in counters
         self._counters = {name: self._where.own(value) for name, value in counters.items()}
         self._programs: dict[Hashable, Program] = {}
         self._revision: int | None = None
@@ -75,7 +78,7 @@ class JaxStep(Step):
     # Updates
 
     def run(self, batches: list[Any]) -> Collection[Row]:
-        weights, state = self._weights, self._state
+        weights = self._weights
         if self._captures:
             self._drop_stale_programs()
         if weights.is_lent or weights.revision != self._revision:
@@ -86,12 +89,16 @@ class JaxStep(Step):
                 self._backward()
                 return self.apply(skip=False)
             [batches] = self._window.groups
-        self._tracing, program = batches, self._program
+        return self._run_at_once(batches)
+
+    def _run_at_once(self, batches: list[Any]) -> Collection[Row]:
+        weights, state, program = self._weights, self._state, self._program
+        self._tracing = batches
         donated, fixed = program.divide(weights.leaves) if program.fixed else (weights.leaves, ())
         leaves, state.leaves, self._counters, rows, self._outputs = self._update(
             donated, fixed, state.leaves, self._counters, batches, self._rates, self._values.packed
         )
-        weights.leaves = _filled(leaves, weights.leaves) if fixed else leaves
+        weights.leaves = filled(leaves, weights.leaves) if fixed else leaves
         self._rows = rows = rows.items()
         state.is_used = True
         return rows  # type: ignore[no-any-return]
@@ -112,7 +119,7 @@ class JaxStep(Step):
             leaves, self._counters, gradient, rows, outputs = program.backward(
                 *program.divide(weights.leaves), self._counters, batches, values
             )
-            weights.leaves = _filled(leaves, weights.leaves)
+            weights.leaves = filled(leaves, weights.leaves)
             self._gradient = (
                 gradient if self._gradient is None else _combine(self._gradient, gradient)
             )
@@ -135,7 +142,7 @@ class JaxStep(Step):
             self._rates,
             replay,
         )
-        weights.leaves, state.is_used = _filled(leaves, weights.leaves), True
+        weights.leaves, state.is_used = filled(leaves, weights.leaves), True
         return self._rows
 
     def _drop_stale_programs(self) -> None:
@@ -190,8 +197,11 @@ class JaxStep(Step):
     def outputs(self) -> dict[str, Any]:
         outputs = {}
         for (names, _), numbers in list(self._rows)[-1:]:
-            outputs = dict(zip(names, _unstack(numbers)[1:], strict=True))
+            outputs = dict(zip(names, _unstack(self._numbers(numbers))[1:], strict=True))
         return {**outputs, **unboxed(self._outputs[-1])} if self._outputs else outputs
+
+    def _numbers(self, numbers: Any) -> Any:
+        return numbers
 
     def keep_window_outputs(self) -> None:
         self._keeps_outputs, self._programs, self._revision = True, {}, None
@@ -200,8 +210,8 @@ class JaxStep(Step):
         return list(map(unboxed, self._windows.own_outputs(self._outputs, self._window.owners)))
 
     def skipped(self) -> int:
-        on_device = self._counters.get("skipped")
-        return self._skipped_by_hooks + (0 if on_device is None else int(on_device))
+        on_device = int(self._counters["skipped"]) if self._counts_skips else 0
+        return self._skipped_by_hooks + on_device
 
     def forget_skipped(self) -> None:
         self.set_skipped(0)
@@ -240,7 +250,7 @@ class JaxStep(Step):
         return float(_global_norm(list(self.gradients().values())))
 
     def loss_scale(self) -> float:
-        return float(self._counters.get("scale", 1.0))
+        return float(self._counters["scale"]) if self._scales_loss else 1.0
 
     # Rates and options
 
@@ -313,7 +323,8 @@ class JaxStep(Step):
 
     def state_dict(self) -> dict[str, Any]:
         counters = {name: it for name, it in self._counters.items() if name != "skipped"}
-        return {**self._state.state_dict(), "counters": counters, "skipped": self.skipped()}
+        own = {"counters": counters, "skipped": self.skipped(), "fused": self.is_fused}
+        return {**self._state.state_dict(), **own}
 
     def check_state(self, state: dict[str, Any]) -> None:
         self._state.check(state)
@@ -326,13 +337,20 @@ class JaxStep(Step):
                 state["counters"][name], self._counters[name], self._where
             )
         self.set_skipped(state["skipped"])
+        self._was_fused = state.get("fused", False)
+
+    def resume_differences(self) -> list[str]:
+        if self._was_fused == self.is_fused:
+            return []
+        before, now = ("on", "off") if self._was_fused else ("off", "on")
+        return [f"fuse was {before} and is {now}, which may round otherwise"]
 
 
 def _widest() -> Any:
     return jax.dtypes.canonicalize_dtype(jnp.float64)
 
 
-def _filled(new: list[Any], old: list[Any]) -> list[Any]:
+def filled(new: list[Any], old: list[Any]) -> list[Any]:
     return [old[at] if leaf is None else leaf for at, leaf in enumerate(new)]
 
 

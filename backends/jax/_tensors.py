@@ -48,6 +48,10 @@ class JaxTensors(Tensors):
     def to_device(self, batch: Any) -> Any:
         return map_batch(self._leaf_to_device, batch)
 
+    def send_ahead(self, batch: Any) -> Any:
+        # The batches of several processes are joined on the host.
+        return batch if self.where.ranks.world_size > 1 else self.to_device(batch)
+
     def _leaf_to_device(self, leaf: Any) -> Any:
         if self.where.is_implicit and isinstance(leaf, jax.Array):
             return leaf

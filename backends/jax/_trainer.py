@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,10 +13,12 @@ from flax import nnx
 from hookcore import BaseTrainer, ConfigError
 from hookcore.backends.jax._forward import Forward
 from hookcore.backends.jax._functions import Numbers, UserFunction
+from hookcore.backends.jax._fused import FusedOptimizerState, FusedStep, FusedTensors, FusedWeights
 from hookcore.backends.jax._nnx_state import NnxState
 from hookcore.backends.jax._optimizer import OptimizerState
 from hookcore.backends.jax._placement import Placement
 from hookcore.backends.jax._profiler import JaxProfiler
+from hookcore.backends.jax._queue import Queue
 from hookcore.backends.jax._random import JaxRandom
 from hookcore.backends.jax._ranks import join_ranks
 from hookcore.backends.jax._selection import Selection
@@ -36,7 +39,15 @@ class Trainer(BaseTrainer):
     """
 
     def make_engine(self, model: Any, options: EngineOptions) -> Engine:
-        return JaxEngine(model, options)
+        return JaxEngine(model, options, lambda: self._dispatcher.running())
+
+    def describe(self) -> str:
+        """The hooks that run at each stage, in order; with `time_hooks`, their times too.
+
+        With `fuse`, also what has made the queue run, the most frequent first.
+        """
+        fusing = cast(JaxEngine, self._engine).describe_queue()
+        return "\n".join(filter(None, [super().describe(), fusing]))
 
     @property
     def opt_state(self) -> Any:
@@ -60,16 +71,25 @@ class JaxEngine(Engine):
     random: JaxRandom
     writer: JaxWriter
 
-    def __init__(self, model: Any, options: EngineOptions) -> None:
-        self._precision = options.precision
+    def __init__(
+        self, model: Any, options: EngineOptions, running_hook: Callable[[], str | None]
+    ) -> None:
+        self._precision, self._fuse = options.precision, options.fuse
         structure, leaves = split(model, options.state)
         if not structure.parameters:
             expected = "a flax.nnx.Module or a pytree, with floating-point parameters"
             raise wrong_framework("model", model, self.name, expected)
         self.ranks = join_ranks()
         self._placement = Placement(options.device, leaves, self.ranks)
-        self.tensors = JaxTensors(self._placement)
-        self.weights = JaxWeights(model, options.state, self._placement)
+        # A hook may read a result on one rank, which could not run the queue without the others.
+        is_fused = options.fuse > 1 and self.ranks.world_size == 1
+        self._queue = Queue(options.fuse, running_hook) if is_fused else None
+        if self._queue is None:
+            self.tensors = JaxTensors(self._placement)
+            self.weights = JaxWeights(model, options.state, self._placement)
+        else:
+            self.tensors = FusedTensors(self._placement, self._queue)
+            self.weights = FusedWeights(model, options.state, self._placement, self._queue)
         self.tensors.waits_for = self.weights.latest_leaves
         self.random = JaxRandom()
         self.writer = JaxWriter(self.ranks)
@@ -87,9 +107,12 @@ class JaxEngine(Engine):
             jax.random.key(self.ranks.broadcast(self.random.get())), self._steps
         )
         selection = Selection(trains, len(optimizers))
-        return JaxStep(
+        queue = self._queue
+        make_step = JaxStep if queue is None else partial(FusedStep, queue)
+        make_state = OptimizerState if queue is None else partial(FusedOptimizerState, queue)
+        return make_step(
             optimizer,
-            OptimizerState(optimizers, selection, self.weights, self._placement),
+            make_state(optimizers, selection, self.weights, self._placement),
             None if loss_fn is None else UserFunction(loss_fn, self._precision, train=True),
             self.weights,
             self.tensors,
@@ -97,6 +120,11 @@ class JaxEngine(Engine):
             key,
             scales_loss=self._precision == "fp16",
         )
+
+    def describe_queue(self) -> str:
+        if self._queue is not None:
+            return self._queue.describe()
+        return f"fuse={self._fuse}: no effect on several processes" * (self._fuse > 1)
 
     def evaluator(self, fn: Any) -> Callable[[Any, int], tuple[dict[str, Any], Row]]:
         return self._forward(fn).evaluate

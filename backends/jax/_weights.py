@@ -244,9 +244,12 @@ class JaxWeights(Weights):
         return super().updated() | (self._moved or set())
 
     def average(self, *, include_buffers: bool) -> Average:
-        self._averages.add(average := JaxAverage(self, self._placement, include_buffers))
+        self._averages.add(average := self._new_average(include_buffers))
         self.revision += 1
         return average
+
+    def _new_average(self, include_buffers: bool) -> JaxAverage:
+        return JaxAverage(self, self._placement, include_buffers)
 
     # Modes
 

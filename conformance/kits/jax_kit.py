@@ -127,3 +127,10 @@ class JaxKit(Kit):
             coordinator_bind_address=address,
         )
         return int(rank)
+
+
+class FusedJaxKit(JaxKit):
+    name = "jax-fused"
+
+    def trainer(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> BaseTrainer:
+        return Trainer(model, optimizer, loss_fn, **{"fuse": 8, **options})

@@ -38,7 +38,7 @@ def _trainer(kit: Kit, folder: Path, *hooks: Any, **options: Any) -> BaseTrainer
 @scenario
 def tensors_are_written_as_they_were_when_offered(kit: Kit, folder: Path) -> None:
     def offer(trainer: BaseTrainer) -> None:
-        trainer.probe("w", trainer.model.w[...] if kit.name == "jax" else trainer.model.w)
+        trainer.probe("w", trainer.model.w[...] if trainer.backend == "jax" else trainer.model.w)
         trainer.probe("nested", {"step": trainer.step, "text": "é", "half": kit.tensor(0.5)})
 
     hook = ProbeDataHook(every=2, save_last=True)

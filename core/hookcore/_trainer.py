@@ -59,6 +59,8 @@ class BaseTrainer(TrainerView):
         state: On JAX, the model's state that no gradient trains, such as `batch_stats`.
         config: Plain data that says which experiment this is. It is saved and logged, and a
             checkpoint with another is not resumed unasked.
+        fuse: On JAX, queue up to this many iterations and run them as one compiled call. Hooks
+            see each iteration as always. The other backends accept it, to no effect.
     """
 
     def __init__(
@@ -80,6 +82,7 @@ class BaseTrainer(TrainerView):
         trains: Any = None,
         state: Any = None,
         config: Any = None,
+        fuse: int | None = None,
     ) -> None:
         from hookcore.hooks._defaults import with_defaults
 
@@ -93,7 +96,8 @@ class BaseTrainer(TrainerView):
         seed = None if seed is None else whole_number("seed", seed, minimum=0)
         folder = None if work_dir is None else Path(work_dir).expanduser().absolute()
         config = plain_config(config)
-        engine = self.make_engine(model, EngineOptions(device, precision, compile, state))
+        fuse = 1 if fuse is None else whole_number("fuse", fuse)
+        engine = self.make_engine(model, EngineOptions(device, precision, compile, state, fuse))
         owners = RunState(engine, seed, config)
         super().__init__(owners, folder, time_hooks=time_hooks)
         owners.seed_random_state()

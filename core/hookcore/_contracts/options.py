@@ -10,6 +10,7 @@ class EngineOptions(NamedTuple):
     precision: str = "fp32"
     compile: bool = False
     state: Any = None
+    fuse: int = 1
 
 
 class UpdateOptions(NamedTuple):

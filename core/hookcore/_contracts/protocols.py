@@ -49,6 +49,10 @@ class Tensors(ABC):
     def to_device(self, batch: Any) -> Any:
         """Put the arrays of a nested batch on the device."""
 
+    def send_ahead(self, batch: Any) -> Any:
+        """What the thread of `prefetch` does with a batch."""
+        return self.to_device(batch)
+
     @abstractmethod
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         """Copy to the host. Floats that NumPy lacks become float32."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -92,6 +93,17 @@ class Dispatcher:
                 self._blame(error, stage, call)
                 failures.append(error)
         return failures
+
+    def running(self) -> str | None:
+        """The hook and stage that this thread is in. It looks at the stack, so `fire` pays nothing."""
+        frame = inspect.currentframe()
+        while frame is not None:
+            if frame.f_code is Dispatcher.fire.__code__ and frame.f_locals["self"] is self:
+                stage, call = frame.f_locals["stage"], frame.f_locals["call"]
+                if call in self.calls[stage]:
+                    return f"{self._takers[stage][self.calls[stage].index(call)].name} in {stage}"
+            frame = frame.f_back
+        return None
 
     def parts(self) -> dict[str, Part]:
         """The state of each hook that has any."""
