@@ -163,7 +163,10 @@ class _Trainer(EngineTrainer):
         max_epochs: int | None = None,
         max_iters: int | None = None,
         resume: Any = "auto",
+        prefetch: int = 0,
     ) -> History:
+        if prefetch:
+            raise UnsupportedError("The host reads the data itself, so there is no prefetch.")
         limits = [it for it in (max_epochs, max_iters) if it is not None]
         if train_data is None or not (limits and all(type(it) is int and it > 0 for it in limits)):
             raise UnsupportedError(_OWN_CHECKS)

@@ -113,7 +113,10 @@ class _FitTrainer(ModelTrainer):
         max_epochs: int | None = None,
         max_iters: int | None = None,
         resume: Any = "auto",
+        prefetch: int = 0,
     ) -> History:
+        if prefetch:
+            raise UnsupportedError("The host reads the data itself, so there is no prefetch.")
         limits = [it for it in (max_epochs, max_iters) if it is not None]
         is_valid = limits and all(type(it) is int and it > 0 for it in limits)
         needed = (train_data, self._functions["train"], self.optimizer)

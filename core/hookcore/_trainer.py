@@ -134,6 +134,7 @@ class BaseTrainer(TrainerView):
         max_epochs: int | None = None,
         max_iters: int | None = None,
         resume: Resume = "auto",
+        prefetch: int = 0,
     ) -> History:
         """Train until a limit is reached or a hook stops the run.
 
@@ -142,6 +143,7 @@ class BaseTrainer(TrainerView):
         newest good checkpoint, or else where this trainer is), "latest" (the same, even with
         another `config`), "best", the path of a checkpoint or of a run, "restart" (step 0, once
         the folder's run has been moved aside), or False (step 0, in a folder without a run).
+        `prefetch` reads so many training batches ahead on a thread, and sends them to the device.
         """
         if not self._can_train:
             raise ConfigError("fit needs an optimizer and a loss_fn, or else a step_fn.")
@@ -149,7 +151,7 @@ class BaseTrainer(TrainerView):
             raise ConfigError("fit was given no limit. Pass max_epochs=... or max_iters=....")
         training = Training(self._run, max_epochs, max_iters)
         self._state.data.take(train_data, val_data, max_epochs)
-        training.read_from(train_data)
+        training.read_from(train_data, whole_number("prefetch", prefetch, minimum=0))
         evaluate, session = passes.validation(self._run, val_data), Session(self._run, Host())
         training.save_if_reading_fails(session)
         with session.open(resume):

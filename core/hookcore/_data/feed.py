@@ -11,8 +11,10 @@ from typing import Any
 from hookcore._contracts.errors import ConfigError, warn
 from hookcore._contracts.protocols import Engine, RepeatedLast
 from hookcore._data.division import Division
+from hookcore._data.draws import Draws
+from hookcore._data.prefetch import Prefetcher
 from hookcore._data.random_state import RandomState
-from hookcore._data.sources import is_one_shot, source_for
+from hookcore._data.sources import is_one_shot, source_for, unwrapped
 
 
 class Feed:
@@ -28,6 +30,9 @@ class Feed:
         self.window = self._division.window(window, data)
         self._has_peers = engine.ranks.world_size > 1
         self._warned = False
+        self._engine, self._depth = engine, 0
+        self._draws: Draws | None = None
+        self._prefetcher: Prefetcher | None = None
         self.begin(0)
         self.measure()
         if self._length == 0 and self._exact:
@@ -49,7 +54,31 @@ class Feed:
     def iters_per_epoch(self) -> int | None:
         return -(-self._length // self.window) if self._length else None
 
+    def prefetch(self, depth: int) -> None:
+        """Read so many batches ahead, within each epoch."""
+        self._depth = depth
+        if self._prefetcher is not None:
+            self._prefetcher.read_ahead(depth)
+        elif self._batches is not None:
+            self._batches = self._prefetched(self._batches)
+
+    def _prefetched(self, batches: Iterator[Any]) -> Iterator[Any]:
+        if not self._depth:
+            return batches
+        draws = self._draws = self._draws or Draws(unwrapped(self.data), self._engine)
+        self._prefetcher = Prefetcher(batches, self._source, self._engine, draws, self._depth)
+        return self._prefetcher
+
+    def _stop_prefetching(self) -> None:
+        prefetcher, self._prefetcher = self._prefetcher, None
+        if prefetcher is not None:
+            prefetcher.stop()
+
+    def _source_state(self) -> Any:
+        return (self._prefetcher or self._source).state()
+
     def begin(self, epoch: int) -> None:
+        self._stop_prefetching()
         self._epoch, self.position, self._division.cut = epoch, 0, None
         self._batches: Iterator[Any] | None = None
         self._ended = False
@@ -91,7 +120,7 @@ class Feed:
 
     def _open(self) -> Iterator[Any]:
         self._random_at_start = self._random.get()
-        self._batches = self._limited(self._division.open(self._epoch))
+        self._batches = self._prefetched(self._limited(self._division.open(self._epoch)))
         return self._batches
 
     def _limited(self, batches: Iterator[Any]) -> Iterator[Any]:
@@ -101,7 +130,7 @@ class Feed:
 
     def _look_ahead(self, batches: Iterator[Any]) -> None:
         # A checkpoint may fall before this batch is used; it must then be read again.
-        before = {"random": self._random.get(), "source": copy.deepcopy(self._source.state())}
+        before = {"random": self._random.get(), "source": copy.deepcopy(self._source_state())}
         self._ahead = list(islice(batches, 1))
         self._before_ahead = before if self._ahead else None
         self._ended = not self._ahead
@@ -151,7 +180,7 @@ class Feed:
             "ended": self._ended,
             "random at start": None if self._ended else self._random_at_start,
             "random before looking ahead": ahead and ahead["random"],
-            "source": ahead["source"] if ahead else self._source.state(),
+            "source": ahead["source"] if ahead else self._source_state(),
             "signature": self.signature(),
             **self._division.state(),
         }
@@ -230,6 +259,7 @@ class Feed:
             if (skip := state.get("skip", 0)) and not moved:
                 deque(islice(self._batches, skip - len(self._ahead)), maxlen=0)
                 self.position, self._ahead, self._before_ahead = self.position + skip, [], None
+        self._batches = self._prefetched(self._batches)
 
     def is_at(self, state: dict[str, Any]) -> bool:
         """Whether a one-shot iterator, which cannot go back, is already at `state`."""
@@ -239,6 +269,9 @@ class Feed:
 
     def close(self) -> None:
         """Let go of the loader's workers. A one-shot iterator is kept for the next `fit`."""
-        if not is_one_shot(self.data):
+        if is_one_shot(self.data):
+            self.prefetch(0)
+        else:
+            self._stop_prefetching()
             self._batches, self._ahead = None, []
             self._source.close()

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hookcore._contracts.protocols import Random
+
+this_thread = threading.local()
+"""A thread that runs beside training sets `before_fork` here, to wait until training pauses."""
 
 
 def derive_seed(*parts: int) -> int:
@@ -52,6 +56,7 @@ class RandomState:
     @contextmanager
     def forked(self, seed: int | None = None) -> Iterator[None]:
         """Undo the draws made inside, which start from `seed` if one is given."""
+        getattr(this_thread, "before_fork", bool)()
         before = self.get()
         try:
             if seed is not None:

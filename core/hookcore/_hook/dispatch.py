@@ -95,7 +95,7 @@ class Dispatcher:
         return failures
 
     def running(self) -> str | None:
-        """The hook and stage that this thread is in. It looks at the stack, so `fire` pays nothing."""
+        """The hook and stage that this thread is in. The stack tells, so `fire` pays nothing."""
         frame = inspect.currentframe()
         while frame is not None:
             if frame.f_code is Dispatcher.fire.__code__ and frame.f_locals["self"] is self:

@@ -37,9 +37,10 @@ class Training:
         self._marks: Marks | None = None
         run.check_ranks_agree("limits", (max_epochs, max_iters, state.optimizers.options))
 
-    def read_from(self, train_data: Any) -> None:
+    def read_from(self, train_data: Any, prefetch: int = 0) -> None:
         optimizers = self._run.state.optimizers
         feed = self._data.read_training_data(train_data, optimizers.options)
+        feed.prefetch(prefetch)
         optimizers.options = optimizers.options._replace(accumulate=feed.window)
         self._fetch = self._run.hooks.timed(feed.fetch, "data")
         self._progress.iters_per_epoch = feed.iters_per_epoch
