@@ -18,6 +18,7 @@ from hookcore.backends.jax._placement import Placement
 from hookcore.backends.jax._schedules import Table, as_float
 from hookcore.backends.jax._selection import Selection
 from hookcore.backends.jax._structure import Structure, is_key
+from hookcore.backends.jax._unread import in_groups
 from hookcore.backends.jax._weights import JaxWeights, copy_all
 from hookcore.engine import check_same_tensors
 
@@ -91,7 +92,10 @@ class OptimizerState:
         state = tuple(states) if states[1:] else states[0]
         self.anatomy = Anatomy(state, trees, self._groups)
         # Copies, since one array in two places could not be donated.
-        self.leaves = [self._where.own(leaf) for leaf in jax.tree.leaves(state)]
+        self.leaves = leaves = jax.tree.leaves(state)
+        del state, states  # so that each goes when it has been copied
+        for at in range(len(leaves)):
+            leaves[at] = self._where.own(leaves[at])
         self.needs_loss = self.anatomy.searches or bool(self._asked.intersection(_OF_THE_LOSS))
         self._find_rates(parameters)
 
@@ -176,8 +180,9 @@ class OptimizerState:
         check_same_tensors(saved["state"], own, CheckpointError, "Its state has other parts")
 
     def load(self, saved: Named) -> None:
-        for at, name in enumerate(list(self._named())):
-            self.leaves[at] = restored(saved["state"][name], self.leaves[at], self._where)
+        for group in in_groups(dict(enumerate(saved["state"][name] for name in self._named()))):
+            for at in list(group):
+                self.leaves[at] = restored(group.pop(at), self.leaves[at], self._where)
         self._set_cohorts(saved.get("cohorts", {}))
         self.is_used = True
 

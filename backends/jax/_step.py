@@ -19,6 +19,7 @@ from hookcore.backends.jax._program import Gradient, Program, Recipe, combine, g
 from hookcore.backends.jax._schedule_free import ScheduleFree
 from hookcore.backends.jax._schedules import InjectedSchedule, ScheduleAsScheduler
 from hookcore.backends.jax._tensors import JaxTensors
+from hookcore.backends.jax._unread import as_array
 from hookcore.backends.jax._weights import JaxWeights
 from hookcore.backends.jax._windows import Window, Windows
 from hookcore.checks import warn
@@ -334,7 +335,7 @@ class JaxStep(Step):
         self._revision = None
         for name in state["counters"].keys() & self._counters.keys():
             self._counters[name] = restored(
-                state["counters"][name], self._counters[name], self._where
+                as_array(state["counters"][name]), self._counters[name], self._where
             )
         self.set_skipped(state["skipped"])
         self._was_fused = state.get("fused", False)

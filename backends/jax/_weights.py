@@ -25,6 +25,7 @@ from hookcore.backends.jax._structure import (
     put_buffer,
     split,
 )
+from hookcore.backends.jax._unread import as_array, in_groups
 from hookcore.checks import abridge, warn
 from hookcore.engine import Average, Weights
 
@@ -172,10 +173,11 @@ class JaxWeights(Weights):
     def load(self, values: Mapping[str, Any]) -> None:
         self.refresh()
         self.leaves, self.edits = list(self.leaves), self.edits + 1
-        for at, name in enumerate(self.structure.names):
-            if name in values:
-                self.leaves[at] = self._placement.own(values[name], self.leaves[at])
-        self._lend_again()
+        names = enumerate(self.structure.names)
+        for group in in_groups({at: values[name] for at, name in names if name in values}):
+            for at in list(group):
+                self.leaves[at] = self._placement.own(group.pop(at), self.leaves[at])
+            self._lend_again()
 
     def _lend_again(self) -> None:
         if self.is_lent:
@@ -183,7 +185,7 @@ class JaxWeights(Weights):
             self.get_model()
 
     def replace_buffer(self, name: str, value: Any) -> None:
-        model = self.get_model()
+        model, value = self.get_model(), as_array(value)
         self.refresh()
         if value is not None and name in self.structure.index:
             self.leaves[self.structure.index[name]] = self._placement.own(value)

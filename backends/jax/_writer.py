@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import json
+import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +21,10 @@ from safetensors.numpy import save_file
 from hookcore.backends.jax._placement import whole
 from hookcore.backends.jax._ranks import time_out
 from hookcore.backends.jax._structure import is_key
+from hookcore.backends.jax._unread import Unread
 from hookcore.engine import NothingToWrite, PendingWrite, ReusesBuffers, Writer, write_safetensors
+
+_OF_OPTIMIZERS = re.compile(r"\d+\.optimizers\.")
 
 
 class JaxWriter(ReusesBuffers, Writer):
@@ -47,7 +53,10 @@ class JaxWriter(ReusesBuffers, Writer):
         copies = self.copies(stem, arrays, _copy)
 
         def save() -> None:
-            with _without_patterns(folder) as place, self._own_checkpointer() as checkpointer:
+            with (
+                _without_patterns(folder) as place,
+                self._own_checkpointer(is_for_snapshot=True) as checkpointer,
+            ):
                 checkpointer.save(place / stem, copies)
 
         return _Write(folder / stem, save if copies else None, copies, listed)
@@ -69,7 +78,7 @@ class JaxWriter(ReusesBuffers, Writer):
             opened.callback(checkpointer.close)
             return _Write(path, opened.pop_all().close, copies, empty)
 
-    def _own_checkpointer(self) -> Any:
+    def _own_checkpointer(self, *, is_for_snapshot: bool = False) -> Any:
         """One that involves no other process."""
         import orbax.checkpoint as ocp
 
@@ -77,26 +86,53 @@ class JaxWriter(ReusesBuffers, Writer):
         alone = ocp.options.MultiprocessingOptions(
             primary_host=rank, active_processes={rank}, barrier_sync_key_prefix=f"rank{rank}"
         )
-        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+        options: dict[str, Any] = {"multiprocessing_options": alone}
+        if is_for_snapshot:
+            options["type_handler_registry"] = _without_copies()
+        handler = ocp.PyTreeCheckpointHandler(**options)
         return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
     def read(self, folder: Path, stem: str) -> dict[str, Any]:
+        return self._read(folder, stem, lambda key: False)
+
+    def read_own(self, folder: Path, stem: str, *, is_model: bool) -> dict[str, Any]:
+        # Only the weights and the optimizers know what to do with an `Unread`.
+        return self._read(folder, stem, lambda key: is_model or bool(_OF_OPTIMIZERS.match(key)))
+
+    def _restore(self, folder: Path, stem: str, how: dict[str, Any], keys: list[str]) -> Any:
         import orbax.checkpoint as ocp
 
-        arrays = {}
+        wanted = {key: how[key] for key in keys}
+        some = {"item": dict.fromkeys(keys, 0), "partial_restore": True} if wanted != how else {}
+        with _without_patterns(folder) as place, self._own_checkpointer() as checkpointer:
+            arguments = ocp.args.PyTreeRestore(restore_args=wanted, **some)
+            return checkpointer.restore(place / stem, args=arguments)
+
+    def _read(self, folder: Path, stem: str, can_wait: Callable[[str], bool]) -> dict[str, Any]:
+        import orbax.checkpoint as ocp
+
+        arrays: dict[str, Any] = {}
         if (folder / stem).exists():
             with _without_patterns(folder) as place, self._own_checkpointer() as checkpointer:
                 stored = checkpointer.metadata(place / stem).item_metadata
-                wanted = _how_to_read(stored, {} if stem.startswith("rank-") else self.sharded())
-                arrays = checkpointer.restore(
-                    place / stem, args=ocp.args.PyTreeRestore(restore_args=wanted)
-                )
+            how = _how_to_read(stored, {} if stem.startswith("rank-") else self.sharded())
+            read = partial(self._restore, folder, stem, how)
+            arrays = {
+                key: Unread(key, tuple(stored[key].shape), stored[key].dtype, read)
+                for key, it in how.items()
+                if isinstance(it, ocp.ArrayRestoreArgs) and can_wait(key)
+            }
+            if rest := [key for key in how if key not in arrays]:
+                arrays |= read(rest)
         if _list_of_empty(folder / stem).exists():
             for name, (shape, dtype) in json.loads(
                 _list_of_empty(folder / stem).read_text()
             ).items():
                 arrays[name] = np.zeros(shape, jnp.dtype(dtype))
-        return {k: it if isinstance(it, jax.Array) else np.asarray(it) for k, it in arrays.items()}
+        return {
+            k: it if isinstance(it, jax.Array | Unread) else np.asarray(it)
+            for k, it in arrays.items()
+        }
 
     def to_safetensors(self, tensors: dict[str, Any], path: Path | None) -> None:
         arrays = {name: _copy(array, None) for name, array in tensors.items()}
@@ -117,6 +153,16 @@ def _without_patterns(folder: Path) -> Iterator[Path]:
         link = Path(temporary, "checkpoint")
         link.symlink_to(folder.absolute(), target_is_directory=True)
         yield link
+
+
+def _without_copies() -> Any:
+    """Orbax would copy the snapshot, which nothing changes while it is written."""
+    from orbax.checkpoint import type_handlers
+
+    has_choice = "deepcopy_host_arrays" in inspect.signature(type_handlers.NumpyHandler).parameters
+    handler = type_handlers.NumpyHandler(**{"deepcopy_host_arrays": False} if has_choice else {})
+    of_jax = type_handlers.get_type_handler(jax.Array)  # without one it logs a warning
+    return type_handlers.create_type_handler_registry((np.ndarray, handler), (jax.Array, of_jax))
 
 
 def _how_to_read(stored: Any, sharded: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,6 @@ No tensor can be made in static mode, so hooks get NumPy arrays.
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -209,7 +208,7 @@ class _ArrayFiles(Writer):
         self, folder: Path, stem: str, tensors: dict[str, Any], *, shared: bool
     ) -> PendingWrite:
         copies = {name: np.array(it) for name, it in tensors.items()}
-        return ArrayWrite(copies, folder / f"{stem}.pdparams", _pickle)
+        return ArrayWrite(copies, folder / f"{stem}.pdparams")
 
     def read(self, folder: Path, stem: str) -> dict[str, Any]:
         with (folder / f"{stem}.pdparams").open("rb") as file:
@@ -223,9 +222,3 @@ class _ArrayFiles(Writer):
 
     def from_safetensors(self, path: Path) -> dict[str, Any]:
         return dict(load_file(path))
-
-
-def _pickle(arrays: dict[str, Any], path: str) -> None:
-    """What `paddle.save` writes, which in static mode takes only variables."""
-    with open(path, "wb") as file:
-        pickle.dump(arrays, file, protocol=4)

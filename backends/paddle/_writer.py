@@ -89,13 +89,15 @@ def _as_array(tensor: Any) -> NDArray[Any]:
 
 
 class ArrayWrite:
-    def __init__(
-        self, arrays: dict[str, NDArray[Any]], path: Path, save: Any = paddle.save
-    ) -> None:
-        self._arrays, self._path, self._save = arrays, path, save
+    def __init__(self, arrays: dict[str, NDArray[Any]], path: Path) -> None:
+        self._arrays, self._path = arrays, path
 
     def write(self) -> None:
-        self._save(self._arrays, str(self._path))
+        """What `paddle.save` writes, but for pickle's memo, which keeps a copy of every array."""
+        with self._path.open("wb") as file:
+            pickler = pickle.Pickler(file, protocol=4)
+            pickler.fast = True
+            pickler.dump(self._arrays)
 
     def nonfinite(self, names: Collection[str]) -> str | None:
         for name, array in self._arrays.items():

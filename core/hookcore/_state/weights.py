@@ -200,5 +200,6 @@ class ModelWeights:
     def load_state_dict(self, saved: dict[str, Any]) -> list[str]:
         current = self._weights.tensors()
         recast = [name for name, it in saved.items() if it.dtype != current[name].dtype]
+        del current  # a backend may free each as it is replaced
         self._weights.load(saved)
         return [f"the data type of {abridge(recast)} has changed"] if recast else []
