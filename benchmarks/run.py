@@ -10,12 +10,17 @@ JOBS = [
     *(f"{job} {backend}" for job in ("small", "transformer", "saving") for backend in BACKENDS),
     "small jax async",
     "small jax async two-cores",
+    "fused jax",
+    "fused jax async two-cores",
+    *(f"prefetch {backend}" for backend in BACKENDS),
+    *(f"growth {part}" for part in ("saves", "resumes", "uploads", "report")),
     "importing",
     "hooks",
     "ema",
     "long_runs",
     "two_processes",
     "sharded_resume",
+    "sharded_resume_jax",
 ]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "KERAS_BACKEND": "jax"}
 # The loops take turns on threads. glibc would give those heaps of unequal speed, where a real loop

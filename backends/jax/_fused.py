@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from hookcore.backends.jax._average import JaxAverage
 from hookcore.backends.jax._loop import Blending, CannotLoop, Loop, State, stacked
 from hookcore.backends.jax._optimizer import OptimizerState
 from hookcore.backends.jax._placement import Placement
-from hookcore.backends.jax._queue import FULL, AfterQueue, Queue
+from hookcore.backends.jax._queue import AfterQueue, Queue
 from hookcore.backends.jax._step import JaxStep, filled
 from hookcore.backends.jax._tensors import JaxTensors
 from hookcore.backends.jax._weights import JaxWeights
@@ -41,7 +41,7 @@ class FusedAverage(JaxAverage):
     _averages: Any = AfterQueue()
 
     def __init__(self, weights: FusedWeights, placement: Placement, include_buffers: bool) -> None:
-        self.queue, self._model = weights.queue, weights
+        self.queue, self._model, self.loads = weights.queue, weights, 0
         super().__init__(weights, placement, include_buffers)
 
     def update(self, decay: float) -> None:
@@ -49,10 +49,19 @@ class FusedAverage(JaxAverage):
         if waiting is None or not waiting.blend_later(self, decay):
             super().update(decay)
 
+    def load(self, values: Mapping[str, Any]) -> None:
+        self.loads += 1
+        super().load(values)
+
     def blending(self) -> Blending | None:
         """None if the model has changed, and `update` has yet to catch up with that."""
-        if not self._is_current(self._model.tensors()):
-            return None
+        live, own = self._model.tensors(), self._averages
+        if not self._is_current(live):
+            flags = self._model.trainable()
+            needed = [name for name in live if name in own or flags.get(name, True)]
+            if not all(name in own and own[name].shape == live[name].shape for name in needed):
+                return None
+            self._catch_up()  # which has no average to start
         return Blending(
             tuple(map(self._model.structure.index.__getitem__, self._averages)), self._blends
         )
@@ -108,32 +117,26 @@ class _Call:
         self._step, self.loop, self.averages, self.fits = step, loop, averages, fits
         self.inputs: list[list[Any]] = []
         self.table = Table()
-        self._decays: dict[tuple[int, int], float] = {}
+        self.shares, self._blended_at = loop.no_shares(), dict.fromkeys(averages, 0)
 
     def blend_later(self, average: Any, decay: float) -> bool:
-        if average not in self.averages:
+        count = len(self.inputs)
+        if self._blended_at.get(average, count) == count:
             return False
-        place = len(self.inputs), self.averages.index(average)
-        if place in self._decays:
-            return False
-        self._decays[place] = decay
+        self._blended_at[average] = count
+        self.shares[count, self.averages.index(average)] = 1 - decay
         return True
 
+    def is_full(self) -> bool:
+        return len(self.inputs) == self.loop.size
+
     def run(self) -> int:
-        loop, count, shares = self.loop, len(self.inputs), self.loop.no_shares()
-        columns = zip(zip(*self.inputs, strict=True), loop.types, strict=False)
-        stacks = [stacked(column, like, loop.size) for column, like in columns]
-        self.inputs, at_the_end = [], []
-        for (before, average), decay in self._decays.items():
-            if before < count:
-                shares[before, average] = 1 - decay
-            else:
-                at_the_end.append((self.averages[average], decay))
-        if count:
-            self.table.on_device = self._step.make_call(self, stacks, shares, count)
-        for own, decay in at_the_end:
-            own.update(decay)
-        return count
+        loop, inputs, self.inputs = self.loop, self.inputs, []
+        if inputs:
+            columns = zip(zip(*inputs, strict=True), loop.types, strict=True)
+            stacks = [stacked(column, like, loop.size) for column, like in columns]
+            self.table.on_device = self._step.make_call(self, stacks, len(inputs))
+        return len(inputs)
 
 
 class FusedStep(JaxStep):
@@ -145,6 +148,8 @@ class FusedStep(JaxStep):
         self.queue = queue
         self._call: _Call | None = None
         self._running: Any = None
+        self._last_loop: Loop | str | None = None
+        self._last_situation: Any = None
         super().__init__(*arguments, scales_loss=scales_loss)
 
     def run(self, batches: list[Any]) -> Collection[Row]:
@@ -170,14 +175,13 @@ class FusedStep(JaxStep):
             [(it.shape, it.dtype) if type(it) is np.ndarray else _kind(it) for it in leaves],
         )
         call = self._call
-        if call is None or queue.waiting is not call or fits != call.fits:
+        # A full queue has waited until now for the averages of its last iteration.
+        if call is None or queue.waiting is not call or fits != call.fits or call.is_full():
             queue.run("a batch had another shape")
             if (call := self._begin(inputs, fits)) is None:
                 return self._run_at_once(batches)
         at = len(call.inputs)
         call.inputs.append(own)
-        if at + 1 == call.loop.size:
-            queue.run(FULL)
         self._rows = rows = ((call.loop.layout, (call.table, at)),)
         return rows
 
@@ -199,12 +203,32 @@ class FusedStep(JaxStep):
         if jax.config.jax_disable_jit or jax.config.jax_debug_nans or jax.config.jax_debug_infs:
             self._alone("JAX is set up for debugging")
             return None
-        found = {it: blending for it in self._weights.averages() if (blending := it.blending())}
+        averages, loop = self._weights.averages(), self._last_loop
+        situation = (fits, [it.loads for it in averages])
+        if loop is None or situation != self._last_situation:
+            found = {it: blending for it in averages if (blending := it.blending())}
+            loop = self._loop_for(inputs, found)
+            is_lasting = len(found) == len(averages) and isinstance(loop, Loop)
+            self._last_loop = loop if is_lasting else None
+            self._last_situation, averages = situation, list(found)
+        if isinstance(loop, str):
+            self._alone(loop)
+            return None
+        self._call = self.queue.waiting = _Call(self, loop, averages, fits)
+        self._state.is_used = True
+        return self._call
+
+    def _catch_up(self, gradients: Collection[str] | None = None) -> None:
+        self._last_loop = None
+        super()._catch_up(gradients)
+
+    def _loop_for(self, inputs: Any, found: dict[FusedAverage, Blending]) -> Loop | str:
+        """Or why there can be none."""
         averages, blendings = list(found), list(found.values())
         state, fixed = self._arrays(averages)
         arrays = tuple((it.shape, it.dtype, it.sharding) for it in jax.tree.leaves((state, fixed)))
         types = tuple(map(jax.typeof, jax.tree.leaves(inputs)))
-        key = (fits[0], types, arrays, *blendings)
+        key = (jax.tree.structure(inputs), types, arrays, *blendings)
         loops = self._program.loops
         if (loop := loops.get(key)) is None:
             self._tracing, is_on_mesh = inputs[0], self._where.mesh is not None
@@ -214,14 +238,9 @@ class FusedStep(JaxStep):
             except CannotLoop as reason:
                 loop = str(reason)
             loops[key] = loop
-        if isinstance(loop, str):
-            self._alone(loop)
-            return None
-        self._call = self.queue.waiting = _Call(self, loop, averages, fits)
-        self._state.is_used = True
-        return self._call
+        return loop  # type: ignore[no-any-return]
 
-    def make_call(self, call: _Call, stacks: list[Any], shares: Any, count: int) -> Any:
+    def make_call(self, call: _Call, stacks: list[Any], count: int) -> Any:
         """Return the iterations' metrics."""
         if self._running is not None:  # or the host could run far ahead, with all those batches
             self._running, running = None, self._running
@@ -229,7 +248,7 @@ class FusedStep(JaxStep):
         weights, self._call = self._weights, None
         state, fixed = self._arrays(call.averages)
         state, self._running, self._outputs = call.loop.call(
-            state, fixed, stacks, shares, np.int32(count)
+            state, fixed, stacks, call.shares, np.int32(count)
         )
         weights.leaves = filled(state.leaves, weights.leaves)
         self._state.leaves, self._counters = state.optimizer, state.counters

@@ -103,8 +103,8 @@ class Loop:
         ).compile()
 
     def no_shares(self) -> Any:
-        """For each iteration and average, the share to blend in before it. NaN is for none."""
-        return np.full((self.size, len(self._blendings)), np.nan, jnp.result_type(float))
+        """For each average, the share to blend in after so many iterations. NaN is for none."""
+        return np.full((self.size + 1, len(self._blendings)), np.nan, jnp.result_type(float))
 
     def _loop(self, state: State, fixed: Leaves, stacks: Leaves, shares: Any, count: Any) -> Any:
         def arguments(at: Any, state: State) -> tuple[Any, ...]:
@@ -135,7 +135,8 @@ class Loop:
         [(self.layout, numbers)] = rows.items()
         table = jnp.zeros((self.size, *numbers.shape), numbers.dtype)
         outputs = jax.tree.map(jnp.zeros_like, outputs)
-        return jax.lax.fori_loop(0, count, iterate, (state, table, outputs))
+        state, table, outputs = jax.lax.fori_loop(0, count, iterate, (state, table, outputs))
+        return state._replace(averages=self._blended(state, fixed, shares[count])), table, outputs
 
     def _blended(self, state: State, fixed: Leaves, shares: Any) -> list[Leaves]:
         leaves, averages = self._program.whole(state.leaves, fixed), []

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Protocol
 
-FULL = "the queue was full"
-
 
 class Waiting(Protocol):
     """Iterations that one compiled loop can run."""
+
+    def is_full(self) -> bool: ...
 
     def run(self) -> int:
         """Return how many they were."""
@@ -31,7 +31,8 @@ class Queue:
     def run(self, why: str | None = None) -> None:
         if (waiting := self.waiting) is not None:
             self.waiting = None  # first, since running reads what is `AfterQueue`
-            self.count(why or self._asker(), waiting.run())
+            why = "the queue was full" if waiting.is_full() else why or self._asker()
+            self.count(why, waiting.run())
 
     def _asker(self) -> str:
         hook = self._running_hook()

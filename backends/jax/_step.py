@@ -52,6 +52,7 @@ class JaxStep(Step):
         self._key, self._scales_loss = key, scales_loss
         self._windows, self._schedule_free = Windows(self._where), ScheduleFree(state, weights)
         self._rates: Any = None
+        self._widest = jax.dtypes.canonicalize_dtype(jnp.float64)
         self.scale_updates(None)
         self._rows: list[Row] | Any = []
         self._outputs: list[dict[str, Any]] = []
@@ -266,7 +267,7 @@ class JaxStep(Step):
     def scale_updates(self, factor: float | None) -> None:
         self._factor, rates = 1.0 if factor is None else factor, self._state.rates
         is_needed = rates or factor is not None
-        self._rates = np.array([*rates, self._factor], _widest()) if is_needed else None
+        self._rates = np.array([*rates, self._factor], self._widest) if is_needed else None
         if self._factor != 1 and not rates and self._state.anatomy.averages:
             warn(
                 "A factor on the updates of a schedule-free optimizer is not a factor on its rate. "
@@ -345,10 +346,6 @@ class JaxStep(Step):
             return []
         before, now = ("on", "off") if self._was_fused else ("off", "on")
         return [f"fuse was {before} and is {now}, which may round otherwise"]
-
-
-def _widest() -> Any:
-    return jax.dtypes.canonicalize_dtype(jnp.float64)
 
 
 def filled(new: list[Any], old: list[Any]) -> list[Any]:

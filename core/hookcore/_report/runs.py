@@ -1,21 +1,20 @@
 """Reading runs' folders, which a trainer may be writing at that moment."""
 
 import json
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hookcore import ConfigError
 from hookcore._checkpoint.run_folder import RUN_CONFIG
+from hookcore._report.rows import LARGEST_STEP, Row, columns, parse
 from hookcore._report.series import Series
 
-_ROWS_AT_ONCE = 20_000
-_LARGEST_STEP = 2**53
+_BYTES_AT_ONCE = 2**21
 
 
 class Event(NamedTuple):
@@ -75,52 +74,32 @@ def _names(folders: list[Path]) -> list[str]:
     return names
 
 
-def _rows(run: Run, file_name: str) -> Iterator[dict[str, Any]]:
+def _blocks(run: Run, file_name: str) -> Iterator[list[Row]]:
     path = run.folder / file_name
     if not path.is_file():
         return
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        for line in file:
-            try:
-                row = json.loads(line)
-                if type(row["step"]) is int and 0 <= row["step"] < _LARGEST_STEP:
-                    yield row
-                    continue
-            except (ValueError, KeyError, TypeError, RecursionError):
-                pass
-            # A last line without its end is still being written.
-            run.unreadable_lines += line.endswith("\n") and not line.isspace()
+        while lines := file.readlines(_BYTES_AT_ONCE):
+            rows, unreadable = parse(lines)
+            run.unreadable_lines += unreadable
+            if rows:
+                yield rows
 
 
 def _read_metrics(run: Run) -> None:
-    rows = _rows(run, "metrics.jsonl")
-    while True:
-        columns: defaultdict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
-        step = None
-        for row in islice(rows, _ROWS_AT_ONCE):
-            step = row.pop("step")
-            for name, value in row.items():
-                if value is None:
-                    value = math.nan
-                elif type(value) is not float and not (type(value) is int and abs(value) < 1e308):
-                    continue
-                steps, values = columns[name]
-                steps.append(step)
-                values.append(value)
-        if step is None:
-            return
-        run.last_step = step
-        for name, column in columns.items():
-            run.series[name].extend(*column)
+    for rows in _blocks(run, "metrics.jsonl"):
+        run.last_step = rows[-1]["step"]
+        for name, steps, values in columns(rows):
+            run.series[name].extend(steps, values)
 
 
 def _read_events(run: Run) -> None:
-    for row in _rows(run, "events.jsonl"):
+    for row in chain.from_iterable(_blocks(run, "events.jsonl")):
         kind, step, reached = row.get("event"), row["step"], row.get("from_step")
         if kind in ("resume", "rollback"):  # later checkpoints are no longer part of the run
             run.events = [it for it in run.events if it.kind != "checkpoint" or it.step <= step]
         if kind in ("checkpoint", "resume", "rollback"):
-            is_step = type(reached) is int and step <= reached < _LARGEST_STEP
+            is_step = type(reached) is int and step <= reached < LARGEST_STEP
             run.events.append(Event(kind, step, reached if is_step else step))  # type: ignore[arg-type]
     saves = dict.fromkeys(run.events_of("checkpoint"))  # a step may have been saved more than once
     run.events = [it for it in run.events if it.kind != "checkpoint"] + list(saves)

@@ -1,5 +1,7 @@
 """A metric's curve in bounded memory."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -29,8 +31,8 @@ class Series:
         """The mean step and the mean finite value of each bucket."""
         return self._sums[0] / self._sums[2], self._sums[1] / self._sums[2]
 
-    def extend(self, steps: list[int], values: list[float]) -> None:
-        new = np.array([steps, values, [1] * len(steps)], float)
+    def extend(self, steps: Any, values: Any) -> None:
+        new = np.array([steps, values, np.ones(len(steps))], float)
         is_finite = np.isfinite(new[1])
         self.count += len(steps)
         self.steps = np.append(self.steps, new[0])

@@ -1,0 +1,125 @@
+"""What a save, a resume and a mirror's upload cost after ten times the run, and the report."""
+
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from time import perf_counter, process_time
+
+from timing import interleave, one_core, quiet, show
+
+ROUNDS = 7
+
+
+def make_trainer(work_dir, *hooks):
+    import long_runs
+
+    return long_runs.make_trainer(work_dir, *hooks)
+
+
+def ones(count):
+    import numpy as np
+
+    return [np.ones((1, 1), np.float32)] * count
+
+
+def saves(folder):
+    """With one step and one evaluation in each epoch, so that the history is long."""
+    from hookcore import Hook
+    from hookcore.hooks import CheckpointHook, LogHook
+
+    class Timed(Hook):
+        def after_train_epoch(self, trainer):
+            if trainer.resume_step is not None:
+                trainer.request_checkpoint()
+
+        def before_checkpoint(self, trainer, folder):
+            self.started = process_time()
+
+        def after_checkpoint(self, trainer, path):
+            self.seconds.append(process_time() - self.started)
+
+    def contender(epochs):
+        timed = Timed()
+        hooks = CheckpointHook(None, background=False), LogHook(None), timed
+        trainer, timed.seconds = make_trainer(folder / f"saves-{epochs}", *hooks), []
+        trainer.fit(ones(1), ones(1), max_epochs=epochs)
+
+        def five_more():
+            trainer.fit(ones(1), ones(1), max_epochs=trainer.finished_epochs + 5)
+            return sorted(timed.seconds[-5:])[2]
+
+        return five_more
+
+    contenders = {f"after {it:,} evaluations": contender(it) for it in (500, 5000)}
+    show("A save, in CPU time", interleave(contenders, ROUNDS), "ms")
+
+
+def resumes(folder):
+    from long_runs import FirstBatch, Interrupt
+
+    from hookcore.hooks import CsvLogHook, LogHook
+
+    def contender(steps):
+        work_dir, data = folder / f"resumes-{steps}", ones(1000)
+        make_trainer(work_dir, LogHook(1), CsvLogHook(1)).fit(data, max_iters=steps)
+
+        def resume():
+            trainer = make_trainer(work_dir, LogHook(1), CsvLogHook(1), Interrupt())
+            started = process_time()
+            try:
+                trainer.fit(data, max_iters=steps + 1)
+            except FirstBatch:
+                return process_time() - started
+
+        return resume
+
+    contenders = {f"after {it:,} logged rows": contender(it) for it in (1500, 15_000)}
+    show("A resume, in CPU time", interleave(contenders, ROUNDS), "ms")
+
+
+def uploads(folder):
+    from hookcore.hooks import CheckpointHook
+
+    def contender(count, keep):
+        own = folder / f"uploads-{count}-{keep}"
+        hook = CheckpointHook(1, keep=keep, background=False, remote=str(own / "mirror"))
+        trainer = make_trainer(own / "run", hook)
+        trainer.fit(ones(1000), max_iters=count)
+
+        def one_more():
+            started = process_time()
+            trainer.fit(ones(1000), max_iters=trainer.step + 1)
+            return process_time() - started
+
+        return one_more
+
+    for keep in (3, None):
+        contenders = {f"after {it} checkpoints": contender(it, keep) for it in (20, 200)}
+        title = f"A fit that saves and uploads once more, keep={keep}, in CPU time"
+        show(title, interleave(contenders, ROUNDS), "ms")
+
+
+def report(folder):
+    print("\n`hookcore report` on a million rows, with Python's start")
+    wide = ("train/loss", "lr", "time/data", "time/step", "time/samples_per_second", "time/left")
+    for names in (wide[:1], wide):
+        tails = [json.dumps({it: random.random() for it in names})[1:] for _ in range(1009)]
+        with (folder / "metrics.jsonl").open("w") as file:
+            file.writelines(
+                f'{{"step": {at}, "epoch": {at // 1000}, {tails[at % 1009]}\n'
+                for at in range(1, 1_000_001)
+            )
+        command = [sys.executable, "-m", "hookcore", "report", folder, "-o", folder / "page.html"]
+        started = perf_counter()
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        print(f"  {len(names) + 2} numbers in a row: {perf_counter() - started:.1f} s", flush=True)
+
+
+if __name__ == "__main__":
+    one_core()
+    quiet()
+    with tempfile.TemporaryDirectory() as temporary:
+        globals()[sys.argv[1]](Path(temporary))
