@@ -34,6 +34,10 @@ def pytest_addoption(parser):
     parser.addoption("--backend", help="of the tests that run on each backend, keep this one's")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "on_request: runs only when --backend names its backend")
+
+
 def pytest_collection_modifyitems(config, items):
     def backend_of(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
@@ -43,6 +47,8 @@ def pytest_collection_modifyitems(config, items):
         if chosen not in map(backend_of, items):
             raise pytest.UsageError(f"None of these tests runs on the backend {chosen!r}.")
         items[:] = [it for it in items if backend_of(it) in (None, chosen)]
+    else:
+        items[:] = [it for it in items if not it.get_closest_marker("on_request")]
 
 
 def pytest_sessionfinish():

@@ -97,7 +97,7 @@ def become_rank(backend, rank, environment, pipe, output):
     if backend in ("torch", "paddle"):
         framework = sys.modules[backend]
         getattr(framework, "manual_seed", framework.seed)(random.getrandbits(31))
-    if backend == "jax" and rank:
+    if backend.startswith("jax") and rank:
         keep_compiled_programs(rank)
     sys.argv[1:] = backend, str(pipe)
     runpy.run_path(_ranks.__file__, run_name="__main__")

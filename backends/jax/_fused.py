@@ -13,7 +13,7 @@ from hookcore.backends.jax._average import JaxAverage
 from hookcore.backends.jax._loop import Blending, CannotLoop, Loop, State, stacked
 from hookcore.backends.jax._optimizer import OptimizerState
 from hookcore.backends.jax._placement import Placement
-from hookcore.backends.jax._queue import AfterQueue, Queue
+from hookcore.backends.jax._queue import BEFORE_UPDATE, AfterQueue, Queue
 from hookcore.backends.jax._step import JaxStep, filled
 from hookcore.backends.jax._tensors import JaxTensors
 from hookcore.backends.jax._weights import JaxWeights
@@ -117,7 +117,7 @@ class _Call:
         self._step, self.loop, self.averages, self.fits = step, loop, averages, fits
         self.inputs: list[list[Any]] = []
         self.table = Table()
-        self.shares, self._blended_at = loop.no_shares(), dict.fromkeys(averages, 0)
+        self.shares, self._blended_at = loop.no_shares.copy(), dict.fromkeys(averages, 0)
 
     def blend_later(self, average: Any, decay: float) -> bool:
         count = len(self.inputs)
@@ -190,7 +190,7 @@ class FusedStep(JaxStep):
         self.queue.count(why)
 
     def backward(self, batches: list[Any]) -> None:
-        self._alone("a hook has before_update")
+        self._alone(BEFORE_UPDATE)
         super().backward(batches)
 
     def _arrays(self, averages: list[FusedAverage]) -> tuple[State, list[Any]]:

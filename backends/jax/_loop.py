@@ -84,6 +84,8 @@ class Loop:
         each = sum(math.prod(it.shape) * it.dtype.itemsize for it in self.types)
         self.size = max(2, min(size, MOST_BYTES // max(each, 1)))
         self._program, self._blendings = program, blendings
+        self.no_shares = np.full((self.size + 1, len(blendings)), np.nan, jnp.result_type(float))
+        """For each average, the share to blend in after so many iterations. NaN is for none."""
         self._update = jax.jit(program.pure_update)  # whose trace the loop's body finds again
         stacks = [
             jax.ShapeDtypeStruct(
@@ -99,12 +101,8 @@ class Loop:
         shardings = jax.tree.map(lambda it: it.sharding, state) if is_on_mesh else None
         loop = jax.jit(self._loop, donate_argnums=0, out_shardings=(shardings, None, None))
         self.call: Callable[..., Any] = loop.lower(
-            state, fixed, stacks, self.no_shares(), np.int32(0)
+            state, fixed, stacks, self.no_shares, np.int32(0)
         ).compile()
-
-    def no_shares(self) -> Any:
-        """For each average, the share to blend in after so many iterations. NaN is for none."""
-        return np.full((self.size + 1, len(self._blendings)), np.nan, jnp.result_type(float))
 
     def _loop(self, state: State, fixed: Leaves, stacks: Leaves, shares: Any, count: Any) -> Any:
         def arguments(at: Any, state: State) -> tuple[Any, ...]:

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Protocol
 
+BEFORE_UPDATE = "a hook has before_update"
+
 
 class Waiting(Protocol):
     """Iterations that one compiled loop can run."""
@@ -42,11 +44,14 @@ class Queue:
         self._calls[why] += 1
         self._iterations[why] += iterations
 
-    def describe(self) -> str:
+    def describe(self, before_update: list[str]) -> str:
+        """`before_update` names the hooks that have that stage."""
+        who = {BEFORE_UPDATE: f" ({', '.join(before_update)})"}
         calls, iterations = self._calls.total(), self._iterations.total()
         lines = [f"fuse={self.size}: {iterations} iterations in {calls} calls"]
         lines += [
             f"  {count:9d} calls of {self._iterations[why] / count:.1f} iterations: {why}"
+            + who.get(why, "")
             for why, count in self._calls.most_common()
         ]
         return "\n".join(lines)

@@ -46,7 +46,8 @@ class Trainer(BaseTrainer):
 
         With `fuse`, also what has made the queue run, the most frequent first.
         """
-        fusing = cast(JaxEngine, self._engine).describe_queue()
+        takers = [hook.name for hook in self._dispatcher.takers("before_update")]
+        fusing = cast(JaxEngine, self._engine).describe_queue(takers)
         return "\n".join(filter(None, [super().describe(), fusing]))
 
     @property
@@ -121,9 +122,9 @@ class JaxEngine(Engine):
             scales_loss=self._precision == "fp16",
         )
 
-    def describe_queue(self) -> str:
+    def describe_queue(self, before_update: list[str]) -> str:
         if self._queue is not None:
-            return self._queue.describe()
+            return self._queue.describe(before_update)
         return f"fuse={self._fuse}: no effect on several processes" * (self._fuse > 1)
 
     def evaluator(self, fn: Any) -> Callable[[Any, int], tuple[dict[str, Any], Row]]:

@@ -45,3 +45,8 @@ train(sharding=by_column, max_epochs=1, work_dir=sys.argv[1])
 resumed, kernel, _ = train(sharding=by_column, work_dir=sys.argv[1])
 equal([resumed, kernel[...].addressable_shards[0].data.shape], [unbroken, (4, 4)])
 print("resumed")
+
+fused, kernel, trainer = train(sharding=by_column, fuse=2)
+close(fused, wanted, tolerance=1e-5)
+equal(kernel[...].addressable_shards[0].data.shape, (4, 4))
+print("fused")

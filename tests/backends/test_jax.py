@@ -228,4 +228,4 @@ def test_several_devices_in_one_process(tmp_path):
         [sys.executable, script, tmp_path], env=environment, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    assert result.stdout.split() == ["data-parallel", "sharded", "resumed"]
+    assert result.stdout.split() == ["data-parallel", "sharded", "resumed", "fused"]

@@ -16,6 +16,12 @@ REFUSALS = json.loads(Path(__file__).with_name("refusals.json").read_text())
 
 kit_of = functools.cache(load_kit)
 
+# The rest costs minutes and says little about the queue. `--backend jax-fused` runs all.
+ALWAYS_FUSED = (
+    *("updates.", "schedules.", "steering.", "recovery.", "custom_steps.", "working_ahead."),
+    *("resume.from_every_boundary", "last_saves.a_signal_cuts"),
+)
+
 
 def cases():
     for backend in kit_names():
@@ -23,6 +29,8 @@ def cases():
             # Those with two processes stay on one worker, which keeps the processes running.
             shares_ranks = "on_ranks(" in inspect.getsource(scenario._function)
             marks = [pytest.mark.xdist_group(f"ranks-{backend}")] if shares_ranks else []
+            if backend == "jax-fused" and not scenario.name.startswith(ALWAYS_FUSED):
+                marks.append(pytest.mark.on_request)
             yield pytest.param(backend, scenario, id=f"{backend}-{scenario.name}", marks=marks)
 
 
