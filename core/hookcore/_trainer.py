@@ -60,6 +60,8 @@ class BaseTrainer(TrainerView):
         state: On JAX, the model's state that no gradient trains, such as `batch_stats`.
         config: Plain data that says which experiment this is. It is saved and logged, and a
             checkpoint with another is not resumed unasked.
+        fuse: On JAX, queue up to this many iterations and run them as one compiled call. Hooks
+            see each iteration as always. The other backends accept it, to no effect.
     """
 
     def __init__(
@@ -81,6 +83,7 @@ class BaseTrainer(TrainerView):
         trains: Any = None,
         state: Any = None,
         config: Any = None,
+        fuse: int | None = None,
     ) -> None:
         from hookcore.hooks._defaults import with_defaults
 
@@ -94,7 +97,8 @@ class BaseTrainer(TrainerView):
         seed = None if seed is None else whole_number("seed", seed, minimum=0)
         folder = None if work_dir is None else Path(work_dir).expanduser().absolute()
         config = plain_config(config)
-        engine = self.make_engine(model, EngineOptions(device, precision, compile, state))
+        fuse = 1 if fuse is None else whole_number("fuse", fuse)
+        engine = self.make_engine(model, EngineOptions(device, precision, compile, state, fuse))
         owners = RunState(engine, seed, config)
         super().__init__(owners, folder, time_hooks=time_hooks)
         owners.seed_random_state()
@@ -131,6 +135,7 @@ class BaseTrainer(TrainerView):
         max_epochs: int | None = None,
         max_iters: int | None = None,
         resume: Resume = "auto",
+        prefetch: int = 0,
     ) -> History:
         """Train until a limit is reached or a hook stops the run.
 
@@ -139,13 +144,14 @@ class BaseTrainer(TrainerView):
         newest good checkpoint, or else where this trainer is), "latest" (the same, even with
         another `config`), "best", the path of a checkpoint or of a run, "restart" (step 0, once
         the folder's run has been moved aside), or False (step 0, in a folder without a run).
+        `prefetch` reads so many training batches ahead on a thread, and sends them to the device.
         """
         self._check_can_train("fit")
         if max_epochs is None and max_iters is None:
             raise ConfigError("fit was given no limit. Pass max_epochs=... or max_iters=....")
         training = Training(self._run, max_epochs, max_iters)
         self._state.data.take(train_data, val_data, max_epochs)
-        training.read_from(train_data)
+        training.read_from(train_data, whole_number("prefetch", prefetch, minimum=0))
         evaluate, session = passes.validation(self._run, val_data), Session(self._run, Host())
         training.save_if_reading_fails(session)
         with session.open(resume):
