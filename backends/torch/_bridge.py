@@ -71,7 +71,10 @@ class Bridge:
         self.is_open = self.in_iter = self.in_pass = False
         self.shows_gradients = self.may_edit_batches = False
         self._pass_began = 0.0
-        self._is_in_boundary = self._has_skipped = self.surrounds_step = False
+        self.in_boundary = self.surrounds_step = False
+        self._skipped_at: int | None = None
+        self.has_closure = False
+        """Whether the user's code runs within the step. The subclass then applies the factors."""
         self._before_draws: Any = None
         self._sized_by: Any = ()
         self._size = -1
@@ -105,7 +108,7 @@ class Bridge:
         if saved is not None:
             resume = _loaded(saved, trainer.rank)
         trainer.rates.load_state_dict({"factors": {}, "used": None})
-        trainer.owes_evaluation = trainer.wants_checkpoint = trainer.is_at_last_batch = False
+        trainer.owes_evaluation = trainer.is_at_last_batch = False
         trainer.evaluated_at = None
         self.shows_gradients = limits.pop("before_update") and trainer.has_stage("before_update")
         self.run = trainer.drive(
@@ -149,7 +152,7 @@ class Bridge:
     def samples_in(self, batch: Any) -> int:
         """`leading_size`, which is found anew only when the size of one part has changed."""
         try:
-            if batch[self._sized_by].shape[0] == self._size:
+            if self._size > 0 and batch[self._sized_by].shape[0] == self._size:
                 return self._size
         except (LookupError, TypeError, AttributeError):
             pass
@@ -167,25 +170,27 @@ class Bridge:
 
     def _step_optimizer(self, step: Any, *arguments: Any, **options: Any) -> Any:
         trainer = self.trainer
-        scale, updates = trainer.loss_scale, trainer.updates + self._has_skipped
-        trainer.rates.apply()
+        scale = trainer.loss_scale
+        if not self.has_closure:
+            trainer.rates.apply()
         result = step(*arguments, **options)
         trainer.rates.restore()
         if trainer.loss_scale < scale:
-            self.count_skipped(updates)
-        self._has_skipped = False
+            self.count_skipped()
         return result
 
     def before_update(self) -> None:
-        self._has_skipped = not self.run.before_update()
-        if self._has_skipped:
+        if not self.run.before_update():
+            self._skipped_at = self.trainer.step
             # PyTorch's optimizers pass over a parameter that has no gradient.
             self.trainer.hosted.main_step.zero_gradients()  # type: ignore[union-attr]
 
-    def count_skipped(self, updates_before: int) -> None:
-        """The host's scaler has left out this update, which a hook may have skipped as well."""
-        if (step := self.trainer.hosted.main_step) is not None:
-            step.set_skipped(self.trainer.step - updates_before + 1)
+    def count_skipped(self) -> None:
+        """The host has left out this update, which a hook may have skipped as well."""
+        step = self.trainer.hosted.main_step
+        if step is not None and self._skipped_at != self.trainer.step:
+            self._skipped_at = self.trainer.step
+            step.set_skipped(step.skipped() + 1)
 
     def boundary(self) -> None:
         """Once the host has made its own evaluation and checkpoint of this step."""
@@ -201,9 +206,9 @@ class Bridge:
             return
         # Otherwise the host alone would not have made these draws.
         self._before_draws = None if self.is_hosts_evaluation_due() else self.random.get()
-        self._is_in_boundary = True  # which counts its own time
+        self.in_boundary = True  # which counts its own time
         self.evaluate_in_host()
-        self._is_in_boundary = False
+        self.in_boundary = False
         self._undo_draws()
 
     def _undo_draws(self) -> None:
@@ -218,10 +223,10 @@ class Bridge:
     def _save(self, _: object) -> None:
         """A run's end is no reason by itself: the user has told the host when to save."""
         trainer = self.trainer
-        is_wanted = trainer.wants_checkpoint or any(
+        is_wanted = self.run.was_save_requested or any(
             it.owns == "the checkpoints" for it in trainer.hooks
         )
-        trainer.wants_checkpoint = trainer.owes_evaluation = False
+        trainer.owes_evaluation = False
         if any(trainer.all_gather(is_wanted)):
             self.save_in_host()
 
@@ -244,7 +249,7 @@ class Bridge:
     def end_pass(self, results: Mapping[str, float] | None = None) -> dict[str, float]:
         trainer = self.trainer
         means, self.in_pass = self.run.end_pass(results), False
-        if trainer.task == "fit" and not self._is_in_boundary:
+        if trainer.task == "fit" and not self.in_boundary:
             trainer.clock.paused_seconds += perf_counter() - self._pass_began
         return means
 

@@ -14,7 +14,7 @@ from hookcore.backends.torch._hosted_rates import HostedRates
 from hookcore.backends.torch._trainer import Trainer
 from hookcore.checks import real_number
 from hookcore.engine import Engine, EngineOptions
-from hookcore.hooks import CheckpointHook, HistoryHook, LogHook, RollbackHook
+from hookcore.hooks import CheckpointHook, HistoryHook, LogHook, ModelEmaHook, RollbackHook
 
 _NO_ROLLBACK = (
     "The host reads its own data and loads its own checkpoints, so a hook can neither roll back "
@@ -42,7 +42,7 @@ class HostedTrainer(Trainer):
         self._is_scheduled, self.rates = is_scheduled, HostedRates(optimizers, lambda: is_scheduled)
         self.unsent: dict[str, Any] = {}
         """What hooks have logged, and the host's loggers have not got."""
-        self.owes_evaluation = self.wants_checkpoint = self.wants_all_outputs = False
+        self.owes_evaluation = self.wants_all_outputs = False
         self.is_at_last_batch = False
         self.evaluated_at: int | None = None
         self.scaler: Any = None
@@ -70,6 +70,9 @@ class HostedTrainer(Trainer):
 
     def has_stage(self, stage: str) -> bool:
         return any(stage in hook.get_triggered_stages() for hook in self.hooks)
+
+    def evaluates_an_average(self) -> bool:
+        return any(isinstance(it, ModelEmaHook) and it.evaluate for it in self.hooks)
 
     # What stays the host's
 
@@ -101,15 +104,17 @@ class HostedTrainer(Trainer):
     def exclude_iteration(self, epoch: int, inner_iter: int) -> None:
         raise UnsupportedError(_NO_ROLLBACK)
 
+    def _check_can_train(self, call: str) -> None:
+        raise UnsupportedError(
+            "The host has the loss and makes the updates, so fit, dry_run, find_lr and replay need "
+            "hookcore's Trainer."
+        )
+
     # What the bridge must know of
 
     def request_eval(self) -> None:
         self.owes_evaluation = self.evaluated_at != self.step or self.mode == "train"
         super().request_eval()
-
-    def request_checkpoint(self) -> None:
-        self.wants_checkpoint = True
-        super().request_checkpoint()
 
     def keep_all_outputs(self) -> None:
         self.wants_all_outputs = True

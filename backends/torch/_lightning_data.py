@@ -75,7 +75,7 @@ class WrappedLoader:
     """What `HookCallback.wrap` returns. `source()` gives Lightning's trainer and
     the `DataPosition`, which exist only once `fit` has begun."""
 
-    def __init__(self, loader: Any, source: Any) -> None:
+    def __init__(self, loader: Any, source: Any, is_tuning: Any) -> None:
         try:
             len(loader)
         except TypeError:
@@ -83,7 +83,7 @@ class WrappedLoader:
                 "wrap needs a loader with a length: Lightning reads ahead in any other. For a "
                 "stream, use torchdata's StatefulDataLoader, whose state Lightning saves itself."
             ) from None
-        self.loader, self._source = loader, source
+        self.loader, self._source, self._is_tuning = loader, source, is_tuning
 
     def __len__(self) -> int:
         source = self._source()
@@ -93,6 +93,9 @@ class WrappedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         # A generator: Lightning asks for an iterator before the hooks' state is restored.
+        if self._is_tuning():
+            yield from self.loader
+            return
         if (source := self._source()) is None or not source[0].training:
             raise ConfigError(
                 "A wrapped loader is the training data of a Trainer that has this HookCallback."

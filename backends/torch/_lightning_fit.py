@@ -21,7 +21,8 @@ from hookcore.backends.torch import _private_lightning as private
 from hookcore.backends.torch._bridge import has_tensor_rate, patched
 from hookcore.backends.torch._hosted import HostedTrainer
 from hookcore.backends.torch._lightning_data import DataPosition
-from hookcore.backends.torch._lightning_passes import LightningPasses, named_sets, our_name
+from hookcore.backends.torch._lightning_passes import LightningPasses, named_sets, renamed
+from hookcore.backends.torch._lightning_plateaus import Plateaus
 from hookcore.checks import warn
 
 
@@ -33,9 +34,13 @@ class LightningFit(LightningPasses):
         self._in_step: dict[str, Any] = {}
         self._window = self._batches = 0
         self._rates, self._clock, self._is_due = trainer.rates, trainer.clock, False
-        # A rate that is a tensor changes in place, so it is noted within the step.
-        self._optimizer = next((it for it in host.optimizers[:1] if not has_tensor_rate(it)), None)
+        # The rate is noted within the step if it may have changed by the end of the batch.
+        is_stock = host.lightning_module.optimizer_step.__module__.endswith(".core.module")
+        steady = host.optimizers[: self._is_automatic and is_stock]
+        self._optimizer = next((it for it in steady if not has_tensor_rate(it)), None)
         self._in_epoch = self._owes_gradients = self._has_state = self._was_due = False
+        self._has_loss = self._is_validating = self._is_epoch_closing = False
+        self._plateaus = Plateaus(host)
         self._idle_since = perf_counter()
 
     def begin(self, saved: Any) -> None:
@@ -75,9 +80,12 @@ class LightningFit(LightningPasses):
             private.go_to(host, trainer.finished_epochs, 0)
         self._clock = trainer.clock
         if self.shows_gradients or trainer.scaler is not None or self._optimizer is None:
-            self.surround_step(host.strategy, "optimizer_step")
+            self._surround_step()
         trainer.owes_evaluation |= self._was_due
+        if saved is not None and self._data.was_restored:
+            self._plateaus.owed = saved.get("plateaus", {})
         self.settle()
+        self._plateaus.catch_up(has_evaluated=self._was_due)
         self._was_due = False
 
     def _measure(self) -> None:
@@ -128,6 +136,20 @@ class LightningFit(LightningPasses):
             enter(patched(*place, partial(partial, wrapper)))
         enter(self.listen(self._in_step, training=True))
 
+    def _surround_step(self) -> None:
+        """`training_step` runs within the step and may set the rate, so the factors come after."""
+        host = self.host
+        self.surround_step(host.strategy, "optimizer_step")
+        # LBFGS reads its rate first.
+        self.has_closure = not any(isinstance(it, torch.optim.LBFGS) for it in host.optimizers)
+        if self.has_closure:
+            wrap = partial(partial, self._apply_factors_after)
+            self.patches.enter_context(patched(*private.before_step(host), wrap))
+
+    def _apply_factors_after(self, step: Any, *arguments: Any) -> None:
+        step(*arguments)
+        self._rates.apply()
+
     def end(self) -> None:
         if self.host.should_stop and not self.run.is_over:
             self.trainer.request_stop("Lightning was told to stop")
@@ -167,7 +189,7 @@ class LightningFit(LightningPasses):
             if self.may_edit_batches:
                 batch = given["batch"] = trainer.batches[0]
             if rates.factors and not self.surrounds_step:
-                self.surround_step(self.host.strategy, "optimizer_step")
+                self._surround_step()
         logged = self._in_step
         logged.clear()
         result = step(*arguments)
@@ -178,12 +200,15 @@ class LightningFit(LightningPasses):
             self.in_iter = False
             self._is_due = self.run.end_plain_iter(result["loss"], samples)
         else:
-            outputs = {**logged, **result}
+            outputs = {**renamed(logged, training=True), **result}
             if self._window > 1 and "loss" in result:  # Lightning has divided it
                 outputs["loss"] = result["loss"] * self._window
             self.run.record(outputs, samples=samples)
+            self._has_loss |= "loss" in result
             if self._window > 1 and private.is_accumulating(self.host):
                 return result
+            if self._is_automatic and not self._has_loss:  # training_step has returned None
+                self.count_skipped()
             self._end_iter()
         if is_last:
             self._end_epoch()
@@ -199,15 +224,15 @@ class LightningFit(LightningPasses):
     def _end_iter(self) -> None:
         if self._owes_gradients:  # the module's own optimizer_step has made no step
             self.show_gradients()
-        self.in_iter, self._is_due = False, True
+        self.in_iter, self._has_loss, self._is_due = False, False, True
         self.run.end_iter(boundary=False)
 
     def _end_epoch(self) -> None:
         results = private.logging_in(self.host, training=True)[0]
-        whole = [it for it in private.all_logged(results) if not it.is_mean]
-        values = {f"train/{our_name(it.name)}": self.over_all_ranks(it) for it in whole}
+        logged = renamed({it.name: it for it in private.all_logged(results)}, training=True)
+        values = {f"train/{k}": self.over_all_ranks(it) for k, it in logged.items() if not it.is_mean}
         self.trainer.log_for_host({name: it for name, it in values.items() if it is not None})
-        self._in_epoch = False
+        self._in_epoch, self._plateaus.ending_epoch = False, self.trainer.epoch
         self.run.end_epoch(boundary=False)
         self.send_logs(now=True)
 
@@ -219,10 +244,7 @@ class LightningFit(LightningPasses):
             has_any = any(it.grad is not None for it in trainer.model.parameters())
             if has_any and private.scales_by_itself(optimizer):
                 trainer.scaler.unscale_(optimizer)
-        trainer.rates.restore()
         self.before_update()
-        if optimizer is not None:
-            trainer.rates.apply()
 
     # Between iterations
 
@@ -240,11 +262,15 @@ class LightningFit(LightningPasses):
         host = self.host
         is_cut_short = host.should_stop or 0 < host.max_steps <= host.global_step
         if self.in_iter:  # the module has left the epoch, or Lightning has stopped, in a window
-            self.count_skipped(self.trainer.updates)
+            self.count_skipped()
             self._end_iter()
         if self._in_epoch and not is_cut_short:
             self._end_epoch()
+        if self._data.was_restored and self._plateaus.ending_epoch is not None:
+            private.end_restart(host)
+        self._is_epoch_closing = True
         step()
+        self._is_epoch_closing, self._plateaus.ending_epoch = False, None
         if not self.run.is_over and not self.run.boundary() and self.trainer.stop_reason:
             self.stop_host()
         self.boundary()
@@ -252,9 +278,11 @@ class LightningFit(LightningPasses):
     def _validate(self, run: Any) -> Any:
         weights = self.trainer.hosted.weights
         weights.training_modes = weights.modes()
+        self._is_validating = not self.in_boundary
         try:
             return run()
         finally:
+            self._is_validating = False
             weights.training_modes, self._idle_since, self._is_due = None, perf_counter(), True
 
     def _without_draws(self, step: Any) -> None:
@@ -295,5 +323,9 @@ class LightningFit(LightningPasses):
             "step": self.host.global_step,
             "open epoch": trainer.epoch if self._in_epoch and self._data.feed else None,
             "is torn": self.in_iter,
+            "plateaus": self._plateaus.pending(
+                after_batch=(is_pending or self._is_validating) and not self.in_iter,
+                has_epochs_metrics=self._is_epoch_closing,
+            ),
             "validation is due": is_due and trainer.evaluated_at != trainer.step,
         }

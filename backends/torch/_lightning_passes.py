@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import copy
-from functools import cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -18,19 +17,35 @@ from hookcore.backends.torch._bridge import Bridge, patched, without_padding
 from hookcore.backends.torch._hosted import HostedTrainer
 from hookcore.engine import leading_size
 
-_PREFIX = re.compile(r"^(train|training|val|valid|validation|eval|test)[_/](?=.)")
+_OF_TRAINING = ("train", "training")
+_OF_VALIDATION = ("val", "valid", "validation", "eval", "test")
 
 
-@cache
-def our_name(name: str) -> str:
-    """`val_loss`, `val/loss` and `loss` are all the loss of the pass in which they are logged."""
-    return _PREFIX.sub("", name)
+def renamed(values: Mapping[str, Any], *, training: bool = False, testing: bool = False) -> Any:
+    """`val_loss` and `val/loss` are the loss of an evaluation, and so is `loss` by itself.
+
+    A name keeps a prefix of the other mode, and one without which it would be taken for another.
+    """
+    prefixes = _OF_TRAINING if training else ("test",) * testing + _OF_VALIDATION
+    return {ours: values[theirs] for ours, theirs in _names(tuple(values), prefixes).items()}
 
 
-def outputs_of(result: Any, logged: Mapping[str, Any]) -> dict[str, Any]:
+@lru_cache(256)
+def _names(names: tuple[str, ...], prefixes: tuple[str, ...]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for start in (prefix + mark for prefix in prefixes for mark in "_/"):
+        for name in map(str, names):
+            if name.startswith(start) and name != start:
+                found.setdefault(name.removeprefix(start), name)
+    taken = set(found.values())
+    return {**{it: it for it in names if it not in taken}, **found}
+
+
+def outputs_of(result: Any, logged: Mapping[str, Any], *, testing: bool = False) -> dict[str, Any]:
     """What an evaluation step has returned and logged, as from a `loss_fn`."""
+    logged = renamed(logged, testing=testing)
     if isinstance(result, Mapping):
-        return {**logged, **{our_name(str(name)): it for name, it in result.items()}}
+        return {**logged, **renamed(result, testing=testing)}
     if isinstance(result, torch.Tensor) and not result.ndim and "loss" not in logged:
         return {**logged, "loss": result}
     return dict(logged) if result is None else {**logged, "outputs": result}
@@ -60,7 +75,7 @@ def step_as_eval_fn(host: Any) -> Callable[[Any, Any], dict[str, Any]]:
 
         def log(name: str, value: Any, *_: Any, **__: Any) -> None:
             if not isinstance(value, torch.nn.Module):
-                logged[our_name(name)] = value
+                logged[name] = value
 
         plugin = host.precision_plugin
         batch = module.on_before_batch_transfer(plugin.convert_input(batch), 0)
@@ -136,7 +151,7 @@ class LightningPasses(Bridge):
                 update(key, value, batch_size)
                 if key not in names:
                     it = private.logged_as(results, key)
-                    names[key] = our_name(it.name) if it.is_mean else None
+                    names[key] = it.name if it.is_mean else None
                 if (name := names[key]) is not None:
                     logged[name] = value
 
@@ -183,7 +198,8 @@ class LightningPasses(Bridge):
         if self._mode == "predict":
             self.run.record(result)
         else:
-            outputs, size = outputs_of(result, self._logged), leading_size(self.trainer.batch)
+            outputs = outputs_of(result, self._logged, testing=self._step == "test_step")
+            size = leading_size(self.trainer.batch)
             real = self._real_samples(size)
             if real < size:
                 outputs = without_padding(outputs, size, real)
@@ -206,19 +222,19 @@ class LightningPasses(Bridge):
         if self._mode == "predict":
             self.end_pass()
             return
-        results, first = {}, self._sets[0][0]
+        results, of_loop, first = {}, {}, self._sets[0][0]
         for it in private.all_logged(private.logging_in(self.host, training=False)[0]):
             if it.loader != self._loader and not (it.loader is None and is_last):
                 continue
             if (value := self.over_all_ranks(it)) is None:
                 continue
-            if it.loader is None and self._loader:  # of the whole loop, not of its last loader
-                self.trainer.log_for_host({f"{first}/{our_name(it.name)}": value})
-            else:
-                results[our_name(it.name)] = value
+            # Without a loader it is of the whole loop, not of its last loader.
+            (of_loop if it.loader is None and self._loader else results)[it.name] = value
+        rename = partial(renamed, testing=self._step == "test_step")
+        self.trainer.log_for_host({f"{first}/{name}": it for name, it in rename(of_loop).items()})
         if is_last and self.trainer.task == "fit":
             self.note_evaluation()
-        self.end_pass(results)
+        self.end_pass(rename(results))
         self.send_logs(now=True)
 
     def over_all_ranks(self, logged: private.Logged) -> float | None:

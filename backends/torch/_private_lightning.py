@@ -21,6 +21,11 @@ def batch_step(host: Any) -> Place:
     return loop.automatic_optimization if is_automatic else loop.manual_optimization, "run"
 
 
+def before_step(host: Any) -> Place:
+    """Between the gradients and their use: it calls `on_before_optimizer_step`, and clips."""
+    return host.precision_plugin, "_after_closure"
+
+
 def after_batch(host: Any) -> Place:
     """Follows each training batch, and validates if that is due."""
     return host.fit_loop.epoch_loop, "on_advance_end"
@@ -111,6 +116,11 @@ def go_to(host: Any, epochs: int, batches: int) -> None:
     loop._batches_that_stepped = host.global_step
     if not fit.is_resuming and batches:  # a second `fit` has kept the first one's iterator
         iter(fit._data_fetcher)
+
+
+def end_restart(host: Any) -> None:
+    """Before `after_epoch`, which steps no `ReduceLROnPlateau` in an epoch that was resumed."""
+    host.fit_loop._restarting = False
 
 
 def reopen_epoch(host: Any, epoch: int) -> None:

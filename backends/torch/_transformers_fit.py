@@ -24,6 +24,7 @@ from hookcore.backends.torch._transformers_passes import (
     named_outputs,
     pass_name,
 )
+from hookcore.checks import warn
 
 STATE_FILE = "hookcore.pt"
 
@@ -61,6 +62,12 @@ class TransformersFit(TransformersPasses):
             saved = torch.load(file, map_location="cpu", weights_only=True)
             self._was_due, self._saved_at = saved["evaluation is due"], saved["place"]
         self._wrap_the_host()
+        if host.args.load_best_model_at_end and trainer.evaluates_an_average():
+            warn(
+                "load_best_model_at_end will choose by the average's score, but load that step's "
+                "own weights. For the average, use EarlyStopHook(restore_best=True) instead, or "
+                "SafetensorsHook(ema=True)."
+            )
         if saved is not None and not within:
             # The host would load it only after the hooks and an owed evaluation had drawn.
             getattr(host, private.LOAD_RANDOM_STATE)(folder)
@@ -252,6 +259,10 @@ class TransformersFit(TransformersPasses):
 
     def evaluate_in_host(self) -> None:
         self._serve(should_evaluate=True, should_save=False)
+        state = self.host.state
+        # A best score without a checkpoint would keep all later ones from being the best.
+        if state.best_global_step == state.global_step and self.host.args.save_strategy != "best":
+            self.trainer.request_checkpoint()
 
     def save_in_host(self) -> None:
         if self._saved_at != self._place():

@@ -18,7 +18,6 @@ from hookcore.backends.torch._lightning_fit import LightningFit
 from hookcore.backends.torch._lightning_passes import LightningPasses, step_as_eval_fn
 from hookcore.checks import warn
 from hookcore.engine import missing_framework
-from hookcore.hooks import ModelEmaHook
 
 __all__ = ["HookCallback"]
 
@@ -83,6 +82,7 @@ class HookCallback(_Callback):  # type: ignore[misc]
             time_hooks=time_hooks,
             config=config,
         )
+        self._host: Any = None
         self._fit: LightningFit | None = None
         self._passes: LightningPasses | None = None
         self._source: tuple[Any, DataPosition] | None = None
@@ -102,10 +102,14 @@ class HookCallback(_Callback):  # type: ignore[misc]
         Its position and the global random state are then saved. On several processes it is
         divided among them as in hookcore's own `Trainer`.
         """
-        return WrappedLoader(loader, self._data_source)
+        return WrappedLoader(loader, self._data_source, self._is_tuning)
 
     def _data_source(self) -> tuple[Any, DataPosition] | None:
-        return self._source
+        return None if self._is_tuning() else self._source
+
+    def _is_tuning(self) -> bool:
+        """Lightning's tuners take the callbacks out, and undo their runs afterwards."""
+        return self._host is not None and self not in self._host.callbacks
 
     # Around a call
 
@@ -118,6 +122,7 @@ class HookCallback(_Callback):  # type: ignore[misc]
                 f"Hooks need whole weights and gradients, which {type(host.strategy).__name__} "
                 "does not keep. Use one device or DDP, or hookcore's Trainer with fully_shard."
             )
+        self._host = host
         if stage == "fit":
             # A second fit of the same Trainer goes on, with new optimizers.
             earlier, self._saved, self._has_failed = self._fit, None, False
@@ -156,6 +161,9 @@ class HookCallback(_Callback):  # type: ignore[misc]
         )
 
     def _train(self, train: Any, host: Any) -> None:
+        if self._is_tuning():
+            train()
+            return
         self._patches.close()
         if self._saved is not None and self._saved["open epoch"] is not None and self._source:
             private.load_train_data(host)
@@ -196,7 +204,7 @@ class HookCallback(_Callback):  # type: ignore[misc]
         self._patches.close()
         if self._source is not None and (feed := self._source[1].feed) is not None:
             feed.close()
-        self._passes = self._source = self.on_before_optimizer_step = None
+        self._host = self._passes = self._source = self.on_before_optimizer_step = None
 
     # Validation, test and prediction
 
@@ -246,7 +254,7 @@ class HookCallback(_Callback):  # type: ignore[misc]
 def _note_other_weights(trainer: HostedTrainer) -> None:
     """Lightning has loaded a checkpoint, to which no average of this run belongs."""
     trainer.set_weights({})
-    if any(isinstance(it, ModelEmaHook) and it.evaluate for it in trainer.hooks):
+    if trainer.evaluates_an_average():
         warn(
             "With ckpt_path, Lightning evaluates the checkpoint's own weights and not their "
             "average. SafetensorsHook(ema=True) writes files of the average."

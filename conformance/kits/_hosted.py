@@ -38,6 +38,7 @@ _KEPT_BY_BOTH = {
         "experiments.edited_weights_*",
         "experiments.other_data_*",
         "last_saves.any_legal_folder_name_*",
+        "looking_in.runs_without_fingerprints_*",
         "resume.with_another_learning_rate",
         "steering.requests_and_settings_*",
     ],
@@ -139,7 +140,10 @@ class KitTrainer(HostedTrainer):
         max_epochs: int | None = None,
         max_iters: int | None = None,
         resume: Any = "auto",
+        prefetch: int = 0,
     ) -> History:
+        if prefetch:
+            raise UnsupportedError("The host reads the data itself, so there is no prefetch.")
         if resume != "auto":
             raise UnsupportedError(OWN_FILES)
         saved = self._checkpoints()

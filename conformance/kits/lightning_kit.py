@@ -110,6 +110,7 @@ class LightningKit(HostKit):
     out_of_scope: ClassVar[Mapping[str, str]] = {
         **HostKit.out_of_scope,
         "updates.a_short_last_window_*": OWN_WEIGHTS,
+        "working_ahead.fused_iterations_*": OWN_DATA,  # it reads a stream one batch ahead
     }
 
     def trainer(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> BaseTrainer:

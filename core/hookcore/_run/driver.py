@@ -168,7 +168,12 @@ class Driver:
 
     def after_checkpoint(self, path: Path) -> None:
         """The host has written a checkpoint whose path `save` does not return."""
-        self._run.hooks.fire("after_checkpoint", path)
+        self._session.committed(path)
+
+    @property
+    def was_save_requested(self) -> bool:
+        """Within `save`: False if the run's end is the only reason for it."""
+        return self._session.was_save_requested
 
     # Epochs
 

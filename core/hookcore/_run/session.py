@@ -44,11 +44,13 @@ class Session:
         self._folder = folder = RunFolder(run.work_dir, engine.ranks, policy)
         self.control = Control(run.state, run.work_dir)
         self.saver = folder.store and Saver(
-            engine, folder.store, folder.mirror, wake, self._committed
+            engine, folder.store, folder.mirror, wake, self.committed
         )
         self.signals = Signals(run.state.requests, is_alone=engine.ranks.world_size == 1)
         self._start = Start(run, seeds=not host.seeding)
         self._saved_at: tuple[Any, ...] | None = None
+        self._latest: object = "the host's checkpoint"
+        self.was_save_requested = False
 
     @contextmanager
     def open(self, resume: Resume | Mapping[str, Any]) -> Iterator[None]:
@@ -122,10 +124,13 @@ class Session:
         """`earlier` has parts that stand in for the present ones."""
         state, progress = self._state, self._state.progress
         self.wait()
+        is_from_outside = state.requests.stop_reason == STOP_REASON
+        self.was_save_requested = state.requests.checkpoint or is_from_outside
         state.requests.checkpoint = False
         if self._host.save is not None:
             if path := self._host.save(self.state_for_host().merged()):
-                self._committed(Path(path))
+                self.committed(Path(path))
+            self.control.saved(progress.step, self._latest)
         elif self.saver:
             facts = {
                 "backend": state.engine.name,
@@ -143,8 +148,8 @@ class Session:
             )
         self._saved_at = progress.place()
 
-    def _committed(self, path: Path) -> None:
-        step = step_of(path.name)
+    def committed(self, path: Path) -> None:
+        step, self._latest = step_of(path.name), path
         self.control.saved(self._state.progress.step if step is None else step, path)
         self._run.hooks.fire("after_checkpoint", path)
 
