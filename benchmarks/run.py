@@ -15,6 +15,7 @@ JOBS = [
     "fused jax async two-cores",
     *(f"prefetch {backend}" for backend in BACKENDS),
     *(f"growth {part}" for part in ("saves", "resumes", "uploads", "report")),
+    *(f"fingerprints {backend}" for backend in BACKENDS),
     "importing",
     "hooks",
     "ema",

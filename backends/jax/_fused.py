@@ -200,7 +200,8 @@ class FusedStep(JaxStep):
 
     def _begin(self, inputs: Any, fits: Any) -> _Call | None:
         """None if this iteration cannot be part of a loop."""
-        if jax.config.jax_disable_jit or jax.config.jax_debug_nans or jax.config.jax_debug_infs:
+        config: Any = jax.config
+        if config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs:
             self._alone("JAX is set up for debugging")
             return None
         averages, loop = self._weights.averages(), self._last_loop
@@ -238,7 +239,7 @@ class FusedStep(JaxStep):
             except CannotLoop as reason:
                 loop = str(reason)
             loops[key] = loop
-        return loop  # type: ignore[no-any-return]
+        return loop
 
     def make_call(self, call: _Call, stacks: list[Any], count: int) -> Any:
         """Return the iterations' metrics."""

@@ -53,7 +53,7 @@ def stacked(column: Sequence[Any], like: Any, size: int) -> Any:
     """`size` rows, of which those beyond `column` are never read."""
     if set(map(type, column)) != {np.ndarray}:
         with jax.core.eval_context():  # a hook may want its result in the middle of a trace
-            return _stack([*column, *column[-1:] * (size - len(column))])
+            return _stack([*column, *[column[-1]] * (size - len(column))])
     length = size * like.size * like.dtype.itemsize
     # New each time, since the device may still be reading the last.
     memory = np.empty(length + _ALIGNMENT, np.uint8)
@@ -79,6 +79,7 @@ class Loop:
         is_on_mesh: bool,
     ) -> None:
         """`inputs` are one iteration's batches, rates and values."""
+        self._tree: Any
         leaves, self._tree = jax.tree.flatten(inputs)
         self.types = [jax.typeof(it) for it in leaves]
         each = sum(math.prod(it.shape) * it.dtype.itemsize for it in self.types)

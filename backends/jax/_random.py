@@ -16,5 +16,8 @@ class JaxRandom(Random):
     def get(self) -> Any:
         return self._seed
 
+    def digest(self) -> int:
+        return self._seed
+
     def set(self, state: Any) -> None:
         self._seed = state

@@ -202,6 +202,11 @@ class JaxStep(Step):
             outputs = dict(zip(names, _unstack(self._numbers(numbers))[1:], strict=True))
         return {**outputs, **unboxed(self._outputs[-1])} if self._outputs else outputs
 
+    def loss_row(self) -> tuple[Any, int]:
+        for (names, _), numbers in list(self._rows)[-1:]:
+            return numbers, 1 + names.index("loss")
+        return super().loss_row()
+
     def _numbers(self, numbers: Any) -> Any:
         return numbers
 

@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 
 from hookcore.backends.jax._placement import Placement, instead_of_set_mesh, whole
 from hookcore.backends.jax._structure import is_key
-from hookcore.engine import SAMPLED, Tensors, host_scalar, map_batch
+from hookcore.engine import (
+    SAMPLED,
+    Tensors,
+    host_digest,
+    host_scalar,
+    map_batch,
+    weight_digest,
+)
 
 _SHARDED = "sharded"
 
@@ -37,9 +44,28 @@ def _samples(tensors: list[Any]) -> list[Any]:
     ]
 
 
+@jax.jit
+def _digests(tensors: list[Any]) -> Any:
+    def digest(tensor: Any) -> Any:
+        if jnp.iscomplexobj(tensor):
+            tensor = jnp.stack([tensor.real, tensor.imag])
+        if tensor.dtype == jnp.bool_ or jax.dtypes.itemsize_bits(tensor.dtype) < 8:
+            tensor = tensor.astype(jnp.float32)
+        kind = f"u{min(4, tensor.dtype.itemsize)}"
+        words = jnp.atleast_1d(jax.lax.bitcast_convert_type(tensor, kind)).astype(jnp.uint32)
+        # Each row counts by its place, so that another order of the samples shows. A wrapping
+        # sum would lose the high bits, which are therefore mixed into the low ones.
+        places = jax.lax.broadcasted_iota(jnp.uint32, words.shape, 0)
+        return jnp.sum((words ^ words >> 15) * (2 * places + 1), dtype=jnp.uint32)
+
+    return jnp.stack([digest(jax.random.key_data(it) if is_key(it) else it) for it in tensors])
+
+
 class JaxTensors(Tensors):
     def __init__(self, placement: Placement) -> None:
         self.where, self.device = placement, placement.device
+        # There a look at the memory costs less than a call.
+        self._is_on_host = placement.mesh is None and jax.default_backend() == "cpu"
         self.waits_for: Callable[[], Any] = list
 
     def is_tensor(self, value: object) -> bool:
@@ -91,6 +117,37 @@ class JaxTensors(Tensors):
             return []
         with instead_of_set_mesh(None):
             return [self.to_numpy(it).tolist() for it in _samples(self.where.readable(tensors))]
+
+    def digests(self, values: Sequence[Any]) -> Any:
+        if self._is_on_host:
+            return [host_digest(self._bits(it)) for it in values]
+        on_host = [None if self.is_tensor(it) else host_digest(it) for it in values]
+        tensors = [it for it in values if self.is_tensor(it)]
+        with instead_of_set_mesh(None):
+            return on_host, [_digests([self._own_part(it)]) for it in tensors]
+
+    def weight_digests(self, weights: list[Any]) -> Any:
+        if self._is_on_host:
+            return [weight_digest(np.asarray(it)) for it in weights]
+        with instead_of_set_mesh(None):
+            return [None] * len(weights), [_digests(self.where.readable(weights))]
+
+    def _bits(self, value: Any) -> Any:
+        if not isinstance(value, jax.Array):
+            return value
+        return np.asarray(jax.random.key_data(value) if is_key(value) else value)
+
+    def _own_part(self, tensor: Any) -> Any:
+        return tensor if tensor.is_fully_addressable else tensor.addressable_data(0)
+
+    def read_digests(self, digests: Sequence[Any]) -> list[list[int]]:
+        if self._is_on_host:
+            return list(digests)
+        found = []
+        for on_host, arrays in jax.device_get(list(digests)):
+            numbers = (number for it in arrays for number in it.tolist())
+            found.append([next(numbers) if it is None else int(it) for it in on_host])
+        return found
 
     def synchronize(self) -> None:
         jax.block_until_ready(self.waits_for())

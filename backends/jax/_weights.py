@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -169,6 +169,17 @@ class JaxWeights(Weights):
 
     def parameter_names(self) -> set[str]:
         return set(self._named(self.structure.parameters))
+
+    def digester(self, tensors: Any) -> tuple[list[str], Callable[[], Any]]:
+        self.refresh()
+        names = list(self._named(self.structure.parameters))
+
+        def digests() -> Any:
+            self.refresh()
+            leaves, index = self.leaves, self.structure.index
+            return tensors.weight_digests([leaves[index[it]] for it in names if it in index])
+
+        return names, digests
 
     def load(self, values: Mapping[str, Any]) -> None:
         self.refresh()

@@ -112,6 +112,17 @@ def generator_state_from_plain(plain: tuple[Any, ...]) -> Any:
     return state
 
 
+def next_draw_on_cpu() -> Callable[[], int]:
+    """Drawn from a copy. Reading the state itself would print its 312 words as text."""
+    real, copy = paddle.base.core.default_cpu_generator(), paddle.base.core.Generator()
+
+    def peek() -> int:
+        copy.set_state(real.get_state())
+        return int(copy.random())
+
+    return peek
+
+
 def collate_function(loader: Any) -> Any:
     from paddle.io.dataloader.collate import default_collate_fn, default_convert_fn
 

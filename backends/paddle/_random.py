@@ -11,6 +11,7 @@ from hookcore.engine import Random
 class PaddleRandom(Random):
     def __init__(self, device: str) -> None:
         self._devices = {"cpu": "cpu", device.partition(":")[0]: device}
+        self._next_draw = _private.next_draw_on_cpu()
 
     def seed(self, seed: int) -> None:
         paddle.seed(seed)
@@ -20,6 +21,9 @@ class PaddleRandom(Random):
             kind: [_private.generator_state_to_plain(it) for it in paddle.get_rng_state(device)]
             for kind, device in self._devices.items()
         }
+
+    def digest(self) -> int:
+        return self._next_draw() % 2**32 if len(self._devices) == 1 else super().digest()
 
     def set(self, state: Any) -> None:
         for kind in state.keys() & self._devices.keys():

@@ -10,7 +10,7 @@ import paddle
 from numpy.typing import NDArray
 
 from hookcore import ConfigError, UnsupportedError
-from hookcore.engine import EagerTensors, EngineOptions, map_batch
+from hookcore.engine import DIGEST_PRIME, EagerTensors, EngineOptions, map_batch
 
 _HALF = {"bf16": "bfloat16", "fp16": "float16"}
 
@@ -137,7 +137,7 @@ class PaddleTensors(EagerTensors):
         own = tensor.detach().flatten()
         words = own.astype("float32").view(paddle.int32) if self.is_float(own) else own
         places = paddle.arange(own.size, dtype="int64") % 8191 + 1
-        return (words.astype("int64") * places).sum() % 2**32
+        return (words.astype("int64") * places).sum() % DIGEST_PRIME
 
     def synchronize(self) -> None:
         if not self.is_on_host:

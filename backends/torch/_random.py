@@ -28,7 +28,7 @@ class TorchRandom(Random):
 
     def digest(self) -> int:
         # The seed, the place in the generator's block, and the block's first words.
-        own = zlib.crc32(torch.get_rng_state().numpy()[:48])
+        own = zlib.crc32(torch.get_rng_state().numpy().data[:48])
         return (
             own
             if self._module is None

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hookcore import ConfigError, UnsupportedError
 from hookcore.backends.torch._sharding import is_sharded, like, local, whole
-from hookcore.engine import EagerTensors, EngineOptions, map_batch
+from hookcore.engine import DIGEST_PRIME, EagerTensors, EngineOptions, map_batch
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
@@ -83,7 +83,7 @@ def from_numpy(array: NDArray[Any]) -> torch.Tensor:
 
 def _words(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's bits of it, as integers."""
-    own = local(tensor.detach())
+    own: torch.Tensor = local(tensor.detach())
     own = torch.atleast_1d(own if own.layout == torch.strided else own.to_dense()).contiguous()
     return own.view({1: torch.uint8, 2: torch.int16}.get(own.element_size(), torch.int32))
 
@@ -178,9 +178,9 @@ class TorchTensors(EagerTensors):
     def device_digest(self, tensor: Any) -> Any:
         words = _words(tensor)
         # Each row counts by its place, so that another order of the samples shows.
-        rows = words.reshape(len(words) or 1, -1).sum(1, dtype=torch.int32)
-        odd = torch.arange(1, 2 * len(rows), 2, dtype=torch.int32, device=rows.device)
-        return (rows * odd).sum(dtype=torch.int32)
+        rows = words.reshape(len(words) or 1, -1).sum(1, dtype=torch.int64) % DIGEST_PRIME
+        places = torch.arange(1, len(rows) + 1, device=rows.device)
+        return (rows * places % DIGEST_PRIME).sum() % DIGEST_PRIME
 
     def own_part(self, tensor: Any) -> Any:
         return local(tensor)

@@ -107,7 +107,8 @@ def a_dry_run_finds_what_would_end_a_long_one(kit: Kit, folder: Path) -> None:
 @scenario
 def the_range_test_follows_the_arithmetic_and_stops_at_divergence(kit: Kit, folder: Path) -> None:
     trainer = dot_trainer(kit, w=[1.0], loss_fn=lambda model, x: (model(x) ** 2).mean())
-    result, w, losses = trainer.find_lr(ones(7), start=1e-4, end=100, iters=61), 1.0, []
+    result, w = trainer.find_lr(ones(7), start=1e-4, end=100, iters=61), 1.0
+    losses: list[float] = []
     for lr in result.lrs:
         losses, w = [*losses, w**2], w * (1 - 2 * lr)
     close(result.lrs[:31:10], [1e-4, 1e-3, 1e-2, 1e-1])

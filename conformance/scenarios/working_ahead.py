@@ -99,7 +99,8 @@ def prefetch_reads_ahead_and_no_further(kit: Kit, folder: Path) -> None:
 
 @scenario
 def prefetch_resumes_where_training_was(kit: Kit, folder: Path) -> None:
-    first, second, options = _batches(), _batches(), {"work_dir": folder, "seed": 0}
+    first, second = _batches(), _batches()
+    options: dict[str, Any] = {"work_dir": folder, "seed": 0}
     draws = [On(before_train_iter=lambda _: random.random()) for _ in "12"]
     with raises(Crash):
         hooks = BackwardHook(accumulate=2), CheckpointHook(4), crash_after(4), first, draws[0]

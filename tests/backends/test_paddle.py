@@ -129,8 +129,11 @@ def test_the_private_functions_do_what_we_need():
     assert _private.optimizer_slots(optimizer, model.w) == {}
     assert _private.squared_norm(model.w).item() == 25
     state = _private.generator_state_to_plain(paddle.get_rng_state()[0])
-    first = paddle.rand([]).item()
+    peek = _private.next_draw_on_cpu()
+    before, first = peek(), paddle.rand([]).item()
+    assert peek() == peek() != before
     paddle.set_rng_state([_private.generator_state_from_plain(state)])
+    assert peek() == before
     assert paddle.rand([]).item() == first
     collate = _private.collate_function(DataLoader([0], batch_size=2))
     assert collate([1, 2]).tolist() == [1, 2]

@@ -6,7 +6,9 @@ import socket
 import subprocess
 import sys
 import time
+import zlib
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -29,6 +31,42 @@ def test_diff_needs_no_framework_and_tells_nothing_to_compare_from_a_difference(
     )
     assert (result.returncode, result.stdout.splitlines()[0]) == (1, "step 2: batch")
     assert main(["diff", str(tmp_path / "a"), str(tmp_path)]) == 2
+
+
+WEIGHT = np.random.default_rng(0).normal(size=(64, 512)).astype("f4")
+EDITS = {
+    "doubled": WEIGHT * 2,
+    "halved": WEIGHT / 2,
+    "negated": -WEIGHT,
+    "one bit": np.where(WEIGHT.max() == WEIGHT, np.nextafter(WEIGHT, 9), WEIGHT),
+}
+
+
+def test_a_digest_tells_edits_that_a_wrapping_sum_would_miss(any_kit):
+    model = any_kit.mlp([(WEIGHT, np.zeros(512, "f4"))])
+    trainer = any_kit.trainer(model, any_kit.optimizer(model, "sgd", 0.1), lambda *_: None)
+    digests = trainer.digests()
+    [name] = [name for name, it in trainer.parameters().items() if len(it.shape) == 2]
+    shape, taken = trainer.parameters()[name].shape, []
+    for weight in (WEIGHT, WEIGHT.copy(), *EDITS.values()):
+        trainer.set_weights({name: weight.reshape(shape)})
+        taken.append(digests.of_weights())
+    first, *others = (it[digests.names.index(name)] for it in digests.read(taken))
+    assert len(set(others)) == 1 + len(EDITS) and first == others[0]
+
+
+def test_the_digests_for_accelerators_tell_edits_and_another_order(any_kit):
+    tensors = dot_trainer(any_kit)._engine.tensors
+    arrays = [WEIGHT, WEIGHT.copy(), WEIGHT[::-1].copy(), *EDITS.values()]
+    arrays += [WEIGHT > 0, np.arange(5, dtype="i4"), np.arange(5, dtype="i4")[::-1].copy()]
+    native = list(map(any_kit.tensor, arrays))
+    if any_kit.name == "jax":
+        tensors._is_on_host = False
+        [[first, *others, text]] = tensors.read_digests([tensors.digests([*native, "a"])])
+        assert text == zlib.crc32(b"'a'")
+    else:
+        first, *others = (int(tensors.device_digest(it)) for it in native)
+    assert len(set(others)) == len(arrays) - 1 and first == others[0]
 
 
 def status(folder, /, **changes):

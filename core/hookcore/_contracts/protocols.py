@@ -271,6 +271,10 @@ class Step(ABC):
     def outputs(self) -> dict[str, Any]:
         """What the loss function returned for the last batch, free of any graph."""
 
+    def loss_row(self) -> tuple[Any, int]:
+        """Numbers for `Tensors.read`, and the place of the last batch's loss among them."""
+        return [self.outputs().get("loss", 0.0)], 0
+
     @abstractmethod
     def skipped(self) -> int:
         """How many updates have been skipped."""

@@ -33,6 +33,7 @@ class Feed:
         self._engine, self._depth = engine, 0
         self._draws: Draws | None = None
         self._prefetcher: Prefetcher | None = None
+        self._batches: Iterator[Any] | None
         self.begin(0)
         self.measure()
         if self._length == 0 and self._exact:
@@ -80,7 +81,7 @@ class Feed:
     def begin(self, epoch: int) -> None:
         self._stop_prefetching()
         self._epoch, self.position, self._division.cut = epoch, 0, None
-        self._batches: Iterator[Any] | None = None
+        self._batches = None
         self._ended = False
         self._ahead: list[Any] = []
         self._before_ahead: dict[str, Any] | None = None

@@ -20,6 +20,7 @@ from hookcore._contracts.refusals import check_same_tensors
 from hookcore._data.batches import on_host
 from hookcore._hook.summary import summary_of
 from hookcore._state.digests import Digests
+from hookcore._state.optimizers import MAIN
 from hookcore._state.registry import Misfit
 
 if TYPE_CHECKING:
@@ -50,7 +51,13 @@ class Steering:
 
     def digests(self) -> Digests:
         """What makes small digests of weights, batches and generators, for `FingerprintHook`."""
-        return Digests(self._engine)
+        return Digests(self._engine, self._loss_row)
+
+    def _loss_row(self) -> tuple[Any, int]:
+        own, step = self._state.phase.outputs, self._optimizers.steps.get(MAIN)
+        if step is None or (own and "loss" in own):
+            return [(own or {}).get("loss", 0.0)], 0
+        return step.loss_row()
 
     def get_weights(
         self, pattern: Pattern = None, *, saved_only: bool = False

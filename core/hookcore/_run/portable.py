@@ -35,7 +35,8 @@ def _packed(parts: Mapping[str, Any], tensors: Tensors) -> dict[str, Any]:
 def parts_in(given: Mapping[str, Any], tensors: Tensors, world_size: int) -> dict[str, Any]:
     """The named parts, from any of the forms that `drive` takes as `resume`."""
     if "position" in given:
-        return _only_counters(*given["position"], tensors) | {"world size": world_size}
+        step, epochs, in_epoch = given["position"]
+        return _only_counters(step, epochs, in_epoch, tensors) | {"world size": world_size}
     if "format" not in given:
         return dict(given)
     if given["format"] > _FORMAT:

@@ -13,12 +13,13 @@ from hookcore._data.batches import leaves
 class Digests:
     """What `trainer.digests()` gives. Those of tensors stay on the device until `read`."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, loss: Callable[[], tuple[Any, int]]) -> None:
         import numpy as np
 
         self._tensors, self._random = engine.tensors, engine.random
         self._names, self._of_parameters = engine.weights.digester(engine.tensors)
-        self._numpy = np.random
+        self._loss = loss
+        self._numpy: Any = np.random
         self._bits: Any = None
         self._of_numpy: Callable[[], int]
 
@@ -34,8 +35,17 @@ class Digests:
     def of_batches(self, batches: list[Any]) -> Any:
         """One for each leaf."""
         batch = batches[0] if len(batches) == 1 else batches
-        flat = type(batch) in (tuple, list) and all(hasattr(it, "shape") for it in batch)
-        return self._tensors.digests(batch if flat else list(leaves(batch)))
+        if type(batch) in (tuple, list):
+            for item in batch:
+                if not hasattr(item, "shape"):
+                    break
+            else:
+                return self._tensors.digests(batch)
+        return self._tensors.digests(list(leaves(batch)))
+
+    def of_loss(self) -> Any:
+        """The loss of the iteration's last batch, for `read_losses`."""
+        return self._loss()
 
     def of_generators(self) -> tuple[int, int, int]:
         """Of Python's, NumPy's and the framework's global one. These are plain numbers at once."""
@@ -49,8 +59,9 @@ class Digests:
         """Bring results of `of_weights` and `of_batches` to the host."""
         return self._tensors.read_digests(digests)
 
-    def read_numbers(self, scalars: Sequence[Any]) -> list[float]:
-        return self._tensors.read([list(scalars)])[0]
+    def read_losses(self, losses: Sequence[Any]) -> list[float]:
+        rows = self._tensors.read([row for row, _ in losses])
+        return [row[at] for row, (_, at) in zip(rows, losses, strict=True)]
 
 
 def _reader_of(bits: Any) -> Callable[[], int]:

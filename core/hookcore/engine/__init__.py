@@ -4,6 +4,7 @@ Only the authors of backends need this package. See docs/architecture.md.
 """
 
 from hookcore._contracts.console import filter_framework_handlers
+from hookcore._contracts.digests import DIGEST_PRIME, host_digest, weight_digest
 from hookcore._contracts.files import place_aside, sync
 from hookcore._contracts.options import EngineOptions, UpdateOptions
 from hookcore._contracts.patterns import matching
@@ -53,6 +54,7 @@ from hookcore.engine._sockets import SocketCommunicator
 from hookcore.engine._workers import SeededBatches, WorkerDataset
 
 __all__ = [
+    "DIGEST_PRIME",
     "SAMPLED",
     "Attributes",
     "Average",
@@ -98,6 +100,7 @@ __all__ = [
     "derive_seed",
     "fields_of",
     "filter_framework_handlers",
+    "host_digest",
     "host_scalar",
     "leading_size",
     "make_row",
@@ -109,6 +112,7 @@ __all__ = [
     "place_aside",
     "plateau_scheduler",
     "sync",
+    "weight_digest",
     "write_safetensors",
     "wrong_framework",
 ]

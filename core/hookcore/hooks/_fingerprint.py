@@ -69,7 +69,7 @@ class FingerprintHook(Hook):
         step = trainer.step
         if self._file is None or step % self.every:
             return
-        digests, outputs = self._digests, trainer.outputs
+        digests = self._digests
         before, self._before = self._before, None
         self._unread.append(
             (
@@ -77,7 +77,7 @@ class FingerprintHook(Hook):
                 digests.of_batches(trainer.batches),
                 digests.of_generators(),
                 trainer.lr,
-                outputs.get("loss", 0.0) if outputs else 0.0,
+                digests.of_loss(),
                 digests.of_weights(),
                 before,
             )
@@ -130,7 +130,7 @@ class FingerprintHook(Hook):
             read(batches),
             generators,
             rates,
-            self._digests.read_numbers(losses),
+            self._digests.read_losses(losses),
             read(after),
             before,
             strict=True,
