@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hookcore import ConfigError, Driver, Hook
+from hookcore import ConfigError, Driver, Hook, NonFiniteError
 from hookcore.backends.torch._hosted import HostedTrainer
 from hookcore.engine import RandomState, leading_size, map_batch
 
@@ -136,6 +136,11 @@ class Bridge:
             self.stop_host()
 
     def close(self, error: BaseException | None = None) -> None:
+        if isinstance(error, NonFiniteError):
+            error.add_note(
+                "With HookCallback those three are not available. A hook can leave out such an "
+                "update: call trainer.skip_update() in before_update."
+            )
         with self.patches:
             try:
                 if error is None:
@@ -187,10 +192,9 @@ class Bridge:
 
     def count_skipped(self) -> None:
         """The host has left out this update, which a hook may have skipped as well."""
-        step = self.trainer.hosted.main_step
-        if step is not None and self._skipped_at != self.trainer.step:
+        if self.trainer.optimizer is not None and self._skipped_at != self.trainer.step:
             self._skipped_at = self.trainer.step
-            step.set_skipped(step.skipped() + 1)
+            self.run.note_skipped_update()
 
     def boundary(self) -> None:
         """Once the host has made its own evaluation and checkpoint of this step."""

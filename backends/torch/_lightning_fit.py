@@ -7,6 +7,7 @@ this wraps a few methods of its loops.
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
 from functools import partial
@@ -39,7 +40,7 @@ class LightningFit(LightningPasses):
         steady = host.optimizers[: self._is_automatic and is_stock]
         self._optimizer = next((it for it in steady if not has_tensor_rate(it)), None)
         self._in_epoch = self._owes_gradients = self._has_state = self._was_due = False
-        self._has_loss = self._is_validating = self._is_epoch_closing = False
+        self._has_loss = self._is_resuming = self._is_validating = self._is_epoch_closing = False
         self._plateaus = Plateaus(host)
         self._idle_since = perf_counter()
 
@@ -49,6 +50,7 @@ class LightningFit(LightningPasses):
         self._measure()
         self._refuse_what_cannot_work(val_data)
         trainer.scaler = getattr(host.precision_plugin, "scaler", None)
+        trainer.precision = {"16": "fp16", "bf16": "bf16"}.get(host.precision.split("-")[0], "fp32")
         trainer.hosted.weights.note_wrapper(host.strategy.model)
         self._wrap_the_loops()
         if saved is not None and saved["is torn"]:
@@ -78,7 +80,7 @@ class LightningFit(LightningPasses):
             and private.has_ended_epochs(host, trainer.finished_epochs)
         ):
             private.go_to(host, trainer.finished_epochs, 0)
-        self._clock = trainer.clock
+        self._clock, self._is_resuming = trainer.clock, self._data.was_restored
         if self.shows_gradients or trainer.scaler is not None or self._optimizer is None:
             self._surround_step()
         trainer.owes_evaluation |= self._was_due
@@ -99,7 +101,7 @@ class LightningFit(LightningPasses):
 
     def _refuse_what_cannot_work(self, val_data: Any) -> None:
         host, trainer, window = self.host, self.trainer, self._window
-        if "dataloader_iter" in host.lightning_module.training_step.__code__.co_varnames[:2]:
+        if "dataloader_iter" in inspect.signature(host.lightning_module.training_step).parameters:
             raise UnsupportedError("Hooks need a training_step that takes a batch, no iterator.")
         if trainer.has_stage("before_update"):
             if not self._is_automatic:
@@ -230,7 +232,9 @@ class LightningFit(LightningPasses):
     def _end_epoch(self) -> None:
         results = private.logging_in(self.host, training=True)[0]
         logged = renamed({it.name: it for it in private.all_logged(results)}, training=True)
-        values = {f"train/{k}": self.over_all_ranks(it) for k, it in logged.items() if not it.is_mean}
+        values = {
+            f"train/{k}": self.over_all_ranks(it) for k, it in logged.items() if not it.is_mean
+        }
         self.trainer.log_for_host({name: it for name, it in values.items() if it is not None})
         self._in_epoch, self._plateaus.ending_epoch = False, self.trainer.epoch
         self.run.end_epoch(boundary=False)
@@ -249,6 +253,10 @@ class LightningFit(LightningPasses):
     # Between iterations
 
     def _after_batch(self, step: Any, *arguments: Any) -> None:
+        if self._is_resuming:
+            self._is_resuming = False
+            if private.drop_idle_turn(self.host):
+                return
         step(*arguments)
         # At an epoch's end Lightning has more to do, and resumes well only from after that.
         is_due = self._is_due or self._backlog or self.trainer.unsent

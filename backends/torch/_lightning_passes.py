@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import copy
@@ -81,9 +82,10 @@ def step_as_eval_fn(host: Any) -> Callable[[Any, Any], dict[str, Any]]:
         batch = module.on_before_batch_transfer(plugin.convert_input(batch), 0)
         batch = host.strategy.batch_to_device(batch)
         with patched(module, "log", lambda _: log), _leaving_no_trace(module):
-            code = module.validation_step.__code__
+            parameters = inspect.signature(module.validation_step).parameters.values()
+            count = sum(it.kind is it.POSITIONAL_OR_KEYWORD for it in parameters)
             with plugin.val_step_context():
-                result = module.validation_step(*(batch, 0, 0)[: code.co_argcount - 1 or 2])
+                result = module.validation_step(*(batch, 0, 0)[: count or 2])
         if not (outputs := outputs_of(result, logged)):
             raise UnsupportedError(
                 "A hook evaluates data of its own, and validation_step gives it nothing. Return "
@@ -222,7 +224,9 @@ class LightningPasses(Bridge):
         if self._mode == "predict":
             self.end_pass()
             return
-        results, of_loop, first = {}, {}, self._sets[0][0]
+        results: dict[str, float] = {}
+        of_loop: dict[str, float] = {}
+        first = self._sets[0][0]
         for it in private.all_logged(private.logging_in(self.host, training=False)[0]):
             if it.loader != self._loader and not (it.loader is None and is_last):
                 continue

@@ -118,6 +118,14 @@ def go_to(host: Any, epochs: int, batches: int) -> None:
         iter(fit._data_fetcher)
 
 
+def drop_idle_turn(host: Any) -> bool:
+    """After a resume at a batch that validates, `after_batch` comes once without a batch. It
+    would step a `ReduceLROnPlateau` and the loggers' count again. True if this is that time."""
+    loop = host.fit_loop.epoch_loop
+    is_idle, loop._skip_next_val = loop._skip_next_val, False
+    return bool(is_idle)
+
+
 def end_restart(host: Any) -> None:
     """Before `after_epoch`, which steps no `ReduceLROnPlateau` in an epoch that was resumed."""
     host.fit_loop._restarting = False

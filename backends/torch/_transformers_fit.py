@@ -52,6 +52,7 @@ class TransformersFit(TransformersPasses):
         host, trainer, state = self.host, self.trainer, self.host.state
         trainer.scaler, trainer.hosted.weights.training_modes = host.accelerator.scaler, {}
         trainer.hosted.weights.note_wrapper(host.model_wrapped)
+        trainer.precision = "bf16" if host.args.bf16 else "fp16" if host.args.fp16 else "fp32"
         length = length_of(loader)
         per_epoch = length and -(-length // host.args.gradient_accumulation_steps)
         epochs, within = (
@@ -222,12 +223,12 @@ class TransformersFit(TransformersPasses):
             # Our epoch ends with its last iteration, so that an evaluation of that step follows it.
             if self._is_sized and not self.host.state.epoch % 1:
                 self._end_epoch()
-        is_due = is_due or control.should_evaluate or control.should_save or self.trainer.unsent
+        is_due = is_due or control.should_evaluate or control.should_save
         act(*arguments, **options)
         if not self._is_after_epoch:
             # Otherwise the host's evaluation and checkpoint of the epoch are still to come.
             is_left = control.should_training_stop or control.should_epoch_stop
-            if is_due and self._in_epoch and not is_left:
+            if (is_due or self.trainer.unsent) and self._in_epoch and not is_left:
                 self.boundary()
             return
         if control.should_training_stop or not self.run.boundary():

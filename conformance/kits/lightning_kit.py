@@ -42,7 +42,7 @@ class _Batches:
         self._data = data
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._data)
+        return iter(self._data)  # type: ignore[no-any-return]
 
     def __len__(self) -> int:
         return len(self._data)

@@ -10,7 +10,7 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from torch.utils.data import DataLoader
 
 from hookcore import Hook, UnsupportedError
-from hookcore.conformance._expect import equal
+from hookcore.conformance._expect import close, equal
 from hookcore.conformance._fixtures import On, Saves, at_step
 from hookcore.hooks import MetricHook, ModelEmaHook
 
@@ -52,13 +52,14 @@ def check(kind, **options):
     equal([list(run.checkpoints()), trainer.history["val/count"]], [[2], [7.0] * 3])
     equal(*trainer.all_gather([run.weights(), dict(trainer.history)["val/loss"], first[3].seen]))
     assert len({it for own in trainer.all_gather(first[0].seen[:12]) for it in own}) == 24
-    with torch.no_grad():  # the host's mean may count the sample that pads the set
+    with torch.no_grad():  # the host's mean counts the sample that pads the set
         errors = (
             run.net.eval()(**(batch := next(iter(DataLoader(VAL, 7)))))["logits"] - batch["labels"]
         ) ** 2
-    found = trainer.history["val/loss"][-1]
-    means = [errors.mean(), torch.cat([errors, errors[:1]]).mean()]
-    assert min(means) - 0.05 < found < max(means) + 0.05, (found, means)
+    padded = torch.cat([errors, errors[:1]])
+    shares = (4, 4) if kind is LightningJob else (4, 3)  # transformers weighs by the real samples
+    wanted = (shares[0] * padded[:4].mean() + shares[1] * padded[4:].mean()) / sum(shares)
+    close(trainer.history["val/loss"][-1], wanted.item())
 
     resumed = job("resumed", second, dropout=0.3, epochs=4).fit(run.checkpoints()[2])
     equal([resumed.weights(), second[0].seen], [run.weights(), first[0].seen])

@@ -3,21 +3,25 @@
 import json
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from hookcore import CheckpointError, Hook, HookcoreWarning, UnsupportedError
+from hookcore import CheckpointError, Hook, HookcoreWarning, NonFiniteError, UnsupportedError
 from hookcore._cli import main
 from hookcore.backends.torch import Trainer
+from hookcore.conformance import check_hook
 from hookcore.conformance._expect import close, equal
 from hookcore.conformance._fixtures import Crash, On, Saves, at_step, crash
 from hookcore.hooks import (
     BackwardHook,
     CheckpointHook,
     EarlyStopHook,
+    FingerprintHook,
     LrHook,
     MetricHook,
     ModelEmaHook,
@@ -262,6 +266,51 @@ def test_the_report_draws_the_run(job, tmp_path):
     assert [(it["event"], it["step"]) for it in events] == [("checkpoint", 6), ("checkpoint", 12)]
     assert not main(["report", str(tmp_path / "run"), "-o", str(tmp_path / "report.html")])
     assert "val/loss" in (tmp_path / "report.html").read_text()
+
+
+def test_check_hook_finds_state_that_is_not_saved(job):
+    class Forgetful(Hook):
+        count = 0
+
+        def after_train_iter(self, trainer):
+            self.count += 1
+
+    with pytest.raises(AssertionError, match=r"Not restored: self\.count"):
+        check_hook(Forgetful, backend=job.name)
+
+
+def test_a_stop_from_outside_saves_without_a_checkpoint_hook(job, tmp_path):
+    with ThreadPoolExecutor(1) as outside:
+        command = ["stop", str(tmp_path / "run"), "--timeout", "60"]
+        asks = at_step(1, lambda _: outside.submit(main, command))
+        slowly = On(after_train_iter=lambda _: time.sleep(0.02))
+        run = job([asks, slowly], epochs=500, work_dir=tmp_path / "run").fit()
+    assert (asks.seen[0].result(), list(run.checkpoints())) == (0, [run.trainer.step])
+    steps = On(after_train_iter=lambda it: it.step)
+    with pytest.warns(HookcoreWarning, match="differ"):  # in the hooks
+        job([steps], max_steps=run.trainer.step + 2).fit(run.checkpoints()[run.trainer.step])
+    assert steps.seen == [run.trainer.step + 1, run.trainer.step + 2]
+
+
+def test_diff_finds_where_two_hosted_runs_part(job, tmp_path, capsys):
+    for name, factor in (("a", 1.0), ("b", 0.5)):
+        hooks = [FingerprintHook(), LrHook(factor=lambda t, by=factor: by if t >= 3 else 1.0)]
+        job(hooks, epochs=1, work_dir=tmp_path / name).fit()
+    capsys.readouterr()
+    assert main(["diff", str(tmp_path / "a"), str(tmp_path / "b")]) == 1
+    assert capsys.readouterr().out.startswith("step 4: lr\n")
+
+
+def test_a_loss_that_is_not_finite_ends_the_run_unless_a_hook_skips_its_update(job):
+    def spoil(trainer):
+        trainer.batch = {**trainer.batch, "labels": trainer.batch["labels"] * np.nan}
+
+    spoiler = at_step(2, spoil, "before_train_iter")
+    with pytest.raises(NonFiniteError, match=r"(?s)at step 3.*skip_update"):
+        job([spoiler]).fit()
+    guard = On(before_update=lambda it: np.isfinite(it.grad_norm()) or it.skip_update())
+    run = job([spoiler, guard], epochs=1).fit()
+    assert run.trainer.updates == 5 and np.isfinite(run.trainer.history["val/loss"]).all()
 
 
 def test_the_torch_backend_imports_neither_host():

@@ -137,6 +137,12 @@ def test_gradients_are_unscaled_in_fp16_and_an_overflow_is_no_update(make, kind)
     trainer = run([], 2.0**21).trainer
     assert trainer.step - trainer.updates == 21 - np.log2(trainer.loss_scale) > 0
 
+    def overflow(it):
+        it.batch = {**it.batch, "labels": it.batch["labels"] * np.inf}
+
+    trainer = run([at_step(2, overflow, "before_train_iter")], 1024.0).trainer
+    assert (trainer.step, trainer.updates, trainer.precision) == (6, 5, "fp16")
+
 
 def test_validate_test_and_predict(make):
     seen = On(after_epoch=lambda it: (it.task, it.mode, it.eval_name), teardown=lambda it: "end")

@@ -16,12 +16,13 @@ def spy(place, calls, label):
 
 
 def test_lightnings_loops(jobs, tmp_path):
-    calls, seen, logged = [], [], []
+    calls, seen, logged, steps = [], [], [], []
 
     class Spy(pl.Callback):
         def on_fit_start(self, host, module):
             for name in ("all_epochs", "batch_step", "after_batch", "after_epoch", "validation"):
                 spy(getattr(lightning, name)(host), calls, name)
+            spy(lightning.before_step(host), steps, "step")
             spy(lightning.logging_in(host, training=True), calls, "log")
             assert callable(getattr(*lightning.skipped_validation(host)))
             assert [getattr(*it) for it in lightning.minimums(host)] == [1, None]
@@ -55,6 +56,7 @@ def test_lightnings_loops(jobs, tmp_path):
         (True, False, 5, (0, 5)),
         (False, True, 6, (1, 0)),
     ]
+    assert steps == ["step"] * 2
     assert logged == [("val_loss", None, 7, True)] * 2
 
 
@@ -72,9 +74,27 @@ def test_lightning_goes_on_where_it_is_put(jobs, tmp_path):
 
         def on_train_batch_end(self, host, module, outputs, batch, index):
             seen.append((host.current_epoch, index))
+            host.fit_loop.restarting = True
+            lightning.end_restart(host)
+            assert not host.fit_loop.restarting
+            host.fit_loop.restarting = False
 
     jobs.LightningJob(tmp_path, None, callbacks=[Jump()]).fit()
     assert seen == [(1, 4), (1, 5)]
+
+
+def test_lightning_takes_an_idle_turn_after_a_jump_to_a_validation(jobs, tmp_path):
+    idle = []
+
+    class Jump(pl.Callback):
+        def on_train_start(self, host, module):
+            lightning.go_to(host, 1, 4)
+            setattr(
+                *lightning.after_batch(host), lambda _: idle.append(lightning.drop_idle_turn(host))
+            )
+
+    jobs.LightningJob(tmp_path, None, callbacks=[Jump()], val_check_interval=2).fit()
+    assert idle == [True, False, False]
 
 
 def test_only_a_fused_optimizer_unscales_by_itself():

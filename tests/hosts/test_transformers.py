@@ -3,10 +3,10 @@ import pytest
 import torch
 import transformers
 
-from hookcore import ConfigError
+from hookcore import ConfigError, HookcoreWarning
 from hookcore.backends.torch.transformers import HookCallback
 from hookcore.conformance._expect import close, equal
-from hookcore.conformance._fixtures import On
+from hookcore.conformance._fixtures import On, at_step
 from hookcore.hooks import MetricHook, ModelEmaHook
 
 
@@ -89,9 +89,69 @@ def test_a_hooks_files_are_in_the_checkpoint_and_are_pruned_with_it(make):
 def test_the_best_model_that_the_host_loads_is_not_hidden_by_the_average(make):
     last = On(after_run=lambda it: it.get_weights())
     best = {"load_best_model_at_end": True, "greater_is_better": True, "save_every": "epoch"}
-    run = make([ModelEmaHook(0.5), last], metric_for_best_model="loss", **best).fit()
+    with pytest.warns(HookcoreWarning, match="load that step's own weights"):
+        run = make([ModelEmaHook(0.5), last], metric_for_best_model="loss", **best).fit()
     equal(last.seen, [make(name="b").fit().weights()])
     close(run.evaluate(), make(name="c", epochs=1).fit().evaluate())
+
+
+def test_a_best_score_from_an_evaluation_that_a_hook_asked_for_has_a_checkpoint(make):
+    score = On(after_val_epoch=lambda it: it.log({"val/score": -abs(it.step - 8)}))
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "score", "save_every": "epoch"}
+    run = make([score, at_step(8, lambda it: it.request_eval())], **best).fit()
+    assert list(run.checkpoints()) == [6, 8, 12]
+    equal(run.weights(), make(name="b", max_steps=8).fit().weights())
+
+
+@pytest.mark.parametrize("schedule", ["linear", "reduce_lr_on_plateau"])
+def test_a_classifier_trains_resumes_and_trains_again(tmp_path, schedule):
+    """Six batches in an epoch, so updates of four and two."""
+
+    def train(name, hooks, resume=None):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        config = transformers.BertConfig(vocab_size=20, intermediate_size=8, **sizes)
+        data = [{"input_ids": it, "labels": int(it[0] > 9)} for it in torch.randint(20, (22, 6))]
+        arguments = transformers.TrainingArguments(
+            str(tmp_path / name),
+            per_device_train_batch_size=4,
+            gradient_accumulation_steps=4,
+            learning_rate=0.02,
+            lr_scheduler_type=schedule,
+            lr_scheduler_kwargs={"patience": 0} if "plateau" in schedule else {},
+            logging_steps=1,
+            eval_strategy="epoch",
+            save_strategy="epoch",
+            load_best_model_at_end=True,
+            metric_for_best_model="acc",
+            use_cpu=True,
+        )
+        host = transformers.Trainer(
+            transformers.BertForSequenceClassification(config),
+            arguments,
+            train_dataset=data,
+            eval_dataset=data[:7],
+            compute_metrics=lambda it: {"acc": np.mean(it.predictions.argmax(1) == it.label_ids)},
+        )
+        host.accelerator.free_memory = list
+        callback = hooks and HookCallback(hooks).attach(host)
+        host.train(resume and str(tmp_path / resume))
+        return host, callback
+
+    def diary():
+        return On(after_train_iter=lambda it: (it.step, it.lr, it.metrics.latest("train/loss")))
+
+    first, second = diary(), diary()
+    (alone, _), (host, callback) = train("a", None), train("b", [first])
+    resumed, _ = train("b", [second], "b/checkpoint-2")
+    for it in (host, resumed):
+        assert all(map(torch.equal, it.model.parameters(), alone.model.parameters()))
+    rates, losses = logged(alone, "learning_rate"), logged(alone, "loss")
+    close(first.seen, [(step, rates[step], losses[step]) for step in range(1, 7)])
+    equal(second.seen, first.seen[2:])
+    close(callback.trainer.history["val/acc"], list(logged(alone, "eval_acc").values()))
+    host.train()
+    assert [it[0] for it in first.seen] == [1, 2, 3, 4, 5, 6] * 2
 
 
 def test_the_hosts_own_early_stopping_ends_the_run(make):

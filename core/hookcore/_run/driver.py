@@ -308,6 +308,13 @@ class Driver:
             step.set_skipped(step.skipped() + 1)
         return goes_ahead
 
+    def note_skipped_update(self) -> None:
+        """You leave out this iteration's update by yourself, as a loss scaler does. It is not
+        among `trainer.updates`, and its loss need not be finite."""
+        step = self._state.optimizers.main()
+        step.set_skipped(step.skipped() + 1)
+        self._state.metrics.excuse(self._progress.step + 1)
+
     def end_iter(
         self, outputs: Any = None, *, samples: int | None = None, boundary: bool = True
     ) -> bool:
