@@ -15,7 +15,9 @@ INTRODUCTION = """# Conformance
 
 The same scenarios run on every backend. A backend passes each, or refuses it with an
 `UnsupportedError` that gives the reason. `paddle-fit` is [HookCallback](paddle.md) inside
-`paddle.Model.fit`, and `paddle-engine` is the same inside the auto-parallel Engine.
+`paddle.Model.fit`, and `paddle-engine` is the same inside the auto-parallel Engine. `lightning` and
+`transformers` are [HookCallback](lightning-and-transformers.md) inside those trainers, which refuse
+the scenarios about what they keep for themselves.
 
 `make table` writes this page from a run on a CPU. `python -m hookcore.conformance` prints a row for
 each scenario, and takes `--backend NAME` and `-k TEXT`.
