@@ -11,6 +11,8 @@ MODULES = [
     "hookcore.schedules",
     "hookcore.checks",
     "hookcore.backends.torch",
+    "hookcore.backends.torch.lightning",
+    "hookcore.backends.torch.transformers",
     "hookcore.backends.paddle",
     "hookcore.backends.jax",
     "hookcore.conformance",

@@ -1,14 +1,16 @@
 import importlib
 import json
+import re
 import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from hookcore.conformance._expect import equal
+from hookcore.conformance._expect import close, equal
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 each_backend = pytest.mark.parametrize("backend", ["torch", "paddle", "jax"])
@@ -37,6 +39,24 @@ def test_linen_convnet():
 @each_backend
 def test_gan(backend):
     assert importlib.import_module("gan").main(backend).mean() == pytest.approx(3, abs=0.3)
+
+
+def test_one_hook_in_seven_loops(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    example = importlib.import_module("seven_loops")
+    example.main(list(example.LOOPS))
+    w, step, moved = np.zeros((2, 1)), 0, 1.0
+    while moved >= 1e-3:
+        x, y = (np.split(it, 4)[step % 4] for it in (example.X, example.Y))
+        change = 0.1 * 2 * x.T @ (x @ w - y) / 16
+        w, step, moved = w - change, step + 1, np.abs(change).max()
+    found = re.findall(r"(\S+): the weights .* step (\d+), on (\S+), (\S+)", capfd.readouterr().out)
+    assert len(found) == 7
+    close(
+        {it[0]: list(map(float, it[1:])) for it in found},
+        {name: [step, *w.ravel()] for name in example.LOOPS},
+        tolerance=1e-4,
+    )
 
 
 SMALL = {"iters": 2, "every": 1, "length": 12, "batch_size": 2}
