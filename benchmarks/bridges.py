@@ -74,6 +74,7 @@ def in_transformers(batches, hooks=None):
         optimizers = torch.optim.Adam(net.parameters(), 1e-4), None
         host = Ready(net, arguments, train_dataset=batches, optimizers=optimizers)
         host.remove_callback(transformers.PrinterCallback)
+        host.accelerator.free_memory = list  # its garbage collection outlasts a turn
         if hooks is not None:
             for_transformers.HookCallback(hooks).attach(host)
         host.train()
