@@ -7,7 +7,7 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -83,15 +83,23 @@ class TorchRanks(Communicator):
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self._group = host_group("agreement")
         # Older releases have only the second name, of which newer ones warn.
-        self._gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        self._gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         wait_for_gloo_at_exit()
 
     def maximum(self, values: Sequence[float]) -> Sequence[float]:
+        return self.maximum_later(values)()
+
+    def maximum_later(self, values: Sequence[float]) -> Callable[[], Sequence[float]]:
         # A gather goes round gloo's ring once, and a reduction twice.
         own = torch.tensor(values, dtype=torch.float64, device="cpu")
         everyone = own.new_empty(self.world_size * len(values))
-        self._gather(everyone, own, self._group)
-        return everyone.view(self.world_size, -1).amax(0).tolist()
+        work = self._gather(everyone, own, self._group, async_op=True)
+
+        def largest() -> Sequence[float]:
+            work.wait()
+            return everyone.view(self.world_size, -1).amax(0).tolist()
+
+        return largest
 
     def all_gather(self, value: T) -> list[T]:
         gathered: list[Any] = [None] * self.world_size

@@ -409,6 +409,11 @@ class Communicator:
         """The largest of each value over all ranks."""
         return values
 
+    def maximum_later(self, values: Sequence[float]) -> Callable[[], Sequence[float]]:
+        """Send now, and wait for `maximum` only when the result is called."""
+        largest = self.maximum(values)
+        return lambda: largest
+
     def all_gather(self, value: T) -> list[T]:
         return [value]
 

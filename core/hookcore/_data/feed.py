@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -86,6 +86,8 @@ class Feed:
         self._ahead: list[Any] = []
         self._before_ahead: dict[str, Any] | None = None
         self._random_at_start: dict[str, Any] | None = None
+        self._all_have_more = False
+        self._verdict: Callable[[], Sequence[float]] | None = None
 
     @property
     def is_open(self) -> bool:
@@ -93,6 +95,8 @@ class Feed:
 
     def fetch(self) -> list[Any]:
         """The next window: shorter at the epoch's end, and then empty."""
+        if self._verdict is not None:
+            self._take_verdict()
         if self._ended:
             return []
         batches = self._open() if self._batches is None else self._batches
@@ -112,7 +116,8 @@ class Feed:
         return window
 
     def exhausted(self) -> bool:
-        """Whether the epoch has no further batch. This never communicates."""
+        """Whether the epoch has no further batch. This sends no message."""
+        self._take_verdict()
         if self._exact:
             return self._ended or self.position == self._length
         if not (self._ended or self._ahead or self._batches is None):
@@ -140,19 +145,30 @@ class Feed:
         self._ended = len(window) < self.window
         if self._agrees:
             available = len(window) + (not self.exhausted())
-            most, negated_least = self._ranks.maximum([available, -available])
-            least = int(-negated_least)
-            if most != least:
-                self._warn_of_uneven_ranks()
-            if least <= self.window:
-                self.position -= len(window[least:])
-                window = window[:least]
-                self._ended, self._ahead, self._before_ahead = True, [], None
+            self._verdict = self._ranks.maximum_later([available, -available])
+            # A window that every rank is known to have need not wait for the answer.
+            if not (self.window == 1 and self._all_have_more):
+                kept = window[: self._take_verdict()]
+                self.position, window = self.position - len(window) + len(kept), kept
         if self.position == 0:
             raise self._empty()
         if window and self._source.repeats_last_batch and self.exhausted():
             return RepeatedLast(window)
         return window
+
+    def _take_verdict(self) -> int | None:
+        """How many batches all ranks have, from the present window on, up to one beyond it."""
+        verdict, self._verdict = self._verdict, None
+        if verdict is None:
+            return None
+        most, negated_least = verdict()
+        least = int(-negated_least)
+        self._all_have_more = least > self.window
+        if not self._all_have_more:
+            self._ended, self._ahead, self._before_ahead = True, [], None
+        if most != least:
+            self._warn_of_uneven_ranks()
+        return least
 
     def _empty(self) -> ConfigError:
         if self._has_peers:
@@ -174,6 +190,7 @@ class Feed:
             )
 
     def state(self) -> dict[str, Any]:
+        self._take_verdict()
         ahead = self._before_ahead
         return {
             "epoch": self._epoch,
