@@ -22,7 +22,12 @@ from hookcore.backends.torch import _private_lightning as private
 from hookcore.backends.torch._bridge import has_tensor_rate, patched
 from hookcore.backends.torch._hosted import HostedTrainer
 from hookcore.backends.torch._lightning_data import DataPosition
-from hookcore.backends.torch._lightning_passes import LightningPasses, named_sets, renamed
+from hookcore.backends.torch._lightning_passes import (
+    LightningPasses,
+    as_outputs,
+    named_sets,
+    renamed,
+)
 from hookcore.backends.torch._lightning_plateaus import Plateaus
 from hookcore.checks import warn
 
@@ -202,7 +207,7 @@ class LightningFit(LightningPasses):
             self.in_iter = False
             self._is_due = self.run.end_plain_iter(result["loss"], samples)
         else:
-            outputs = {**renamed(logged, training=True), **result}
+            outputs = {**as_outputs(logged, training=True), **result}
             if self._window > 1 and "loss" in result:  # Lightning has divided it
                 outputs["loss"] = result["loss"] * self._window
             self.run.record(outputs, samples=samples)

@@ -42,9 +42,17 @@ def _names(names: tuple[str, ...], prefixes: tuple[str, ...]) -> dict[str, str]:
     return {**{it: it for it in names if it not in taken}, **found}
 
 
+def as_outputs(logged: Mapping[str, Any], **mode: bool) -> dict[str, Any]:
+    """Among a step's outputs, "weight" would be taken for the batch's weight in all means."""
+    outputs: dict[str, Any] = renamed(logged, **mode)
+    if "weight" in outputs:
+        outputs["logged_weight"] = outputs.pop("weight")
+    return outputs
+
+
 def outputs_of(result: Any, logged: Mapping[str, Any], *, testing: bool = False) -> dict[str, Any]:
     """What an evaluation step has returned and logged, as from a `loss_fn`."""
-    logged = renamed(logged, testing=testing)
+    logged = as_outputs(logged, testing=testing)
     if isinstance(result, Mapping):
         return {**logged, **renamed(result, testing=testing)}
     if isinstance(result, torch.Tensor) and not result.ndim and "loss" not in logged:

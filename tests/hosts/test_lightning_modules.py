@@ -159,6 +159,16 @@ def test_two_names_never_become_one(host):
     close({name: callback.trainer.metrics.latest(name) for name in wanted}, wanted)
 
 
+def test_a_logged_weight_does_not_weigh_the_batch(host):
+    class Module(Slope):
+        def training_step(self, batch):
+            self.log("weight", float(self.global_step))
+            return self.w * 1
+
+    host(callback := HookCallback()).fit(Module(), DATA)
+    close(dict(callback.trainer.history), {"train/loss": [-1.5], "train/logged_weight": [1.5]})
+
+
 def test_a_step_that_returns_nothing_is_no_update(host):
     class Module(Slope):
         def training_step(self, batch):
