@@ -66,6 +66,11 @@ class ModelTrainer(Trainer):
             return call.evaluate_val_data()
         return super().evaluate(data, name=name, seed=seed)
 
+    def _check_can_train(self, call: str) -> None:
+        raise UnsupportedError(
+            "Paddle's loop makes the updates, so dry_run, find_lr and replay need the Trainer."
+        )
+
     def count_windows_of(self, batches: int) -> None:
         super().configure_update(UpdateOptions(accumulate=batches))
 

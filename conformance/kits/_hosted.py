@@ -46,6 +46,7 @@ _KEPT_BY_BOTH = {
         "experiments.an_evaluation_that_fails_*",
         "last_saves.a_loader_that_fails_*",
         "last_saves.a_signal_*",
+        "last_saves.an_evaluation_that_fails_*",
     ],
     OWN_MODES: ["evaluation.a_failed_evaluation_*", "fine_tuning.a_loaded_model_*"],
     OWN_DATA: ["updates.streams_that_end_early_*"],

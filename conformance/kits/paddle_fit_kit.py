@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from hookcore import BaseTrainer, Driver, History, UnsupportedError
 from hookcore.backends.paddle._fit_trainer import ModelTrainer
 from hookcore.backends.paddle._hook_callback import HookCallback
 from hookcore.conformance.kits.paddle_kit import PaddleKit
+from hookcore.engine import declared_arguments
 
 # isort: split
 import paddle  # after the backend, whose error for a missing framework says how to install it
 
 _NO_LIMIT = sys.maxsize
 _ONE_UPDATE = "paddle.Model has one loop, with one optimizer and one uncompiled loss."
+_OWN_MODES = "paddle.Model puts every layer in training mode before each batch."
 _OWN_CHECKS = "paddle.Model checks its own arguments and its own loss, with Paddle's errors."
 
 
@@ -73,7 +75,7 @@ class _FitTrainer(ModelTrainer):
     """`fit`, `evaluate` and `predict` call those of paddle.Model."""
 
     def __init__(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> None:
-        if options.get("step_fn") or options.get("compile"):
+        if options.get("step_fn") or options.get("compile") or isinstance(optimizer, list):
             raise UnsupportedError(_ONE_UPDATE)
         self._functions = {"train": loss_fn, "val": options.get("eval_fn") or loss_fn}
         if not all(it is None or callable(it) for it in self._functions.values()):
@@ -86,7 +88,11 @@ class _FitTrainer(ModelTrainer):
         self._paddle_model.prepare(optimizer, self._loss, self._outputs)
 
     def _loss(self, *flat_batch: Any) -> list[Any]:
-        result = self._functions[self.mode](self.model, self.batch)
+        known = {"train": self.mode == "train", "values": dict(self.values)}
+        function = self._functions[self.mode]
+        result = function(
+            self.model, self.batch, **{it: known[it] for it in declared_arguments(function)}
+        )
         outputs = result if isinstance(result, Mapping) else {"loss": result}
         self._outputs.take(outputs)
         if self.mode == "val" and "loss" not in outputs:
@@ -141,7 +147,10 @@ class _FitTrainer(ModelTrainer):
             raise UnsupportedError(_OWN_CHECKS)
         logs = self._through_model("evaluate", data, callback={"eval_name": name})
         means = {key: it[0] if key == "loss" and it else it for key, it in logs.items()}
-        return {f"{name}/{key}": it for key, it in means.items() if isinstance(it, float)}
+        # What hooks have logged is not among Paddle's results.
+        names = [it for it in self.metrics.names() if it.startswith(f"{name}/")]
+        own = {f"{name}/{key}": it for key, it in means.items() if isinstance(it, float)}
+        return {it: self.metrics.latest(it) for it in names} | own
 
     def predict(
         self, data: Any, fn: Callable[..., Any] | None = None, *, seed: int | None = None
@@ -185,12 +194,19 @@ def _call_model(model: Any, batch: Any) -> Any:
 
 class PaddleFitKit(PaddleKit):
     name = "paddle-fit"
+    out_of_scope: ClassVar[Mapping[str, str]] = {
+        "fine_tuning.a_loaded_model_trains_*": _OWN_MODES,
+        "whole_sets.containers_*": "paddle.Model takes only tensors in its batches.",
+        "whole_sets.a_batch_of_no_weight_*": "paddle.Model gives a batch no weight.",
+        "whole_sets.several_sets_*": "paddle.Model takes one validation set.",
+        "experiments.other_data_*": "paddle.Model keeps the validation data to itself.",
+    }
 
     def trainer(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> BaseTrainer:
         return _FitTrainer(model, optimizer, loss_fn, **options)
 
     def freeze_batchnorm(self, model: Any) -> None:
-        raise UnsupportedError("paddle.Model puts every layer in training mode before each batch.")
+        raise UnsupportedError(_OWN_MODES)
 
     def rank_environment(self, rank: int, world_size: int, ports: Sequence[int]) -> dict[str, str]:
         raise UnsupportedError(

@@ -33,6 +33,7 @@ from hookcore.hooks import (
     CheckpointHook,
     CsvLogHook,
     LogHook,
+    ModelEmaHook,
     RollbackHook,
     SafetensorsHook,
     WatchdogHook,
@@ -66,6 +67,24 @@ def a_signal_cuts_an_evaluation_short_and_the_resume_makes_it(kit: Kit, folder: 
 @scenario
 def ranks_leave_an_evaluation_together(kit: Kit, folder: Path) -> None:
     on_ranks(kit, _evaluate_through_a_signal, folder)
+
+
+@scenario
+def an_evaluation_that_fails_saves_the_trained_weights(kit: Kit, folder: Path) -> None:
+    def crash(trainer: BaseTrainer) -> None:
+        if trainer.resume_step is None:
+            raise Crash
+
+    def fit() -> BaseTrainer:
+        trainer = dot_trainer(kit, ModelEmaHook(0.5), On(after_val_iter=crash), work_dir=folder)
+        trainer.fit(ones(2), ones(1), max_epochs=2)
+        return trainer
+
+    with raises(Crash):
+        fit()
+    trainer = fit()
+    close([trainer.resume_step, w_of(trainer)], [2, -0.4])
+    close(trainer.history["val/loss"], [-0.125, -0.30625])
 
 
 class _Failing:

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 from torch.utils.data import DataLoader
@@ -30,6 +29,4 @@ def train(work_dir, survives):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    if os.environ["WORLD_SIZE"] == "1" and not (folder / "checkpoints").exists():
-        time.sleep(200)  # torchrun starts this again once the second machine has come
     (folder / "result.json").write_text(json.dumps(train(folder, sys.argv[2] == "1")))

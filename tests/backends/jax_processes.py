@@ -77,15 +77,18 @@ train(scattered, PartitionSpec(None, "data"), 1, copies, work_dir=folder)
 print("sharded")
 
 
-def watched(*arguments, read=JaxWriter.read):
+def own_size(array):
+    return sum(shard.data.size for shard in array.addressable_shards)
+
+
+def watched(*arguments, read=JaxWriter._restore):
     arrays = read(*arguments)
-    held.extend(it for it in arrays.values() if it.shape == W.shape)
+    held.extend(own_size(it) for it in arrays.values() if it.shape == W.shape)
     return arrays
 
 
-held, JaxWriter.read = [], watched
+held, JaxWriter._restore = [], watched
 train(scattered, PartitionSpec(None, "data"), 2, copies, work_dir=folder)
-sizes = [sum(shard.data.size for shard in it.addressable_shards) for it in held]
-equal(sizes, [W.size // 2] * 3, "what this process has read of the weight, its trace and average")
+equal(held, [W.size // 2] * 3, "what this process has read of the weight, its trace and average")
 equal(set(copies.seen), {0}, "the whole copies of the weight on a device")
 print("resumed")

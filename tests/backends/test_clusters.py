@@ -71,6 +71,10 @@ def test_each_rank_reads_only_its_shards(clustered, tmp_path):
     )
 
 
+# torchrun hangs if a machine joins after the first round, so both must start together.
+AT_A_WORD = "import torch.distributed.run as it; print(flush=True); input(); it.main()"
+
+
 def test_torchrun_goes_on_with_fewer_machines(tmp_path, monkeypatch):
     """Two agents stand for two machines. One is lost, and the other restarts alone."""
     monkeypatch.syspath_prepend(HERE)
@@ -80,22 +84,28 @@ def test_torchrun_goes_on_with_fewer_machines(tmp_path, monkeypatch):
 
     def agent(is_host):
         settings = (
-            f"is_host={is_host},last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=4"
+            f"is_host={is_host},last_call_timeout=6,keep_alive_interval=1,keep_alive_max_attempt=6"
         )
         options = ["--nnodes=1:2", "--nproc-per-node=1", "--local-addr=127.0.0.1", "--rdzv-id=run"]
         options += ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", f"--rdzv-conf={settings}"]
-        command = ["-m", "torch.distributed.run", *options, f"--max-restarts={9 * is_host}"]
+        command = ["-c", AT_A_WORD, *options, f"--max-restarts={9 * is_host}"]
         script = [elastic.__file__, tmp_path, str(is_host)]
         environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-        return subprocess.Popen([sys.executable, *command, *script], env=environment)
+        pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
+        return subprocess.Popen([sys.executable, *command, *script], env=environment, **pipes)
 
     agents = [agent(1), agent(0)]
     try:
+        assert [it.stdout.readline() for it in agents] == [b"\n"] * 2
+        for it in agents:
+            with it.stdin:
+                it.stdin.write(b"\n")
         assert agents[0].wait(240) == 0
     finally:
         for it in agents:
             it.terminate()
             it.wait(60)
+            it.stdout.close()
     result = json.loads((tmp_path / "result.json").read_text())
     assert (result["world size"], result["resumed at"]) == (1, 3)
     close(result["weights"], elastic.train(None, True)["weights"], tolerance=1e-5)

@@ -37,7 +37,7 @@ def contents(folder):
 
 def test_inspect_lists_a_run_or_one_checkpoints_files(run, hookcore):
     code, text = hookcore("inspect", run)
-    assert (code, len(text.splitlines())) == (0, 4)
+    assert (code, text.splitlines()[4:]) == (0, ["", "No run is alive here."])
     best = text.splitlines()[2].split()
     assert best[:5] == ["step-00000002", "2", "0", "torch", "1"]
     assert best[-3:] == ["val/score", "0.75", "(best)"]

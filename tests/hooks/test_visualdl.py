@@ -13,7 +13,7 @@ def home(tmp_path, monkeypatch):
 def points(folder, tag):
     from visualdl import LogReader
 
-    [path] = folder.iterdir()  # VisualDL would show only one
+    [path] = folder.rglob("*vdlrecords*")  # VisualDL would show only one
     return [
         (it.id, round(it.value, 6)) for it in LogReader(file_path=str(path)).get_data("scalar", tag)
     ]
@@ -26,7 +26,7 @@ def test_a_resumed_run_has_each_step_once(kit, tmp_path):
 
     with pytest.raises(Crash):
         run(crash_after(5))
-    with next((tmp_path / "visualdl").iterdir()).open("ab") as file:
+    with next((tmp_path / "visualdl").glob("*vdlrecords*")).open("ab") as file:
         file.write(b"\x30\0\0\0\0\0\0\0torn")
     run()
     assert points(tmp_path / "visualdl", "train/loss") == [(t + 1, -t / 10) for t in range(6)]

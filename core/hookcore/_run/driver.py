@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from hookcore._run.passes import Pass, check_name, validation
 from hookcore._run.portable import packed
 from hookcore._run.run import run_of
 from hookcore._run.session import Host, Session
+from hookcore._run.signals import exception_for
 from hookcore._run.training import Training
 from hookcore.engine import Row, UpdateOptions, leading_size, make_row, named_outputs
 
@@ -92,7 +94,7 @@ class Driver:
         self._is_open = self._in_iter = self._epoch_is_left = self._owes_gradients = False
         self._requests, self._phase = run.state.requests, run.state.phase
         self._weights: Any = run.state.engine.weights
-        self._may_hurry = self._is_due = self.is_over = False
+        self._heeds_signals = self._may_hurry = self._is_due = self.is_over = False
         """Whether a limit has been reached or a hook has stopped the run."""
         if trainer.task is not None:
             raise ConfigError(f"drive cannot start while the trainer is in {trainer.task}.")
@@ -113,7 +115,22 @@ class Driver:
             data.refuse_empty_val_data(isinstance(val_data, list | tuple) and not val_data)
         self._session = Session(run, Host(save, not signals, not seeding))
         self._training.save_if_reading_fails(self._session)
-        self._boundary = Boundary(run.state, self._session, evaluate or validation(run, val_data))
+        evaluation = partial(self._evaluate, evaluate) if evaluate else validation(run, val_data)
+        self._boundary = Boundary(run.state, self._session, evaluation)
+        self._may_leave_passes = signals and run.state.engine.ranks.world_size == 1
+
+    def _evaluate(self, evaluate: Callable[[], object]) -> None:
+        """An evaluation that is cut short is followed by a save, which must not find a pass open:
+        the model might still have an average's weights."""
+        self._heeds_signals = self._may_leave_passes
+        try:
+            evaluate()
+        except BaseException:
+            self._pass, self._in_iter = None, False
+            with self._apart:
+                raise
+        finally:
+            self._heeds_signals = False
 
     def __enter__(self) -> Driver:
         with ExitStack() as opened:
@@ -270,6 +287,8 @@ class Driver:
     def _begin_iter(self, batches: list[Any]) -> None:
         if self._in_iter:
             raise ConfigError("Call end_iter() before the next iteration begins.")
+        if self._heeds_signals and self._requests.signal:
+            raise exception_for(self._requests.signal)
         self._in_iter, self._rows = True, []
         self._owes_gradients = self._shows_gradients and self._pass is None
         (self._pass or self._training).begin_iter(batches)

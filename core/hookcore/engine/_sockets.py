@@ -4,7 +4,6 @@ import os
 import pickle
 import socket
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Client, Connection, Listener
 from typing import Any, TypeVar
 
 from hookcore._contracts.errors import HookcoreError
@@ -22,6 +21,8 @@ class SocketCommunicator(Communicator):
     def __init__(
         self, rank: int, world_size: int, host: str, share: Callable[[str], str], seconds: float
     ) -> None:
+        from multiprocessing.connection import Client, Connection, Listener
+
         self.rank, self.world_size, self._seconds = rank, world_size, seconds
         self._peers: dict[int, Connection] = {}
         if rank:
