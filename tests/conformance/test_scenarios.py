@@ -21,6 +21,8 @@ ALWAYS_FUSED = (
     *("updates.", "schedules.", "steering.", "recovery.", "custom_steps.", "working_ahead."),
     *("resume.from_every_boundary", "last_saves.a_signal_cuts"),
 )
+# These are slow and say little about a host. `--backend lightning` or `transformers` runs all.
+RARELY_HOSTED = ("loggers.mlflow", "loggers.wandb", "profiling.", "loaders.a_native_loader_with")
 
 
 def cases():
@@ -30,6 +32,8 @@ def cases():
             shares_ranks = "on_ranks(" in inspect.getsource(scenario._function)
             marks = [pytest.mark.xdist_group(f"ranks-{backend}")] if shares_ranks else []
             if backend == "jax-fused" and not scenario.name.startswith(ALWAYS_FUSED):
+                marks.append(pytest.mark.on_request)
+            if backend in ("lightning", "transformers") and scenario.name.startswith(RARELY_HOSTED):
                 marks.append(pytest.mark.on_request)
             yield pytest.param(backend, scenario, id=f"{backend}-{scenario.name}", marks=marks)
 
