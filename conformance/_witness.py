@@ -105,10 +105,12 @@ class Witness(Hook):
         if stage in _EXEMPT or trainer.task != "fit":
             return
         metrics = trainer.metrics
+        # A machine's figures may agree in two runs by chance, and differ in a third.
+        names = [it for it in metrics.names() if not it.startswith("system/")]
         effects = {
             "the weights": trainer.get_weights(),
             "the learning rate": trainer.lr,
-            "the metrics": {name: metrics.overall_mean(name) for name in sorted(metrics.names())},
+            "the metrics": {name: metrics.overall_mean(name) for name in sorted(names)},
             "the decision to stop": trainer.stop_reason,
         }
         self.moments.append(Moment(stage, trainer.step, attributes, self._used, effects))

@@ -40,6 +40,11 @@ class Forward:
     def predict(self, batch: Any, index: int) -> Any:
         return unboxed(self._call(self._traced_predict, batch, 0, index))
 
+    def changes(self, batch: Any, index: int, buffers: dict[int, Any]) -> dict[int, Any]:
+        """What a pass in training leaves in the buffers, by index, if they begin as `buffers`."""
+        found = self._call(self._traced_changes, (batch, buffers), leading_size(batch), index)
+        return {at: self._tensors.to_numpy(it) for at, it in found.items()}
+
     def _call(self, traced: Callable[..., Any], batch: Any, samples: int, index: int) -> Any:
         weights, where = self._weights, self._tensors.where
         leaves, is_joint = weights.for_forward_pass(), weights.forward_communicates
@@ -67,14 +72,28 @@ class Forward:
         return mapped(where.local_copy, results[where.ranks.rank])
 
     def _traced_evaluate(self, structure: Structure, samples: int, *arguments: Any) -> Any:
-        result = self._result(structure, *arguments)
+        result = self._result(structure, *arguments)[0]
         outputs, names, numbers = summarise(
             result, samples, structure, self._tensors, training=False
         )
         return outputs, {(names, int(samples)): numbers}
 
     def _traced_predict(self, structure: Structure, samples: int, *arguments: Any) -> Any:
-        return traceable(self._result(structure, *arguments))
+        return traceable(self._result(structure, *arguments)[0])
+
+    def _traced_changes(
+        self, structure: Structure, samples: int, leaves: list[Any], given: Any, *arguments: Any
+    ) -> Any:
+        batch, buffers = given
+        leaves = [
+            jnp.asarray(buffers[at], it.dtype) if at in buffers else it
+            for at, it in enumerate(leaves)
+        ]
+        changes = self._result(structure, leaves, batch, *arguments)[1]
+        others = {*structure.random, *structure.parameters}
+        return {
+            at: jnp.asarray(it, leaves[at].dtype) for at, it in changes.items() if at not in others
+        }
 
     def _result(
         self, structure: Structure, leaves: list[Any], batch: Any, seeds: Any, values: Any
@@ -87,7 +106,7 @@ class Forward:
                 leaves[at] = jax.random.split(key, leaves[at].shape)
             else:
                 leaves[at] = jnp.zeros_like(leaves[at])
-        return self._fn(structure, leaves, batch, _key(seeds, 0, None), values)[0]
+        return self._fn(structure, leaves, batch, _key(seeds, 0, None), values)
 
 
 def _key(seeds: Any, stream: int, impl: Any) -> Any:

@@ -202,6 +202,9 @@ class JaxStep(Step):
             outputs = dict(zip(names, _unstack(self._numbers(numbers))[1:], strict=True))
         return {**outputs, **unboxed(self._outputs[-1])} if self._outputs else outputs
 
+    def has_weight(self) -> bool:
+        return bool(self._outputs) and "weight" in self._outputs[-1]
+
     def _numbers(self, numbers: Any) -> Any:
         return numbers
 

@@ -96,8 +96,15 @@ class JaxTensors(Tensors):
         jax.block_until_ready(self.waits_for())
 
     def peak_memory(self) -> int | None:
+        return self._memory().get("peak_bytes_in_use")
+
+    def accelerator_use(self) -> dict[str, float]:
+        used = self._memory().get("bytes_in_use")
+        return {} if used is None else {"memory_bytes": used}
+
+    def _memory(self) -> dict[str, int]:
         device = self.device if self.where.mesh is None else self.where.mesh.local_devices[0]
-        return (device.memory_stats() or {}).get("peak_bytes_in_use")
+        return device.memory_stats() or {}
 
     def placement(self, tensor: Any) -> Any:
         if is_key(tensor):

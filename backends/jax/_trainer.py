@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -22,6 +22,7 @@ from hookcore.backends.jax._queue import Queue
 from hookcore.backends.jax._random import JaxRandom
 from hookcore.backends.jax._ranks import join_ranks
 from hookcore.backends.jax._selection import Selection
+from hookcore.backends.jax._statistics import plain_means
 from hookcore.backends.jax._step import JaxStep
 from hookcore.backends.jax._structure import split
 from hookcore.backends.jax._tensors import JaxTensors
@@ -135,8 +136,11 @@ class JaxEngine(Engine):
             self._predictor = (fn, self._forward(fn))  # kept, so that it compiles once
         return self._predictor[1].predict
 
-    def _forward(self, fn: Any) -> Forward:
-        function = UserFunction(fn, self._precision, train=False)
+    def statistician(self, fn: Any) -> Callable[[Iterator[Any]], dict[str, Any]]:
+        return partial(plain_means, self._forward(fn, train=True), self.weights, self.tensors)
+
+    def _forward(self, fn: Any, *, train: bool = False) -> Forward:
+        function = UserFunction(fn, self._precision, train=train)
         return Forward(function, self.weights, self.tensors, self.random, self._values)
 
     def set_values(self, values: Mapping[str, float]) -> None:

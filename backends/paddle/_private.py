@@ -14,6 +14,15 @@ def wrapped_layer(model: Any) -> Any:
     return model._layers
 
 
+def momentum_of(layer: Any) -> float | None:
+    """The share of its running statistics that a call leaves in place; None if it has none."""
+    return getattr(layer, "_momentum", None) if hasattr(layer, "_variance") else None
+
+
+def set_momentum(layer: Any, momentum: float) -> None:
+    layer._momentum = momentum
+
+
 def optimizer_parameters(optimizer: Any) -> list[Any]:
     held = optimizer._param_groups or []
     return [it for item in held for it in (item["params"] if isinstance(item, dict) else [item])]

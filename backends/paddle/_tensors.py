@@ -147,6 +147,10 @@ class PaddleTensors(EagerTensors):
         is_gpu = self.device.startswith("gpu")
         return int(paddle.device.cuda.max_memory_allocated(self.device)) if is_gpu else None
 
+    def accelerator_use(self) -> dict[str, float]:
+        is_gpu = self.device.startswith("gpu")
+        return {"memory_bytes": paddle.device.cuda.memory_allocated(self.device)} if is_gpu else {}
+
     def placement(self, tensor: Any) -> Any:
         return "cpu" if tensor.place.is_cpu_place() else "device"
 

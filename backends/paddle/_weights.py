@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import paddle
@@ -88,6 +89,24 @@ class PaddleWeights(EagerWeights):
 
     def without_gradients(self) -> AbstractContextManager[Any]:
         return paddle.no_grad()  # type: ignore[no-any-return]
+
+    def has_statistics(self) -> bool:
+        return any(_private.momentum_of(it) is not None for it in self.modules())
+
+    @contextmanager
+    def averaging_statistics(self) -> Iterator[None]:
+        calls: Counter[int] = Counter()
+
+        def count(layer: Any, _: Any) -> None:
+            calls[id(layer)] += 1
+            _private.set_momentum(layer, 1 - 1 / calls[id(layer)])
+
+        with ExitStack() as undo:
+            for layer in self.modules():
+                if layer.training and (momentum := _private.momentum_of(layer)) is not None:
+                    undo.callback(_private.set_momentum, layer, momentum)
+                    undo.callback(layer.register_forward_pre_hook(count).remove)
+            yield
 
     def agree_on_buffers(self) -> None:
         if not self._saved_buffers:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -193,6 +194,14 @@ class TorchTensors(EagerTensors):
         if self.device.type in ("cuda", "xpu"):
             return torch.accelerator.max_memory_allocated(self.device)
         return None
+
+    def accelerator_use(self) -> dict[str, float]:
+        if self.device.type not in ("cuda", "xpu"):
+            return {}
+        use: dict[str, float] = {"memory_bytes": torch.accelerator.memory_allocated(self.device)}
+        with suppress(Exception):  # it needs CUDA and nvidia-ml-py, whose errors have no base here
+            use["busy_percent"] = torch.cuda.utilization(self.device)
+        return use
 
     def placement(self, tensor: Any) -> Any:
         return "cpu" if tensor.is_cpu else "device"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -137,6 +138,29 @@ class TorchWeights(EagerWeights):
             if wrapper is not None:
                 wrapper.broadcast_buffers = broadcasts
             self._reshard()
+
+    def _normalisations(self) -> list[Any]:
+        return [it for it in self.modules() if getattr(it, "running_mean", None) is not None]
+
+    def has_statistics(self) -> bool:
+        return bool(self._normalisations())
+
+    @contextmanager
+    def averaging_statistics(self) -> Iterator[None]:
+        calls: Counter[Any] = Counter()
+
+        def count(layer: Any, _: Any) -> None:
+            if not calls[layer] and hasattr(layer, "reset_running_stats"):
+                layer.reset_running_stats()
+            calls[layer] += 1
+            layer.momentum = 1 / calls[layer]
+
+        with ExitStack() as undo:
+            for layer in self._normalisations():
+                if layer.training and hasattr(layer, "momentum"):
+                    undo.callback(setattr, layer, "momentum", layer.momentum)
+                    undo.enter_context(layer.register_forward_pre_hook(count))
+            yield
 
     def agree_on_buffers(self) -> None:
         if self._saved_buffers:  # looked up anew, since a forward pass may replace one

@@ -144,10 +144,15 @@ class _FitTrainer(ModelTrainer):
         return {f"{name}/{key}": it for key, it in means.items() if isinstance(it, float)}
 
     def predict(
-        self, data: Any, fn: Callable[..., Any] | None = None, *, seed: int | None = None
+        self,
+        data: Any,
+        fn: Callable[..., Any] | None = None,
+        *,
+        seed: int | None = None,
+        keep: bool = True,
     ) -> list[Any]:
         if self.task is not None or seed is not None:
-            return super().predict(data, fn, seed=seed)
+            return super().predict(data, fn, seed=seed, keep=keep)
         structures = []
 
         def predict_batch() -> Any:
@@ -162,6 +167,7 @@ class _FitTrainer(ModelTrainer):
         return [
             paddle.utils.pack_sequence_as(structure, list(arrays))
             for structure, arrays in zip(structures, zip(*columns, strict=True), strict=True)
+            if keep
         ]
 
     def drive(self, *arguments: Any, **options: Any) -> Driver:

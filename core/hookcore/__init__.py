@@ -27,6 +27,7 @@ if _typing.TYPE_CHECKING:
     from hookcore._contracts.options import CheckpointPolicy, UpdateOptions
     from hookcore._data.arrays import ArrayLoader
     from hookcore._data.sources import PerRank
+    from hookcore._hook.function import on
     from hookcore._probes import ProbeData
     from hookcore._run.driver import Driver
     from hookcore._run.lr_range import LrRange
@@ -49,6 +50,7 @@ else:
         "ProbeData": "_probes",
         "UpdateOptions": "_contracts.options",
         "build_hooks": "_config",
+        "on": "_hook.function",
     }
 
     def __getattr__(name: str) -> object:
@@ -90,4 +92,5 @@ __all__ = [
     "UnsupportedError",
     "UpdateOptions",
     "build_hooks",
+    "on",
 ]

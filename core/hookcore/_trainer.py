@@ -16,7 +16,7 @@ from hookcore._data.sources import source_for
 from hookcore._hook import registration
 from hookcore._hook.base import Hook
 from hookcore._hook.view import TrainerView
-from hookcore._run import passes, trials
+from hookcore._run import passes, statistics, trials
 from hookcore._run.boundary import Boundary
 from hookcore._run.driver import Driver
 from hookcore._run.lr_range import LrRange
@@ -110,6 +110,7 @@ class BaseTrainer(TrainerView):
             cache(partial(_evaluator, engine, eval_fn or loss_fn)),
             folder,
         )
+        self._forward_fn = loss_fn or eval_fn
         self._can_train = step_fn is not None or (optimizer is not None and loss_fn is not None)
         if optimizer is not None:
             self.add_optimizer(MAIN, optimizer, loss_fn, trains=trains)
@@ -206,16 +207,32 @@ class BaseTrainer(TrainerView):
             return evaluation()
 
     def predict(
-        self, data: Any, fn: Callable[..., Any] | None = None, *, seed: int | None = None
+        self,
+        data: Any,
+        fn: Callable[..., Any] | None = None,
+        *,
+        seed: int | None = None,
+        keep: bool = True,
     ) -> list[Any]:
         """Return `fn(model, batch)` for each batch, with its tensors as NumPy arrays.
 
         Without `fn`, the model gets the batch, its first item if it is a tuple or a list, or
         its items as keywords if it is a mapping. Every rank gets all results, in order.
+        With `keep=False` only hooks see them, such as `PredictionWriterHook`; the list is empty.
         """
         source = source_for(data, "The data to predict", self._engine, training=False)
         with self._call_unless_nested("predict"):
-            return passes.predict(self._run, data, source, fn or _call_model, seed)
+            return passes.predict(self._run, data, source, fn or _call_model, seed, keeps=keep)
+
+    def recompute_statistics(self, data: Any, *, max_batches: int | None = None) -> None:
+        """Make each running statistic, as of a batch normalisation, its plain mean over `data`.
+
+        The loss function runs as in training, without gradients or stages. A layer that is kept
+        in evaluation mode stays as it is, and a model without statistics reads nothing.
+        `max_batches` counts on each rank, and 0 only checks the call. All ranks make it.
+        """
+        limit = None if max_batches is None else whole_number("max_batches", max_batches, minimum=0)
+        statistics.recompute(self._state, self._forward_fn, data, limit)
 
     # Trials. Hooks with `skips_trials` do not run in them, and the others get a folder that goes.
 

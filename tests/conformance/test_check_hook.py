@@ -16,19 +16,25 @@ OPTIONS = {
     "BackwardHook": {"accumulate": 2, "clip_norm": 0.1},
     "CheckpointHook": {"monitor": "val/loss", "mode": "min", "keep_best": 2},
     "EarlyStopHook": {"monitor": "val/loss", "mode": "max", "patience": 1, "restore_best": True},
+    "EvalHook": {"max_batches": 1, "at_start": True},
+    "FreezeHook": {"pattern": "0", "until": 4},
     "LrHook": {"factor": schedules.cosine(), "warmup": schedules.Warmup(4, "fix")},
     "MetricHook": {"metric": max, "inputs": "loss", "name": "worst", "modes": ("train", "val")},
     "ModelEmaHook": {"decay": 0.5},
+    "PredictionWriterHook": {"folder": "predictions"},
     "ProfilerHook": {"start": 2, "iters": 2, "timer_only": True},
     "ProgressHook": {"enabled": True},
     "ReduceLrOnPlateauHook": {"monitor": "val/loss", "mode": "max", "patience": 1},
+    "SwaHook": {"start": 3},
+    "TimeLimitHook": {"limit": "8 h"},
     "ValLossHook": {"data": ArrayLoader(samples(8), 4)},
 }
 BUILT_IN = [name for name in hookcore.hooks.__all__ if name != "LoggerHook"]
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_every_built_in_hook(name):
+def test_every_built_in_hook(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     kind = getattr(hookcore.hooks, name)
     interval = {"every": 2} if "every" in inspect.signature(kind).parameters else {}
     check_hook(lambda: kind(**interval, **OPTIONS.get(name, {})), "torch")

@@ -8,15 +8,19 @@ from typing import TYPE_CHECKING, TypeVar
 from hookcore._config.scalars import match, unknown
 from hookcore._contracts.errors import ConfigError
 from hookcore._hook.base import Hook
+from hookcore._hook.function import class_of
 from hookcore._hook.registration import ADAPTER
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 _GROUP = "hookcore.hooks"
-_ADDED_LATER = ("FingerprintHook", "MetricHook", "VisualDLHook", "WatchdogHook")
+_ADDED_LATER = (
+    *("FingerprintHook", "FreezeHook", "LayerStatsHook", "MetricHook", "PredictionWriterHook"),
+    *("SwaHook", "SystemStatsHook", "TimeLimitHook", "VisualDLHook", "WatchdogHook"),
+)
 """Built-in hooks whose names a released program may have given to its own, which then win."""
-_Class = TypeVar("_Class", bound=type)
+_Class = TypeVar("_Class", bound=type | Hook)
 
 
 class Registry:
@@ -28,11 +32,12 @@ class Registry:
     def register(
         self, name: str | None = None, *, replace: bool = False
     ) -> Callable[[_Class], _Class]:
-        """A class decorator. Taking the name of another hook needs `replace=True`."""
+        """Decorates a class, or what `on` has made. Another hook's name needs `replace=True`."""
         if name is not None and not (isinstance(name, str) and name.strip()):
             raise ConfigError(f'Write @HOOKS.register() or @HOOKS.register("Name"), not {name!r}.')
 
-        def add(kind: _Class) -> _Class:
+        def add(given: _Class) -> _Class:
+            kind = class_of(given)
             _check_is_hook(kind, "HOOKS.register was given")
             key = name or kind.__name__
             # The same class from a notebook's cell that is run again is no conflict.
@@ -44,7 +49,7 @@ class Registry:
                     "under another name, or pass replace=True."
                 )
             self._registered[key] = kind
-            return kind
+            return given
 
         return add
 
@@ -102,7 +107,7 @@ def _loaded(name: str, points: list[EntryPoint]) -> type:
             "HOOKS.register, or uninstall the other."
         )
     try:
-        kind: type = points[0].load()
+        kind: type = class_of(points[0].load())
     except Exception as error:
         raise ConfigError(f"Cannot load the plugin {name!r} ({targets[0]}): {error!r}") from error
     _check_is_hook(kind, f"The plugin {name!r} is")

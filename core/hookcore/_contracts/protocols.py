@@ -79,6 +79,10 @@ class Tensors(ABC):
         """The most bytes ever in use on an accelerator; None on a CPU."""
         return None
 
+    def accelerator_use(self) -> dict[str, float]:
+        """ "memory_bytes" and "busy_percent", as far as the framework knows them."""
+        return {}
+
     def norms(self, tensors: Sequence[Any]) -> list[float]:
         """Each one's L2 norm, in one read of the device."""
         import numpy as np
@@ -199,6 +203,10 @@ class Weights(ABC):
         if flags:
             raise UnsupportedError("This backend cannot freeze or thaw a parameter.")
 
+    def has_statistics(self) -> bool:
+        """Whether a forward pass in training may move running statistics."""
+        return bool(self.tensors().keys() - self.parameter_names())
+
     def modes(self) -> dict[str, bool]:
         """For each layer, whether it is in training mode."""
         return {}
@@ -270,6 +278,10 @@ class Step(ABC):
     @abstractmethod
     def outputs(self) -> dict[str, Any]:
         """What the loss function returned for the last batch, free of any graph."""
+
+    def has_weight(self) -> bool:
+        """Whether `outputs` has a "weight"."""
+        return False
 
     @abstractmethod
     def skipped(self) -> int:
@@ -575,6 +587,14 @@ class Engine(ABC):
 
     @abstractmethod
     def profiler(self, folder: Path) -> Profiler: ...
+
+    def statistician(self, fn: Any) -> Callable[[Iterator[Any]], dict[str, NDArray[Any]]]:
+        """Return a function that runs `fn` on batches as in training, without gradients. It gives
+        each running statistic's plain mean over them, and other buffers that they have changed."""
+        raise UnsupportedError(
+            "Running statistics cannot be recomputed here, for no forward pass of training can be "
+            "made without its update. SwaHook(max_batches=0) keeps those that training has left."
+        )
 
     def check_data_can_be_divided(self) -> None:
         """Raise if ranks that must see the same samples would be given different ones."""

@@ -14,7 +14,7 @@ ADAPTER = "__hookcore_hook__"
 list, and returns the `Hook` that runs for it, or a list. One with a true `wins_ties` runs before
 the hooks of its priority that were given earlier."""
 
-_ARGUMENTS: dict[str, tuple[str, ...]] = {
+ARGUMENTS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys((*STAGES, *FALLS_THROUGH_TO.values()), ("trainer",)),
     "before_checkpoint": ("trainer", "folder"),
     "after_checkpoint": ("trainer", "path"),
@@ -25,7 +25,7 @@ _ARGUMENTS: dict[str, tuple[str, ...]] = {
 }
 
 # What Lightning, Keras, Paddle, transformers, MMEngine, scepter and cpu call our stages.
-_OURS_FOR = {
+OURS_FOR = {
     theirs: ours
     for ours, names in {
         "before_run": "on_train_begin on_train_start on_fit_start before_train before_solve setup",
@@ -125,9 +125,9 @@ def _check_method_names(hook: Hook) -> None:
     }
     helpers = {name for method in methods.values() for name in names_used(method.__code__)}
     for name, method in methods.items():
-        if name.startswith("_") or name in _ARGUMENTS or name in helpers or hasattr(Hook, name):
+        if name.startswith("_") or name in ARGUMENTS or name in helpers or hasattr(Hook, name):
             continue
-        meant = _OURS_FOR.get(name) or _nearest_stage(name, method)
+        meant = OURS_FOR.get(name) or _nearest_stage(name, method)
         if meant is not None:
             raise ConfigError(
                 f"{hook.name}.{name} is not a hookcore stage and would never run. Did you mean "
@@ -146,12 +146,12 @@ def _nearest_stage(name: str, method: types.FunctionType) -> str | None:
     looks_like_a_stage = name.startswith(("before_", "after_")) or (
         name.startswith("on_") and method.__code__.co_varnames[1:2] == ("trainer",)
     )
-    nearest = difflib.get_close_matches(name, _ARGUMENTS, 1, 0 if looks_like_a_stage else 0.85)
+    nearest = difflib.get_close_matches(name, ARGUMENTS, 1, 0 if looks_like_a_stage else 0.85)
     return nearest[0] if nearest else None
 
 
 def _check_signatures(hook: Hook) -> None:
-    for name, arguments in _ARGUMENTS.items():
+    for name, arguments in ARGUMENTS.items():
         if not hasattr(hook, name):
             continue
         method = getattr(hook, name)
@@ -173,4 +173,4 @@ def _check_signatures(hook: Hook) -> None:
 
 
 def _signature(name: str) -> str:
-    return f"{name}({', '.join(('self', *_ARGUMENTS[name]))})"
+    return f"{name}({', '.join(('self', *ARGUMENTS[name]))})"

@@ -146,12 +146,14 @@ class Steering:
             warn(f"{path} has no fitting weights for {abridge(shapes.keys() - fitting.keys())}.")
         self.set_weights(fitting)
 
-    def norms(self, of: str, pattern: Pattern = None) -> dict[str, float]:
+    def norms(self, of: str | Mapping[str, Any], pattern: Pattern = None) -> dict[str, float]:
         """The L2 norm of each parameter's "weights" or, in `before_update`, "gradients".
 
-        It reads the device once.
+        `of` may also be native tensors by name. It reads the device once.
         """
-        if one_of("What to take norms of", of, ("weights", "gradients")) == "gradients":
+        if isinstance(of, Mapping):
+            tensors = _chosen(dict(of), pattern)
+        elif one_of("What to take norms of", of, ("weights", "gradients")) == "gradients":
             tensors = self._gradients("norms", pattern)
         else:
             weights = self._engine.weights.tensors()

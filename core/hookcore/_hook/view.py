@@ -64,6 +64,7 @@ class TrainerView(Steering):
     eval_name: str = _view("phase.eval_name", "The prefix of the current evaluation's metrics.")
     is_trial: bool = _view("phase.is_trial", "True in `dry_run`, `find_lr` and `replay`.")
     stop_reason: str | None = _view("requests.stop_reason", "Why a hook has stopped the run.")
+    is_paused: bool = _view("requests.is_paused", "Whether that stop ends only this call.")
     rollback_before: int | None = _view(
         "requests.rollback_before", "The rollback that has been asked for."
     )
@@ -201,10 +202,14 @@ class TrainerView(Steering):
         self._note_request("request_checkpoint")
         self._requests.checkpoint = True
 
-    def request_stop(self, reason: str = "a hook asked for it") -> None:
-        """End the run normally. The first reason given becomes `stop_reason`."""
+    def request_stop(self, reason: str = "a hook asked for it", *, pause: bool = False) -> None:
+        """End the run normally. The first reason given becomes `stop_reason`.
+
+        `pause` ends only this call. It saves without a last evaluation, so that the next call
+        goes on as the unbroken run would.
+        """
         self._note_request("request_stop")
-        self.stop_reason = self.stop_reason or str(reason) or "a hook asked for it"
+        self._requests.stop(str(reason) or "a hook asked for it", pause=bool(pause))
 
     def request_rollback(self, before_step: int) -> None:
         """Restore the newest checkpoint from before `before_step`, and drop other requests."""
@@ -269,6 +274,14 @@ class TrainerView(Steering):
         self._warn_of_two_owners("the checkpoints", self._state.checkpoint_policy, policy)
         self._state.checkpoint_policy = policy
 
+    def configure_evaluation(self, *, max_batches: int | None) -> None:
+        """From `after_init`: have `fit` evaluate only the first batches of each validation set,
+        counted over all ranks, as `EvalHook` does."""
+        if self.task is not None:
+            raise ConfigError("configure_evaluation belongs in after_init, before any run.")
+        limit = None if max_batches is None else whole_number("max_batches", max_batches)
+        self._state.data.max_val_batches = limit
+
     def _warn_of_two_owners(self, what: str, before: Any, now: Any) -> None:
         usual = type(now)()
         lost = [
@@ -323,6 +336,10 @@ class TrainerView(Steering):
     def peak_memory(self) -> int | None:
         """The most bytes ever in use on this rank's accelerator; None on a CPU."""
         return self._engine.tensors.peak_memory()
+
+    def accelerator_use(self) -> dict[str, float]:
+        """This rank's present "memory_bytes" and, where known, "busy_percent"; empty on a CPU."""
+        return self._engine.tensors.accelerator_use()
 
     def profiler(self, folder: str | os.PathLike[str]) -> Profiler:
         """The framework's own profiler, which writes its trace into `folder` when stopped."""

@@ -24,6 +24,7 @@ _NOT_DRAWN = ("epoch", "time/left")
 _SPEED = {
     "lr": "Learning rate",
     "time/samples_per_second": "Samples per second",
+    "time/tokens_per_second": "Tokens per second",
     "time/step": "Seconds per step",
     "time/data": "Seconds waiting for data",
     "memory/peak_bytes": "Peak memory in bytes",

@@ -37,10 +37,13 @@ class Boundary:
         if len(state.metrics.unread) >= MOST_UNREAD:
             state.metrics.read()
         at_limit, started = is_last or self._is_at_limit(), perf_counter()
-        if requests.evaluation or ((at_limit or requests.stop_reason) and self._progress.step):
+        is_finished = at_limit or (requests.stop_reason and not requests.is_paused)
+        if requests.evaluation or (is_finished and self._progress.step):
             self._evaluate()
             if requests.rollback_before is not None:
                 return self.serve(is_last=is_last)
+        if at_limit and requests.is_paused:  # nothing is left for a later call
+            requests.stop_reason, requests.is_paused = None, False
         ending = at_limit or requests.stop_reason is not None
         if requests.checkpoint or ((ending or self._signal) and session.has_unsaved_work()):
             session.save()

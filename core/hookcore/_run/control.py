@@ -96,7 +96,7 @@ class Control:
             requests.evaluation |= command == "eval"
             requests.checkpoint |= command == "save"
             if command == "stop":
-                requests.stop_reason = requests.stop_reason or STOP_REASON
+                requests.stop(STOP_REASON)
 
     def evaluated(self) -> None:
         if self._waiting["eval"]:

@@ -110,6 +110,11 @@ class Driver:
             count = iters_per_epoch is not None and whole_number("iters_per_epoch", iters_per_epoch)
             data.feed, self._progress.iters_per_epoch = None, count or None
         if evaluate is not None:
+            if data.max_val_batches is not None:
+                raise UnsupportedError(
+                    "The host runs the evaluation itself, so EvalHook's max_batches cannot apply. "
+                    "Use the host's own limit, or give it less data."
+                )
             data.refuse_empty_val_data(isinstance(val_data, list | tuple) and not val_data)
         self._session = Session(run, Host(save, not signals, not seeding))
         self._training.save_if_reading_fails(self._session)

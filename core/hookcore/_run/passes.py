@@ -42,6 +42,8 @@ class Pass:
         self.batches: Iterator[Any] | None = None
         self.count = 0
         self.heeds_signals = False
+        self.max_batches: int | None = None
+        """Over all ranks."""
         scope.enter_context(state.phase.apart(mode, name))
         scope.enter_context(state.apart_from_training())
         scope.enter_context(state.engine.weights.evaluating())
@@ -52,6 +54,10 @@ class Pass:
         self._early, self._phase.logged = self._phase.logged, []
         self._buffers.enter_context(self._engine.weights.keeping_buffers())
         self.batches = None if source is None else source.open(0)
+        if self.batches is not None and self.max_batches is not None:
+            ranks = self._engine.ranks  # they take batches in turn
+            share = len(range(ranks.rank, self.max_batches, ranks.world_size))
+            self.batches = islice(self.batches, share)
         self._phase.is_last_batch = lambda: (
             self.count == length or (source is not None and not self._look_ahead())
         )
@@ -174,10 +180,11 @@ def evaluate(
     seed: int | None = None,
     *,
     heeds_signals: bool = False,
+    max_batches: int | None = None,
 ) -> dict[str, float]:
     with run.state.random.forked(seed), ExitStack() as scope:
         current = Pass(run, scope, "val", name)
-        current.heeds_signals = heeds_signals
+        current.heeds_signals, current.max_batches = heeds_signals, max_batches
         current.begin(source)
         current.loop(run.evaluator(), lambda result: current.record(*result))
         return current.end(data)
@@ -228,11 +235,14 @@ def _free_name(run: Run, name: str, data: Any) -> str:
     return name
 
 
-def predict(run: Run, data: Any, source: Source, fn: Any, seed: int | None) -> list[Any]:
+def predict(
+    run: Run, data: Any, source: Source, fn: Any, seed: int | None, *, keeps: bool
+) -> list[Any]:
     engine, results = run.state.engine, []
 
     def keep(outputs: Any) -> None:
-        results.append(on_host(outputs, engine.tensors))
+        if keeps:
+            results.append(on_host(outputs, engine.tensors))
         current.record(outputs, None)
 
     with run.state.random.forked(seed), closing(source), ExitStack() as scope:
@@ -251,7 +261,8 @@ def validation(run: Run, val_data: Any) -> Callable[[], object] | None:
         return None
     run.evaluator()  # raises now if there is nothing to evaluate with
     sets, sources = sets_in(val_data), run.state.data.read_val_data(val_data)
+    limit = run.state.data.max_val_batches
     return lambda: [
-        evaluate(run, sets[name], source, name, heeds_signals=True)
+        evaluate(run, sets[name], source, name, heeds_signals=True, max_batches=limit)
         for name, source in sources.items()
     ]

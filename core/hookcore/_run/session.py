@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from hookcore._checkpoint.contents import check_storable
@@ -49,6 +50,7 @@ class Session:
         self.signals = Signals(run.state.requests, is_alone=engine.ranks.world_size == 1)
         self._start = Start(run, seeds=not host.seeding)
         self._saved_at: tuple[Any, ...] | None = None
+        self._save_began: float | None = None
 
     @contextmanager
     def open(self, resume: Resume | Mapping[str, Any]) -> Iterator[None]:
@@ -122,7 +124,7 @@ class Session:
         """`earlier` has parts that stand in for the present ones."""
         state, progress = self._state, self._state.progress
         self.wait()
-        state.requests.checkpoint = False
+        state.requests.checkpoint, self._save_began = False, perf_counter()
         if self._host.save is not None:
             if path := self._host.save(self.state_for_host().merged()):
                 self._committed(Path(path))
@@ -145,6 +147,8 @@ class Session:
 
     def _committed(self, path: Path) -> None:
         step = step_of(path.name)
+        if self._save_began is not None:
+            self._state.progress.clock.save_seconds = perf_counter() - self._save_began
         self.control.saved(self._state.progress.step if step is None else step, path)
         self._run.hooks.fire("after_checkpoint", path)
 
@@ -165,7 +169,7 @@ class Session:
         """If the evaluation is cut short, save the moment before it, which then owes it."""
         state, run, earlier = self._state, self._run, None
         progress, before = state.progress, state.progress.evaluated_step
-        reason = state.requests.stop_reason
+        reason = None if state.requests.is_paused else state.requests.stop_reason
         progress.owed = owed = "" if reason in (None, STOP_REASON) else str(reason)
         if self.saver and self.has_unsaved_work():
             takers = {hook.name for stage in VAL_STAGES for hook in run.hooks.takers(stage)}

@@ -68,6 +68,8 @@ class Updater:
         """The metrics in what a user's step returned, averaged over ranks."""
         phase, engine = self._state.phase, self._state.engine
         phase.outputs = dict(outputs) if isinstance(outputs, Mapping) else {"loss": outputs}
+        if counts_samples:
+            phase.has_own_weight = "weight" in phase.outputs
         if phase.reported is not None:
             phase.reported.append(phase.outputs)
         (names, samples), numbers = make_row(phase.outputs, samples, engine.tensors)

@@ -38,6 +38,7 @@ class RunData:
         self.val: Any = None
         self.feed: Feed | None = None
         self.had_val_data = False
+        self.max_val_batches: int | None = None
         self.marks: Marks | None = None
         self.val_sources: dict[str, Source] = {}
         self._saved_checksums: dict[str, Any] = {}
@@ -89,6 +90,11 @@ class RunData:
 
     def note_val_checksums(self, saved: dict[str, Any]) -> None:
         self._saved_checksums, self.had_val_data = saved, bool(saved)
+
+    def compare_max_val_batches(self, saved: int | None) -> list[str]:
+        now = self.max_val_batches
+        text = f"max_batches was {saved} and is {now}, so the best scores no longer compare"
+        return [text] * (saved != now)
 
     def aim_at(self, which: str, position: Any) -> None:
         self.positions[which] = position

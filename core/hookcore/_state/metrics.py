@@ -70,8 +70,8 @@ class Metrics:
     metrics already cover all ranks, and logged values are this rank's own.
     """
 
-    def __init__(self, tensors: Tensors) -> None:
-        self._tensors = tensors
+    def __init__(self, tensors: Tensors, has_weight: Callable[[], bool] = bool) -> None:
+        self._tensors, self._has_weight = tensors, has_weight
         self._unread: list[Collection[Row]] = []  # one entry for each iteration
         self._logged: list[tuple[str, str, Any]] = []
         self._excused: set[int] = set()
@@ -80,6 +80,7 @@ class Metrics:
         self._readers: dict[str, dict[str, list[float]]] = {}
         self._read_steps = 0
         self._samples = 0
+        self._tokens = 0.0
         self._divergence: NonFiniteError | None = None
 
     def latest(self, name: str) -> float:
@@ -111,6 +112,11 @@ class Metrics:
         """How many samples have been trained on, by the batches' leading sizes."""
         self.read()
         return self._samples
+
+    def tokens(self) -> float:
+        """The sum of the "weight"s that the loss has returned since the run began or resumed."""
+        self.read()
+        return self._tokens
 
     def already_read(self) -> dict[str, float]:
         """The latest values that are on the host, without waiting for the device."""
@@ -168,6 +174,9 @@ class Metrics:
         layouts, on_device = list(zip(*chain.from_iterable(iterations), strict=True)) or ((), ())
         numbers = self._tensors.read(on_device)
         self._samples += sum(map(itemgetter(1), layouts))
+        if self._has_weight():  # a row without samples is a further loss on the same batch
+            rows = zip(layouts, numbers, strict=True)
+            self._tokens += sum(row[0] for (_, samples), row in rows if samples and row)
         columns = _transposed(layouts, numbers) if _one_row_each(iterations) else None
         divergence = None
         if columns is None:
@@ -229,8 +238,8 @@ class Metrics:
 class MetricRecorder(Metrics):
     """The side of the metrics that the run writes, and hooks do not see."""
 
-    def __init__(self, tensors: Tensors) -> None:
-        super().__init__(tensors)
+    def __init__(self, tensors: Tensors, has_weight: Callable[[], bool] = bool) -> None:
+        super().__init__(tensors, has_weight)
         self.unread = self._unread
         """Each iteration appends its rows here. It is always the same list."""
 
@@ -305,6 +314,7 @@ class MetricRecorder(Metrics):
         self._series.clear()
         self._readers = {reader: {} for reader in self._readers}
         self._read_steps, self._samples, self._divergence = step, 0, None
+        self._tokens = 0.0
 
 
 def _values_by_name(layout: Any, numbers: Sequence[float]) -> dict[str, float]:

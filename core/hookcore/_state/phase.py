@@ -12,6 +12,8 @@ class Phase:
         self.passes: list[str] = []
         """The names of the evaluations that are under way, the outermost first."""
         self.was_window_read = False
+        self.has_own_weight = False
+        """Whether a `step_fn` or a user's loop has counted a batch by its "weight"."""
         self.reported: list[dict[str, Any]] | None = None
         """If a hook wants them: all that a `step_fn` or a user's loop gave in this iteration."""
         self._enter("train", "val")

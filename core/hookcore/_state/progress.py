@@ -15,7 +15,14 @@ _SAVED = (
 class Clock:
     """Seconds of training. The loop sets these; hooks read them."""
 
-    __slots__ = ("data_seconds", "elapsed", "elapsed_before", "origin", "paused_seconds")
+    __slots__ = (
+        "data_seconds",
+        "elapsed",
+        "elapsed_before",
+        "origin",
+        "paused_seconds",
+        "save_seconds",
+    )
 
     def __init__(self, elapsed: float = 0.0) -> None:
         self.origin = perf_counter() - elapsed
@@ -27,6 +34,8 @@ class Clock:
         """Time that this call of `fit` has waited for training data."""
         self.paused_seconds = 0.0
         """Time that this call of `fit` has spent on evaluation and checkpoints."""
+        self.save_seconds = 0.0
+        """Time from the start of this call's latest save until `after_checkpoint`."""
 
     def now(self) -> float:
         """This rank's own reading of the run's time."""

@@ -22,7 +22,14 @@ class Requests:
         """Whether the next boundary has work. Other threads and signal handlers set it too."""
         self.evaluation = self.checkpoint = False
         self.stop_reason: str | None = None
+        self.is_paused = False
+        """Whether the stop ends only this call, and so gets no last evaluation."""
         self.rollback_before: int | None = None
+
+    def stop(self, reason: str, *, pause: bool = False) -> None:
+        """The first reason stays, but a real stop takes the place of a pause."""
+        if self.stop_reason is None or (self.is_paused and not pause):
+            self.stop_reason, self.is_paused = reason, pause
 
     def wake(self) -> None:
         self.attention = True
@@ -34,7 +41,10 @@ class Requests:
         agreed = ranks.maximum([self.evaluation, self.checkpoint, stop, roll_back, *more])
         self.evaluation, self.checkpoint, stop, roll_back = map(bool, agreed[:4])
         if stop:
-            self.stop_reason = next(filter(None, ranks.all_gather(self.stop_reason)))
+            everyone, self.stop_reason = ranks.all_gather((self.stop_reason, self.is_paused)), None
+            for reason, pause in everyone:
+                if reason:
+                    self.stop(reason, pause=pause)
         if roll_back:
             asked = ranks.all_gather(self.rollback_before)
             self.rollback_before = min(step for step in asked if step is not None)

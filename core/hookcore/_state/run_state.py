@@ -12,7 +12,7 @@ from hookcore._contracts.protocols import Engine
 from hookcore._data.random_state import RandomState, derive_seed
 from hookcore._state.data import TRAIN, VAL, RunData
 from hookcore._state.metrics import MetricRecorder
-from hookcore._state.optimizers import Optimizers
+from hookcore._state.optimizers import MAIN, Optimizers
 from hookcore._state.phase import Phase
 from hookcore._state.progress import Progress
 from hookcore._state.rates import Rates
@@ -28,7 +28,7 @@ class RunState:
         self.engine, self.seed, self.config = engine, seed, config
         self.progress, self.requests, self.phase = Progress(), Requests(), Phase()
         self.optimizers, self.weights = Optimizers(lambda: self.progress.step), ModelWeights(engine)
-        self.metrics, self.data = MetricRecorder(engine.tensors), RunData(engine)
+        self.metrics, self.data = MetricRecorder(engine.tensors, self._has_weight), RunData(engine)
         self.random = RandomState(engine.random)
         self.checkpoint_policy = CheckpointPolicy()
         self.registered: dict[str, Part] = {}
@@ -41,6 +41,11 @@ class RunState:
             "trainable": Steered("trainable for {}", model.trainable, model.set_trainable),
             "values": Steered("the value {!r}", values.view.copy, values.update),  # type: ignore[attr-defined]
         }
+
+    def _has_weight(self) -> bool:
+        """Whether the loss whose samples are counted returns a "weight"."""
+        step = self.optimizers.steps.get(MAIN)
+        return self.phase.has_own_weight or (step is not None and step.has_weight())
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -82,6 +87,8 @@ class RunState:
             registry.add(which, Part(partial(self.data.position, which), aim, per_rank=True))
         checksums = Part(self.data.val_checksums, self.data.note_val_checksums, per_rank=True)
         registry.add("val checksums", checksums)
+        limit = Part(lambda: self.data.max_val_batches, self.data.compare_max_val_batches)
+        registry.add("max val batches", limit)
         registry.add("random", Part(self.random.get, self.random.set, per_rank=True))
         return registry
 

@@ -7,7 +7,7 @@ import weakref
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -285,6 +285,21 @@ class EagerWeights(Weights):
 
     # Buffers
 
+    def averaging_statistics(self) -> AbstractContextManager[None]:
+        """Inside, normalisation layers in training mode keep plain means over their calls."""
+        raise NotImplementedError
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """The modes of training, without gradients."""
+        with nullcontext() if self.model.training else self._in_mode(True):
+            modes = self.modes()
+            with self.evaluating():
+                self.switch(self.model, True)
+                self.set_modes(modes)
+                with self.averaging_statistics():
+                    yield
+
     def copy_buffers(self) -> list[Any]:
         return [self._tensors.clone(buffer) for buffer in self.buffers()]
 
@@ -359,3 +374,15 @@ class EagerEngine(Engine):
     def predictor(self, fn: Any) -> Callable[[Any, int], Any]:
         call, model = self.at_precision(self.with_arguments(fn, train=False)), self.weights.model
         return lambda batch, index: call(model, batch)
+
+    def statistician(self, fn: Any) -> Callable[[Iterator[Any]], dict[str, Any]]:
+        call, weights = self.at_precision(self.with_arguments(fn, train=True)), self.weights
+
+        def measure(batches: Iterator[Any]) -> dict[str, Any]:
+            with weights.measuring():
+                for batch in batches:
+                    call(weights.model, batch)
+            parameters, tensors = weights.parameter_names(), weights.tensors().items()
+            return {k: self.tensors.to_numpy(it) for k, it in tensors if k not in parameters}
+
+        return measure

@@ -433,6 +433,9 @@ class EagerStep(Step):
     def outputs(self) -> dict[str, Any]:
         return self._result if isinstance(self._result, dict) else {"loss": self._result}
 
+    def has_weight(self) -> bool:
+        return "weight" in self.outputs()
+
     def keep_window_outputs(self) -> None:
         self._window, self._is_usual = [], False
 

@@ -55,7 +55,8 @@ class EarlyStopHook(MonitorHook):
 
     def after_run(self, trainer: BaseTrainer) -> None:
         super().after_run(trainer)
-        if trainer.task == "fit" and self.restore_best and self._best_weights is not None:
+        is_finished = trainer.task == "fit" and not trainer.is_paused
+        if is_finished and self.restore_best and self._best_weights is not None:
             trainer.set_weights(self._best_weights)
             saved = {name for name, it in trainer.parameters().items() if it.saved}
             if late := saved - self._best_weights.keys():

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
-from hookcore import BaseTrainer, Every, PeriodicHook
+from hookcore import BaseTrainer, ConfigError, Every, PeriodicHook
+from hookcore.checks import whole_number
 
 
 class EvalHook(PeriodicHook):
@@ -8,16 +9,46 @@ class EvalHook(PeriodicHook):
 
     Args:
         every: How often to evaluate; None for only at the end.
+        max_batches: Every evaluation of `fit` takes only so many batches from the start of each
+            set, counted over all ranks.
+        at_start: Also evaluate at step 0. Monitors take that as the score to beat.
     """
+
+    # Private, since a released subclass may have attributes of the options' names.
+    _max_batches: int | None = None
+    _at_start = False
 
     def __init__(
         self,
         every: int | str | Every | None = "1 epoch",
         *,
+        max_batches: int | None = None,
+        at_start: bool = False,
         priority: float | str | None = None,
         name: str | None = None,
     ) -> None:
         super().__init__(every, priority=priority, name=name)
+        if max_batches is not None:
+            max_batches = whole_number(f"{self.name}'s max_batches", max_batches)
+        if at_start not in (True, False):
+            raise ConfigError(f"{self.name}'s at_start must be True or False, not {at_start!r}.")
+        self._max_batches, self._at_start = max_batches, at_start
+
+    def after_init(self, trainer: BaseTrainer) -> None:
+        if self._max_batches is None:
+            return
+        for other in (it._max_batches for it in trainer.hooks if isinstance(it, EvalHook)):  # noqa: SLF001
+            if other != self._max_batches:
+                raise ConfigError(
+                    f"One EvalHook has max_batches={self._max_batches} and another "
+                    f"{other}, so monitors would compare scores of different data. "
+                    'Give both the same, or call trainer.evaluate(data, name="full") in a hook.'
+                )
+        trainer.configure_evaluation(max_batches=self._max_batches)
+
+    def before_run(self, trainer: BaseTrainer) -> None:
+        if self._at_start and trainer.task == "fit":
+            trainer.request_eval()  # a resume drops what has been asked for here
 
     def on_interval(self, trainer: BaseTrainer) -> None:
         trainer.request_eval()

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from hookcore import BaseTrainer
 from hookcore.hooks import _jsonl
-from hookcore.hooks._logger import LoggerHook, Row
+from hookcore.hooks._logger import NOT_SHOWN, LoggerHook, Row
 
 _log = logging.getLogger("hookcore")
 
@@ -47,7 +47,8 @@ class LogHook(LoggerHook):
             file.close()
 
     def show(self, trainer: BaseTrainer, values: Row) -> None:
-        if _log.isEnabledFor(logging.INFO):
+        values = {name: it for name, it in values.items() if not name.startswith(NOT_SHOWN)}
+        if values and _log.isEnabledFor(logging.INFO):
             parts = [_position(trainer)] if trainer.task == "fit" else []
             parts += [_describe(trainer, name, value) for name, value in values.items()]
             # As `_log.info` would, without its costly search of the stack for this very line.
@@ -97,8 +98,9 @@ def _describe(trainer: BaseTrainer, name: str, value: float) -> str:
     match name:
         case "time/data" | "time/step":
             return f"{name.removeprefix('time/')} time {value * 1000:.3g} ms"
-        case "time/samples_per_second":
-            return f"{value:.{0 if value > 100 else 2}f} samples/s"
+        case "time/samples_per_second" | "time/tokens_per_second":
+            unit = name.removeprefix("time/").removesuffix("_per_second")
+            return f"{value:.{0 if value > 100 else 2}f} {unit}/s"
         case "time/left":
             minutes, seconds = divmod(round(value), 60)
             return f"left {minutes // 60}:{minutes % 60:02d}:{seconds:02d}"

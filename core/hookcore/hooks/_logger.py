@@ -9,6 +9,8 @@ from hookcore import BaseTrainer, ConfigError, Every, PeriodicHook, Priority
 Row = dict[str, float]
 
 _MEASURED = ("time/", "memory/")
+NOT_SHOWN = ("weight_norm/", "grad_norm/", "update_ratio/", "system/")
+"""Too many for a line of text. They are in the rows."""
 
 
 class LoggerHook(PeriodicHook):
@@ -59,7 +61,7 @@ class LoggerHook(PeriodicHook):
         self._row: Row = {}
         self._row_step = self._reported_step = 0
         self._written_step: int | None = None
-        self._mark: tuple[int, int, float, float] | None = None
+        self._mark: tuple[float, ...] | None = None
         self._is_restored = False
         # Until then `fit` may still restore an earlier run, whose rows must not be erased.
         self._has_begun = False
@@ -163,12 +165,15 @@ class LoggerHook(PeriodicHook):
         before, self._mark = self._mark, _mark(trainer)
         if before is None or before[0] == trainer.step:
             return {}
-        steps, samples, seconds, data = (a - b for a, b in zip(self._mark, before, strict=True))
+        gains = (a - b for a, b in zip(self._mark, before, strict=True))
+        steps, samples, tokens, seconds, data = gains
         measured = {
             "time/data": data / steps,
             "time/step": (seconds - data) / steps,
             "time/samples_per_second": samples / seconds,
         }
+        if trainer.metrics.tokens():
+            measured["time/tokens_per_second"] = tokens / seconds
         if (total := trainer.total_iters) is not None:
             measured["time/left"] = max(0, total - trainer.step) * seconds / steps
         if (peak := trainer.peak_memory()) is not None:
@@ -198,6 +203,6 @@ def place(what: str, path: str | os.PathLike[str] | None) -> Path | None:
     return Path(path).expanduser().absolute()
 
 
-def _mark(trainer: BaseTrainer) -> tuple[int, int, float, float]:
-    samples, clock = trainer.metrics.samples(), trainer.clock
-    return trainer.step, samples, clock.now() - clock.paused_seconds, clock.data_seconds
+def _mark(trainer: BaseTrainer) -> tuple[float, ...]:
+    counts, clock = (trainer.metrics.samples(), trainer.metrics.tokens()), trainer.clock
+    return trainer.step, *counts, clock.now() - clock.paused_seconds, clock.data_seconds

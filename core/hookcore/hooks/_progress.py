@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from hookcore import BaseTrainer, Hook, Priority
+from hookcore.hooks._logger import NOT_SHOWN
 
 _MOST_METRICS = 4
 
@@ -89,7 +90,8 @@ class ProgressHook(Hook):
         self._opened.close()
 
     def _label(self, trainer: BaseTrainer) -> None:
-        shown = list(trainer.metrics.already_read().items())[:_MOST_METRICS]
+        known = trainer.metrics.already_read().items()
+        shown = [it for it in known if not it[0].startswith(NOT_SHOWN)][:_MOST_METRICS]
         self._bar.total = trainer.total_iters  # a hook may have changed the data
         self._bar.set_description_str(f"epoch {trainer.epoch + 1}", refresh=False)
         self._bar.set_postfix_str(" ".join(f"{name}={it:.3g}" for name, it in shown), refresh=False)
