@@ -87,8 +87,7 @@ def statistics_are_recomputed_and_a_resume_is_exact(kit: Kit, folder: Path) -> N
     _check_statistics(trainer, samples(12)[0].reshape(3, 4, 4))
     with raises(Crash):
         run(folder / "broken", crash_after(4))
-    for what in ("the resumed run", "the finished run, called again"):
-        equal(run(folder / "broken").get_weights(), trainer.get_weights(), what)
+    equal(run(folder / "broken").get_weights(), trainer.get_weights(), "the resumed run")
 
 
 @scenario

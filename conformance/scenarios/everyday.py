@@ -125,7 +125,7 @@ def _in_calls(kit: Kit, rank: int, folder: Path, limit: Any) -> Any:
     while not stops or stops[-1] < 4:
         hooks = [EvalHook(2), ReduceLrOnPlateauHook("val/loss", "max", factor=0.5, patience=1)]
         trainer = dot_trainer(kit, *hooks, TimeLimitHook(limit), work_dir=folder)
-        data = ArrayLoader(np.ones((4 * trainer.world_size, 1)), 1)
+        data = ArrayLoader(np.ones((4 * trainer.world_size, 1), "f4"), 1)
         history = trainer.fit(data, ones(2), max_iters=4)
         stops.append(trainer.step)
     return [stops, history.steps["val/loss"], round(w_of(trainer), 6)]

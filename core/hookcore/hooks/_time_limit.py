@@ -47,9 +47,12 @@ class TimeLimitHook(Hook):
         self._look(trainer)
 
     def after_val_epoch(self, trainer: BaseTrainer) -> None:
-        if trainer.task == "fit":
+        if trainer.task == "fit" and not self._times.is_over:
             self._times.note_evaluation()
             self._look(trainer)
+
+    def after_run(self, trainer: BaseTrainer) -> None:
+        self._times.is_over = True  # a later hook may still evaluate
 
     def _look(self, trainer: BaseTrainer) -> None:
         """Each rank goes by its own clock, and the boundary stops all at one step."""
@@ -73,7 +76,7 @@ class _Times:
     def __init__(self) -> None:
         self.start = self.last = monotonic()
         self.iteration = self.evaluation = self.save = self._evaluating = 0.0
-        self.iterations, self.has_asked = 0, False
+        self.iterations, self.has_asked, self.is_over = 0, False, False
 
     def note_iteration(self) -> None:
         self.iterations, self._evaluating = self.iterations + 1, 0.0
