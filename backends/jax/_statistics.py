@@ -35,7 +35,8 @@ def plain_means(
         before = {at: tensors.to_numpy(leaves[at]) for at in forward.changes(first, 0, {})}
         momenta = _momenta(partial(forward.changes, first, 0), before, names)
         zeros = {at: np.zeros_like(before[at]) for at in momenta}
-        sums, now, count = dict.fromkeys(momenta, 0.0), before, 0
+        sums: Buffers = dict.fromkeys(momenta, 0.0)
+        now, count = before, 0
         for batch in chain([first], batches):
             now, count = forward.changes(batch, count, now | zeros), count + 1
             sums = {at: it + now[at].astype(np.float64) for at, it in sums.items()}
@@ -46,8 +47,9 @@ def plain_means(
     ]
     if unknown:
         warn(
-            f"{abridge(unknown)} is no simple moving average, so it cannot be made a plain mean. "
-            f"It has followed its own rule over {count} more batches."
+            f"{abridge(unknown)} is no simple moving average, or may be corrected by a count of "
+            f"steps, so it cannot be made a plain mean. It has followed its own rule over "
+            f"{count} more batches."
         )
     means = {at: np.array(it / count / (1 - momenta[at]), now[at].dtype) for at, it in sums.items()}
     return {names[at]: it for at, it in (now | means).items()}
@@ -58,6 +60,12 @@ def _momenta(
 ) -> dict[int, float]:
     """Of all floats that move, if all follow the rule; otherwise of those named as statistics."""
     usual = after(before)
+    # Equinox and Haiku divide by 1 - momentum**count, which a plain mean must not be.
+    counts = [
+        int(it.min())
+        for at, it in before.items()
+        if it.dtype.kind in "iu" and it.size == 1 and usual[at] == it + 1
+    ]
     # A statistic may stand still on one batch, but a frozen layer's must not be set to 0.
     floats = [at for at, it in before.items() if it.dtype.kind == "f" and it.size]
     nudged = after(before | {at: before[at] * 2 + 1 for at in floats})
@@ -76,7 +84,8 @@ def _momenta(
             # By its shortest spelling, as the layer took 1 - momentum before it was rounded.
             found = {at: float(str((high[at] / _HUGE).max())) for at in chosen}
             if all(_follows(before[at], usual[at], low[at], it) for at, it in found.items()):
-                return found
+                is_young = counts and max(found.values(), default=0) ** max(min(counts), 0) > 1e-6
+                return {} if is_young else found
     return {}
 
 

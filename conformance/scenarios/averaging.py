@@ -29,7 +29,7 @@ def the_model_ends_with_the_plain_mean(kit: Kit, folder: Path) -> None:
     for start, every, steps in (
         (3, 2, [4, 6, 8]),
         ("2 epochs", "1 epoch", [4, 6, 8]),
-        (7, 1, [7, 8]),
+        ("3 epochs", 1, [6, 7, 8]),
     ):
         trainer = dot_trainer(kit, SwaHook(start, every))
         history = trainer.fit(ones(2), ones(1), max_epochs=4)

@@ -121,7 +121,7 @@ def max_batches_counts_over_all_ranks(kit: Kit, folder: Path) -> None:
 
 def _in_calls(kit: Kit, rank: int, folder: Path, limit: Any) -> Any:
     """Each evaluation halves the rate, so one too many shows in the weight."""
-    stops = []
+    stops: list[int] = []
     while not stops or stops[-1] < 4:
         hooks = [EvalHook(2), ReduceLrOnPlateauHook("val/loss", "max", factor=0.5, patience=1)]
         trainer = dot_trainer(kit, *hooks, TimeLimitHook(limit), work_dir=folder)

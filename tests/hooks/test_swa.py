@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -100,6 +101,32 @@ def test_linens_statistics_beside_state_of_another_kind():
     statistics = "state.norm.layers_1.mean", "state.norm.layers_1.var"
     check_hidden_statistics(weights, "layers_0.kernel", "layers_0.bias", *statistics)
     assert (weights["state.calls"], weights["state.var"]) == (8, 2)
+
+
+@pytest.mark.parametrize("momentum", [0.01, 0.9])
+def test_statistics_that_are_corrected_by_a_count(momentum):
+    """At 0.01 the correction has faded after four steps. At 0.9 it would double a plain mean."""
+    import equinox as eqx
+    import jax
+    import optax
+
+    from hookcore.backends.jax import Trainer
+
+    def normalised(model, x, state):
+        return jax.vmap(model, (0, None), (0, None), axis_name="batch")(x, state)
+
+    def loss_fn(model, batch, state):
+        output, state = normalised(model, batch, state)
+        return {"loss": (output * 0).mean(), "state": state}
+
+    make = eqx.nn.make_with_state(eqx.nn.BatchNorm)
+    model, state = make(4, "batch", momentum=momentum, mode="batch")
+    trainer = Trainer(model, optax.sgd(0.1), loss_fn, state=state, hooks=[SwaHook(1, 1)])
+    warned = pytest.warns(HookcoreWarning, match="corrected by a count")
+    with warned if momentum > 0.5 else nullcontext():
+        trainer.fit([X] * 4, max_epochs=1)
+    output, _ = normalised(eqx.nn.inference_mode(trainer.model), X, trainer.state)
+    close(output.mean(0), np.zeros(4), tolerance=1e-5)
 
 
 def test_a_stream_without_end_gives_as_many_batches_as_were_trained(any_kit):

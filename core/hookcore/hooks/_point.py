@@ -19,7 +19,7 @@ def point(what: str, value: int | str | Every) -> Every | None:
 
 
 def has_passed(place: Every | None, trainer: BaseTrainer, *, ends_epoch: bool = False) -> bool:
-    """`ends_epoch` in `after_train_epoch`, where the trainer has not counted that epoch yet."""
+    """`ends_epoch` counts the present epoch, which the trainer does only after its end."""
     if place is None:
         return True
     epochs = trainer.finished_epochs + ends_epoch

@@ -73,8 +73,11 @@ class SwaHook(PeriodicHook):
                 trainer.set_weights(weights)
 
     def on_interval(self, trainer: BaseTrainer) -> None:
-        ends_epoch = self.every is not None and self.every.unit == "epoch"
-        if has_passed(self._start, trainer, ends_epoch=ends_epoch):
+        is_by_epoch = self.every is not None and self.every.unit == "epoch"
+        if has_passed(self._start, trainer) or (
+            has_passed(self._start, trainer, ends_epoch=True)
+            and (is_by_epoch or self.end_of_epoch(trainer))
+        ):
             self.count += 1
             if self._average is None:
                 self._average = self._new_average()
