@@ -207,6 +207,9 @@ class JaxStep(Step):
             return numbers, 1 + names.index("loss")
         return super().loss_row()
 
+    def has_weight(self) -> bool:
+        return bool(self._outputs) and "weight" in self._outputs[-1]
+
     def _numbers(self, numbers: Any) -> Any:
         return numbers
 
