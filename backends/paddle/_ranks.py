@@ -1,6 +1,9 @@
 """Talking to the other ranks."""
 
+import atexit
 import functools
+import sys
+import time
 
 import paddle.distributed as dist
 
@@ -8,6 +11,8 @@ from hookcore.backends.paddle import _private
 from hookcore.engine import Communicator, SocketCommunicator
 
 _KEY = "hookcore/address"
+_LONGEST_WAIT_SECONDS = 5
+_TO_NOTICE_SECONDS = 0.1
 
 
 def join_ranks() -> Communicator:
@@ -36,6 +41,14 @@ class PaddleRanks(SocketCommunicator):
         seconds = environment.pg_timeout / 1000
         super().__init__(dist.get_rank(), dist.get_world_size(), host, share, seconds)
         self._is_on_gloo = dist.get_backend().lower() == "gloo"
+        atexit.register(self._leave)
+
+    def _leave(self) -> None:
+        """Paddle's store on rank 0 aborts the process if it notices a rank's end while the C++
+        library is being unloaded. A finished job would count as failed."""
+        if not hasattr(sys, "last_value"):  # after an error the others may be waiting for this one
+            self.leave(_LONGEST_WAIT_SECONDS)
+            time.sleep(_TO_NOTICE_SECONDS * (self.rank == 0))
 
     def before_gradients(self) -> None:
         if self._is_on_gloo:

@@ -16,10 +16,12 @@ from safetensors.paddle import save_file
 from hookcore import CheckpointError
 from hookcore.engine import NothingToWrite, PendingWrite, ReusesBuffers, Writer, write_safetensors
 
+_RECONSTRUCT = np.empty(0).__reduce__()[0]  # its module differs between NumPy 1 and 2
 _PARTS_OF_ARRAYS = {
-    ("numpy", "dtype"),
-    ("numpy", "ndarray"),
-    *((f"numpy.{core}.multiarray", "_reconstruct") for core in ("core", "_core")),
+    ("numpy", "dtype"): np.dtype,
+    ("numpy", "ndarray"): np.ndarray,
+    ("numpy.core.multiarray", "_reconstruct"): _RECONSTRUCT,
+    ("numpy._core.multiarray", "_reconstruct"): _RECONSTRUCT,
 }
 
 
@@ -29,7 +31,7 @@ class ArrayUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _PARTS_OF_ARRAYS:
             raise CheckpointError(f"A Paddle file asks for {module}.{name}, which is not an array.")
-        return super().find_class(module.replace("numpy.core", "numpy._core"), name)
+        return _PARTS_OF_ARRAYS[module, name]
 
 
 class PaddleWriter(ReusesBuffers, Writer):

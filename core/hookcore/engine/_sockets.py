@@ -3,6 +3,7 @@
 import os
 import pickle
 import socket
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -38,6 +39,15 @@ class SocketCommunicator(Communicator):
         for peer in self._peers.values():
             with socket.fromfd(peer.fileno(), socket.AF_INET, socket.SOCK_STREAM) as same:
                 same.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def leave(self, seconds: float) -> None:
+        """At exit: rank 0 waits up to that long until the other ranks' processes have ended."""
+        deadline = time.monotonic() + seconds
+        for peer in self._peers.values():
+            if self.rank:
+                os.dup(peer.fileno())  # so that it closes with the process, not with Python
+            else:
+                peer.poll(max(0, deadline - time.monotonic()))
 
     def maximum(self, values: Sequence[float]) -> Sequence[float]:
         own = [float(it) for it in values]
