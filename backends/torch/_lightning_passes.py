@@ -17,6 +17,7 @@ from hookcore.backends.torch import _private_lightning as private
 from hookcore.backends.torch._bridge import Bridge, patched, without_padding
 from hookcore.backends.torch._hosted import HostedTrainer
 from hookcore.engine import leading_size
+from hookcore.hooks import PredictionWriterHook
 
 _OF_TRAINING = ("train", "training")
 _OF_VALIDATION = ("val", "valid", "validation", "eval", "test")
@@ -173,6 +174,12 @@ class LightningPasses(Bridge):
         """`stage` is "val", "test" or "predict", as in the names of Lightning's attributes."""
         host = self.host
         self._mode = "predict" if stage == "predict" else "val"
+        writes = any(isinstance(it, PredictionWriterHook) for it in self.trainer.hooks)
+        if stage == "predict" and writes and self.trainer.world_size > 1:
+            raise UnsupportedError(
+                "Lightning deals single samples out to its ranks, so PredictionWriterHook's files "
+                "would be out of order. Predict on one device, or use BasePredictionWriter."
+            )
         self._step = f"{'validation' if stage == 'val' else stage}_step"
         sets = named_sets(
             getattr(host, f"{stage}_dataloaders"), "test" * (stage == "test") or "val"

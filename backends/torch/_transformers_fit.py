@@ -206,8 +206,10 @@ class TransformersFit(TransformersPasses):
         control, trainer, self._is_after_epoch = self.host.control, self.trainer, True
         if self._in_epoch and not control.should_training_stop:
             self._end_epoch()
-        if self.run.is_over and trainer.evaluated_at == trainer.step:
-            control.should_evaluate = False  # a stop has had its evaluation
+        # A stop has had its evaluation, and a pause within an epoch is to have none.
+        is_paused = trainer.is_paused and self._in_epoch
+        if self.run.is_over and (trainer.evaluated_at == trainer.step or is_paused):
+            control.should_evaluate = False
         if self.run.is_over and trainer.step == trainer.resume_step:
             control.should_evaluate = control.should_save = False
 

@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from jobs import VAL, LightningJob, TransformersJob
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader
 from hookcore import Hook, UnsupportedError
 from hookcore.conformance._expect import close, equal
 from hookcore.conformance._fixtures import On, Saves, at_step
-from hookcore.hooks import MetricHook, ModelEmaHook
+from hookcore.hooks import MetricHook, ModelEmaHook, PredictionWriterHook
 
 RANK, FOLDER = int(os.environ["RANK"]), Path(sys.argv[1])
 
@@ -74,6 +75,8 @@ def check(kind, **options):
             assert "find_unused_parameters" in str(refusal)
         else:
             raise AssertionError("DistributedDataParallel would have missed a gradient.")
+        with pytest.raises(UnsupportedError, match="out of order"):
+            job("predicted", [PredictionWriterHook(FOLDER / "out")]).predict()
 
 
 torch.distributed.init_process_group("gloo")

@@ -32,6 +32,17 @@ def test_metrics_go_both_ways(make):
     assert (logged(host, "eval_score"), host.state.best_global_step) == ({3: -3, 6: -6}, 3)
 
 
+def test_a_pause_within_an_epoch_adds_no_evaluation(make):
+    def pause(trainer):
+        trainer.request_checkpoint()
+        trainer.request_stop("time is up", pause=True)
+
+    paused = make([at_step(2, pause)]).fit()
+    assert (paused.trainer.step, logged(paused.host, "eval_loss")) == (2, {})
+    resumed = make([On()], "b").fit(paused.checkpoints()[2])
+    assert logged(resumed.host, "eval_loss") == logged(make(name="c").fit().host, "eval_loss")
+
+
 def test_a_language_models_loss_is_weighted_by_its_tokens(tmp_path):
     def train(hooks):
         torch.manual_seed(0)
