@@ -1,0 +1,29 @@
+"""The interfaces through which the one loop drives a framework."""
+
+from hookcore._contracts.protocols.engine import Engine, Profiler
+from hookcore._contracts.protocols.ranks import Communicator
+from hookcore._contracts.protocols.source import Layout, Source, Stateful
+from hookcore._contracts.protocols.step import RepeatedLast, Scheduler, Step
+from hookcore._contracts.protocols.tensors import SAMPLED, Random, Row, Tensors
+from hookcore._contracts.protocols.weights import Average, Weights
+from hookcore._contracts.protocols.writer import PendingWrite, Writer
+
+__all__ = [
+    "SAMPLED",
+    "Average",
+    "Communicator",
+    "Engine",
+    "Layout",
+    "PendingWrite",
+    "Profiler",
+    "Random",
+    "RepeatedLast",
+    "Row",
+    "Scheduler",
+    "Source",
+    "Stateful",
+    "Step",
+    "Tensors",
+    "Weights",
+    "Writer",
+]

@@ -1,0 +1,84 @@
+"""All that a backend supplies."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+from hookcore._contracts.errors import UnsupportedError
+from hookcore._contracts.protocols.ranks import Communicator
+from hookcore._contracts.protocols.source import Source, Stateful
+from hookcore._contracts.protocols.step import Step
+from hookcore._contracts.protocols.tensors import Random, Row, Tensors
+from hookcore._contracts.protocols.weights import Weights
+from hookcore._contracts.protocols.writer import Writer
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from numpy.typing import NDArray
+
+
+class Profiler(Protocol):
+    """The framework's own profiler."""
+
+    def start(self) -> None: ...
+    def step(self) -> None: ...
+    def stop(self) -> None: ...
+
+
+class Engine(ABC):
+    """Everything that a backend supplies."""
+
+    name: str
+    tensors: Tensors
+    weights: Weights
+    random: Random
+    ranks: Communicator
+    writer: Writer
+
+    @abstractmethod
+    def step(self, optimizer: Any, loss_fn: Any, trains: tuple[Any, ...] | None) -> Step:
+        """`optimizer` may be a list of optimizers, which share one backward pass."""
+
+    @abstractmethod
+    def evaluator(self, fn: Any) -> Callable[[Any, int], tuple[dict[str, Any], Row]]:
+        """Return a function from a batch and its index to `fn`'s outputs and metrics."""
+
+    @abstractmethod
+    def predictor(self, fn: Any) -> Callable[[Any, int], Any]: ...
+
+    @abstractmethod
+    def profiler(self, folder: Path) -> Profiler: ...
+
+    def statistician(self, fn: Any) -> Callable[[Iterator[Any]], dict[str, NDArray[Any]]]:
+        """Return a function that runs `fn` on batches as in training, without gradients. It gives
+        each running statistic's plain mean over them, and other buffers that they have changed."""
+        raise UnsupportedError(
+            "Running statistics cannot be recomputed here, for no forward pass of training can be "
+            "made without its update. SwaHook(max_batches=0) keeps those that training has left."
+        )
+
+    def check_data_can_be_divided(self) -> None:
+        """Raise if ranks that must see the same samples would be given different ones."""
+        return None
+
+    def set_values(self, values: Mapping[str, float]) -> None:
+        """All that functions with the parameter `values` get from now on."""
+        raise UnsupportedError("This backend cannot pass values to the loss function.")
+
+    def source(self, data: Any, *, training: bool, shard: bool) -> Source | None:
+        """Adapt one of the framework's own loaders; None leaves `data` to the core.
+
+        With `shard`, data that every rank holds alike is to be divided between them.
+        """
+        return None
+
+    def stateful(self, thing: Any) -> Stateful | None:
+        """Adapt a native model or optimizer that `state_dict` alone would not restore."""
+        return None
+
+    def generator(self, thing: Any) -> Stateful | None:
+        """Adapt `thing` if it is one of the framework's own random generators."""
+        return None

@@ -1,0 +1,37 @@
+"""Messages between processes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Communicator:
+    """Small messages between ranks, on the CPU. This base class serves a single process."""
+
+    rank = 0
+    world_size = 1
+
+    def maximum(self, values: Sequence[float]) -> Sequence[float]:
+        """The largest of each value over all ranks."""
+        return values
+
+    def maximum_later(self, values: Sequence[float]) -> Callable[[], Sequence[float]]:
+        """Send now, and wait for `maximum` only when the result is called."""
+        largest = self.maximum(values)
+        return lambda: largest
+
+    def all_gather(self, value: T) -> list[T]:
+        return [value]
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value."""
+        return self.all_gather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
+
+    def before_gradients(self) -> None:
+        """The framework is about to send gradients, perhaps with a shorter time-out than ours."""
+
+    def abandon(self) -> None:
+        """This rank is leaving with an error: see that the others do not wait for it."""
