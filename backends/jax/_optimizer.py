@@ -18,7 +18,7 @@ from hookcore.backends.jax._placement import Placement
 from hookcore.backends.jax._schedules import Table, as_float
 from hookcore.backends.jax._selection import Selection
 from hookcore.backends.jax._structure import Structure, is_key
-from hookcore.backends.jax._unread import in_groups
+from hookcore.backends.jax._unread import in_groups, replace_each
 from hookcore.backends.jax._weights import JaxWeights, copy_all
 from hookcore.engine import check_same_tensors
 
@@ -94,8 +94,7 @@ class OptimizerState:
         # Copies, since one array in two places could not be donated.
         self.leaves = leaves = jax.tree.leaves(state)
         del state, states  # so that each goes when it has been copied
-        for at in range(len(leaves)):
-            leaves[at] = self._where.own(leaves[at])
+        replace_each(leaves, self._where.own)
         self.needs_loss = self.anatomy.searches or bool(self._asked.intersection(_OF_THE_LOSS))
         self._find_rates(parameters)
 

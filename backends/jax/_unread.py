@@ -12,6 +12,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
+from hookcore.backends.jax._structure import is_key
+
 _GROUPS = 8
 _LEAST_BYTES = 16 * 2**20  # each read costs orbax some milliseconds
 
@@ -43,6 +47,17 @@ def in_groups(values: Mapping[Any, Any]) -> Iterator[dict[Any, Any]]:
             arrays = value.read([it.key for it in group.values()])
             yield {name: arrays.pop(it.key) for name, it in group.items()}
             group, size = {}, 0
+
+
+def replace_each(arrays: list[Any], copy: Callable[[Any], Any]) -> None:
+    """In place, so that a large one is gone before the next is copied."""
+    size = _LEAST_BYTES * any(getattr(it, "size", 0) > 2**18 for it in arrays)
+    for at in range(len(arrays)):
+        if size >= _LEAST_BYTES:
+            _return_free_memory()
+            size = 0
+        arrays[at] = jax.block_until_ready(copy(arrays[at]))
+        size += 0 if is_key(arrays[at]) else arrays[at].nbytes
 
 
 def _return_free_memory() -> None:

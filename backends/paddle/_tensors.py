@@ -127,6 +127,12 @@ class PaddleTensors(EagerTensors):
         wide = values if values.dtype == paddle.float64 else values.astype("float32")
         return wide.square().sum().sqrt()
 
+    def bytes_of(self, tensor: Any) -> Any:
+        # A copy of a batch costs less than the exchange by which memory is shared.
+        if self._has_one_place:
+            return np.ascontiguousarray(tensor.numpy())
+        return self.memory_of(tensor)
+
     def memory_of(self, tensor: Any) -> Any:
         if not tensor.place.is_cpu_place():
             return None

@@ -1,5 +1,6 @@
 """PyTorch's random state."""
 
+import ctypes
 import zlib
 from typing import Any
 
@@ -28,7 +29,8 @@ class TorchRandom(Random):
 
     def digest(self) -> int:
         # The seed, the place in the generator's block, and the block's first words.
-        own = zlib.crc32(torch.get_rng_state().numpy().data[:48])
+        state = torch.default_generator.get_state()
+        own = zlib.crc32(ctypes.string_at(state.data_ptr(), 48))
         return (
             own
             if self._module is None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -167,6 +168,12 @@ class TorchTensors(EagerTensors):
         values = tensor.coalesce().values() if tensor.is_sparse else tensor
         is_wide = values.dtype in (torch.float32, torch.float64) or values.is_complex()
         return whole(torch.linalg.vector_norm(values if is_wide else values.float()))
+
+    def bytes_of(self, tensor: Any) -> Any:
+        is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
+        if is_plain and tensor.is_contiguous() and not tensor.is_nested and tensor.nbytes < 2**16:
+            return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+        return self.memory_of(tensor)
 
     def memory_of(self, tensor: Any) -> Any:
         if not tensor.is_cpu:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -67,6 +68,15 @@ def test_the_digests_for_accelerators_tell_edits_and_another_order(any_kit):
     else:
         first, *others = (int(tensors.device_digest(it)) for it in native)
     assert len(set(others)) == len(arrays) - 1 and first == others[0]
+
+
+def test_the_quick_looks_at_generators_read_their_real_state(any_kit):
+    digests = dot_trainer(any_kit).digests()
+    for _ in range(700):
+        python, numpy = random.getstate()[1], np.random.get_state()
+        wanted = python[1] ^ python[-1], int(numpy[1][1]) ^ numpy[2]
+        assert digests.of_generators()[:2] == wanted
+        random.random(), np.random.random()
 
 
 def status(folder, /, **changes):

@@ -5,7 +5,7 @@ from typing import Any
 
 DIGEST_PRIME = 2**32 - 5
 """Wide sums are taken modulo this. Their low bits alone would miss that a tensor was doubled."""
-_FEW_BYTES = 1024
+_FEW_BYTES = 4096
 
 
 def host_digest(value: Any) -> int:

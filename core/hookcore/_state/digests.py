@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+import sys
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ class Digests:
         self._numpy: Any = np.random
         self._bits: Any = None
         self._of_numpy: Callable[[], int]
+        self._of_python = _reader_of_python()
 
     @property
     def names(self) -> Sequence[str]:
@@ -49,11 +51,10 @@ class Digests:
 
     def of_generators(self) -> tuple[int, int, int]:
         """Of Python's, NumPy's and the framework's global one. These are plain numbers at once."""
-        words = random.getstate()[1]
         if (bits := self._numpy.get_bit_generator()) is not self._bits:
             self._bits, self._of_numpy = bits, _reader_of(bits)
         # The place in a Mersenne Twister's block and one word of it say where it is.
-        return words[1] ^ words[-1], self._of_numpy(), self._random.digest()
+        return self._of_python(), self._of_numpy(), self._random.digest()
 
     def read(self, digests: Sequence[Any]) -> list[list[int]]:
         """Bring results of `of_weights` and `of_batches` to the host."""
@@ -62,6 +63,21 @@ class Digests:
     def read_losses(self, losses: Sequence[Any]) -> list[float]:
         rows = self._tensors.read([row for row, _ in losses])
         return [row[at] for row, (_, at) in zip(rows, losses, strict=True)]
+
+
+def _reader_of_python() -> Callable[[], int]:
+    """`getstate` makes 625 integers. In CPython they follow the object's head, the place first."""
+
+    def slowly() -> int:
+        words = random.getstate()[1]
+        return int(words[1] ^ words[-1])
+
+    generator = getattr(random.getstate, "__self__", None)
+    if sys.implementation.name != "cpython" or type(generator) is not random.Random:
+        return slowly
+    words = (ctypes.c_uint32 * 625).from_address(id(generator) + object.__basicsize__)
+    is_known = (*words[1:], words[0]) == random.getstate()[1]
+    return (lambda: int(words[2] ^ words[0])) if is_known else slowly
 
 
 def _reader_of(bits: Any) -> Callable[[], int]:

@@ -80,7 +80,7 @@ class EagerTensors(Tensors):
         return [it.tolist() for it in some]
 
     def digests(self, values: Sequence[Any]) -> Any:
-        kind, on_host = self.framework.Tensor, self.memory_of
+        kind, on_host = self.framework.Tensor, self.bytes_of
         return [
             host_digest(it)
             if not isinstance(it, kind)
@@ -89,6 +89,10 @@ class EagerTensors(Tensors):
             else zlib.crc32(memory)
             for it in values
         ]
+
+    def bytes_of(self, tensor: Any) -> Any:
+        """`memory_of`, in whichever form is had the quickest."""
+        return self.memory_of(tensor)
 
     def memory_of(self, tensor: Any) -> Any:
         """A contiguous array with its bits, if it is on the host; shared where that can be."""
