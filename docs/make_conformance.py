@@ -14,7 +14,8 @@ REFUSALS = Path(__file__).parents[1] / "tests" / "conformance" / "refusals.json"
 INTRODUCTION = """# Conformance
 
 The same scenarios run on every backend. A backend passes each, or refuses it with an
-`UnsupportedError` that gives the reason. `paddle-fit` is [HookCallback](paddle.md) inside
+`UnsupportedError` that gives the reason. `jax-fused` is JAX with `fuse=8`.
+`paddle-fit` is [HookCallback](paddle.md) inside
 `paddle.Model.fit`, and `paddle-engine` is the same inside the auto-parallel Engine. `lightning` and
 `transformers` are [HookCallback](lightning-and-transformers.md) inside those trainers, which refuse
 the scenarios about what they keep for themselves.
