@@ -10,7 +10,7 @@ from timing import interleave, quiet, show
 from hookcore import Hook
 from hookcore.conformance import load_kit
 
-WIDTH, ITERATIONS, ROUNDS = 512, 50, 7
+WIDTH, ITERATIONS, ROUNDS = 512, 100, 5
 BATCH = np.ones((256, WIDTH), np.float32)
 
 
@@ -47,10 +47,15 @@ if __name__ == "__main__":
         trainer.fit(Waiting(seconds), max_epochs=1, resume=False, prefetch=prefetch)
         return timed.each
 
-    step = statistics.median(iteration(0, 0) for _ in range(3))
+    def without_waiting():
+        steps.append(iteration(0, 0))
+        return steps[-1]
+
+    iteration(0, 0)
+    steps = [iteration(0, 0)]  # the machine's speed drifts, and the wait follows it
     contenders = {
-        "without prefetch": lambda: iteration(step, 0),
-        "prefetch=2": lambda: iteration(step, 2),
-        "a loader that does not wait": lambda: iteration(0, 0),
+        "without prefetch": lambda: iteration(statistics.median(steps), 0),
+        "prefetch=2": lambda: iteration(statistics.median(steps), 2),
+        "a loader that does not wait": without_waiting,
     }
     show(f"A loader as slow as the step on {sys.argv[1]}", interleave(contenders, ROUNDS), "ms", 3)

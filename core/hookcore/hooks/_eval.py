@@ -52,3 +52,11 @@ class EvalHook(PeriodicHook):
 
     def on_interval(self, trainer: BaseTrainer) -> None:
         trainer.request_eval()
+
+    def get_triggered_stages(self) -> list[str]:
+        needed = {"after_init": self._max_batches is not None, "before_run": self._at_start}
+        return [
+            stage
+            for stage in super().get_triggered_stages()
+            if needed.get(stage, True) or getattr(type(self), stage) is not getattr(EvalHook, stage)
+        ]
