@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from hookcore import CheckpointPolicy, Driver, History, Hook, UnsupportedError, UpdateOptions
 from hookcore._hook.registration import listed
 from hookcore._run.run import run_of
+from hookcore._trainer import call_model
 from hookcore.backends.torch._hosted import HostedTrainer
 from hookcore.conformance.kits.torch_kit import TorchKit
 from hookcore.engine import named_outputs
@@ -170,7 +171,7 @@ class KitTrainer(HostedTrainer):
         if self.task is not None or options.get("seed") is not None:
             return super().predict(data, fn, **options)
         results = []
-        function = self.hosted.with_arguments(fn or _call_model, train=False)
+        function = self.hosted.with_arguments(fn or call_model, train=False)
 
         def predict_batch(batch: Any) -> Any:
             result = function(self.model, batch)
@@ -190,12 +191,6 @@ class KitTrainer(HostedTrainer):
         if self.optimizer is not None:
             raise UnsupportedError(ONE_UPDATE)
         super().add_optimizer(name, *arguments, **options)
-
-
-def _call_model(model: Any, batch: Any) -> Any:
-    if isinstance(batch, dict):
-        return model(**batch)
-    return model(batch[0] if isinstance(batch, tuple | list) else batch)
 
 
 class HostKit(TorchKit):

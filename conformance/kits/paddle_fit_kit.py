@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from hookcore import BaseTrainer, Driver, History, UnsupportedError
+from hookcore._trainer import call_model
 from hookcore.backends.paddle._fit_trainer import ModelTrainer
 from hookcore.backends.paddle._hook_callback import HookCallback
 from hookcore.conformance.kits.paddle_kit import PaddleKit
@@ -165,7 +166,7 @@ class _FitTrainer(ModelTrainer):
         structures = []
 
         def predict_batch() -> Any:
-            structures.append((fn or _call_model)(self.model, self.batch))
+            structures.append((fn or call_model)(self.model, self.batch))
             return paddle.utils.flatten(structures[-1])
 
         self._network.predict = predict_batch
@@ -190,12 +191,6 @@ class _FitTrainer(ModelTrainer):
         if self.optimizer is not None:
             raise UnsupportedError(_ONE_UPDATE)
         super().add_optimizer(name, *arguments, **options)
-
-
-def _call_model(model: Any, batch: Any) -> Any:
-    if isinstance(batch, dict):
-        return model(**batch)
-    return model(batch[0] if isinstance(batch, tuple | list) else batch)
 
 
 class PaddleFitKit(PaddleKit):

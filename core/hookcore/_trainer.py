@@ -222,7 +222,7 @@ class BaseTrainer(TrainerView):
         """
         source = source_for(data, "The data to predict", self._engine, training=False)
         with self._call_unless_nested("predict"):
-            return passes.predict(self._run, data, source, fn or _call_model, seed, keeps=keep)
+            return passes.predict(self._run, data, source, fn or call_model, seed, keeps=keep)
 
     def recompute_statistics(self, data: Any, *, max_batches: int | None = None) -> None:
         """Make each running statistic, as of a batch normalisation, its plain mean over `data`.
@@ -333,7 +333,7 @@ def _evaluator(engine: Engine, eval_fn: Any) -> Any:
     return engine.evaluator(eval_fn)
 
 
-def _call_model(model: Any, batch: Any) -> Any:
+def call_model(model: Any, batch: Any) -> Any:
     if not callable(model):
         raise ConfigError(
             "The model cannot be called, so predict needs fn=lambda model, batch: ..."
