@@ -1,13 +1,18 @@
 import base64
 import io
 import json
+import math
 import re
 import subprocess
 import sys
+import tempfile
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 
 from hookcore import ProbeData
@@ -139,6 +144,62 @@ def test_a_long_log_is_read_in_parts(tmp_path, report):
     assert page.after("max", 4) == ["run", "1", "1", "900"]
     assert "log scale" in page.texts and len(page.html) < 60_000
     assert read_runs([tmp_path / "run"])[0].series["a"].count == 45_000
+
+
+_VALUES = st.none() | st.floats() | st.integers(-(10**20), 10**20) | st.sampled_from([True, "1"])
+_ROWS = st.dictionaries(st.sampled_from(["a", "b", "é", 'q"', "_0"]), _VALUES, max_size=3)
+_TORN = st.sampled_from(['{"step": 3, "a":', "2}", "", "[]", '{"step": -1}', '{"a": 1}'])
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(st.lists(_ROWS, min_size=1, max_size=3), st.lists(_ROWS | _TORN, max_size=4), st.booleans())
+def test_any_log_gives_the_values_that_reading_line_by_line_does(usual, odd, is_crlf):
+    written = [*usual * 20, *odd, *usual * 20]
+    lines = [
+        it if type(it) is str else json.dumps({"step": at, **it}) for at, it in enumerate(written)
+    ]
+    expected = {}
+    for step, row in enumerate(written):
+        for name, value in {} if type(row) is str else row.items():
+            if type(value) not in (bool, str):
+                is_finite = value is not None and math.isfinite(value)
+                expected.setdefault(name, []).append((step, float(value) if is_finite else None))
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        for limit in ("_FIRST_CHARACTERS", "_CHARACTERS_AT_ONCE"):
+            patch.setattr(f"hookcore._report.runs.{limit}", 200)
+        text = "".join(f"{it}\n" for it in lines)
+        Path(folder, "metrics.jsonl").write_text(text, newline="\r\n" if is_crlf else "\n")
+        [run] = read_runs([Path(folder)])
+    found = {
+        name: [
+            (at, None if math.isnan(x) else x) for at, x in zip(it.steps, it.values, strict=True)
+        ]
+        for name, it in run.series.items()
+    }
+    assert found == expected and run.last_step == len(written) - 1
+    assert run.unreadable_lines == sum(type(it) is str and it != "" for it in odd)
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_thinning_keeps_each_buckets_extremes(is_shuffled):
+    draw = np.random.default_rng(1)
+    steps = draw.permutation(9000) if is_shuffled else np.arange(9000)
+    values = np.where(draw.random(9000) < 0.1, np.nan, draw.integers(0, 50, 9000))
+    values[steps // 16 == 7] = np.nan
+    series = Series()
+    for part in np.split(np.arange(9000), 3):
+        series.extend(steps[part], values[part])
+    for bucket in range(9000 // 16):
+        every, kept = values[steps // 16 == bucket], series.values[series.steps // 16 == bucket]
+        assert np.isnan(every).any() == np.isnan(kept).any()
+        for extreme in (np.fmin, np.fmax):
+            np.testing.assert_equal(extreme.reduce(kept), extreme.reduce(every))
+
+
+def test_a_long_curve_without_a_finite_value_is_thinned():
+    series = Series()
+    series.extend(np.arange(5000), np.full(5000, np.nan))
+    assert np.isnan(series.values).all() and len(series.steps) < 600 and not len(series.means()[0])
 
 
 def test_media_is_bounded_and_the_page_says_so(tmp_path, report):

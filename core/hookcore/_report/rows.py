@@ -13,6 +13,8 @@ import numpy as np
 LARGEST_STEP = 2**53
 
 Row = dict[str, Any]
+Column = tuple[str, Any, Any]
+"""A metric's name, steps and values."""
 
 
 def parse(lines: list[str]) -> tuple[list[Row], int]:
@@ -44,8 +46,8 @@ def _at_once(lines: list[str]) -> list[Row] | None:
     return None
 
 
-def columns(rows: list[Row]) -> Iterator[tuple[str, Any, Any]]:
-    """Each metric's name, steps and values. Null is NaN, and what is no number is left out."""
+def columns(rows: list[Row]) -> Iterator[Column]:
+    """Null is NaN, and what is no number is left out."""
     all_steps = np.fromiter(map(itemgetter("step"), rows), float, len(rows))
     names = set().union(*rows)
     is_first_whole = len(names) == len(rows[0])

@@ -1,11 +1,11 @@
 """Reading runs' folders, which a trainer may be writing at that moment."""
 
+import io
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +13,9 @@ from hookcore import ConfigError
 from hookcore._checkpoint.run_folder import RUN_CONFIG
 from hookcore._report.rows import LARGEST_STEP, Row, columns, parse
 from hookcore._report.series import Series
+from hookcore._report.table import Table
 
-_BYTES_AT_ONCE = 2**21
+_FIRST_CHARACTERS, _CHARACTERS_AT_ONCE = 2**14, 2**22
 
 
 class Event(NamedTuple):
@@ -74,27 +75,38 @@ def _names(folders: list[Path]) -> list[str]:
     return names
 
 
-def _blocks(run: Run, file_name: str) -> Iterator[list[Row]]:
-    path = run.folder / file_name
-    if not path.is_file():
-        return
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        while lines := file.readlines(_BYTES_AT_ONCE):
-            rows, unreadable = parse(lines)
-            run.unreadable_lines += unreadable
-            if rows:
-                yield rows
+def _blocks(path: Path) -> Iterator[str]:
+    """Whole lines. The first block is short, since it only shows what the rows are like."""
+    if path.is_file():
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            size = _FIRST_CHARACTERS
+            while block := file.read(size):
+                yield block + file.readline()
+                size = _CHARACTERS_AT_ONCE
+
+
+def _rows(run: Run, block: str) -> list[Row]:
+    rows, unreadable = parse(io.StringIO(block).readlines())
+    run.unreadable_lines += unreadable
+    return rows
 
 
 def _read_metrics(run: Run) -> None:
-    for rows in _blocks(run, "metrics.jsonl"):
-        run.last_step = rows[-1]["step"]
-        for name, steps, values in columns(rows):
+    table = Table()
+    for block in _blocks(run.folder / "metrics.jsonl"):
+        if (read := table.read(block)) is not None:
+            run.last_step, found = read
+        elif rows := _rows(run, block):
+            run.last_step, found = rows[-1]["step"], list(columns(rows))
+            table.learn(rows, [name for name, _, _ in found])
+        else:
+            continue
+        for name, steps, values in found:
             run.series[name].extend(steps, values)
 
 
 def _read_events(run: Run) -> None:
-    for row in chain.from_iterable(_blocks(run, "events.jsonl")):
+    for row in (it for block in _blocks(run.folder / "events.jsonl") for it in _rows(run, block)):
         kind, step, reached = row.get("event"), row["step"], row.get("from_step")
         if kind in ("resume", "rollback"):  # later checkpoints are no longer part of the run
             run.events = [it for it in run.events if it.kind != "checkpoint" or it.step <= step]

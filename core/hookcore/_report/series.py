@@ -33,23 +33,39 @@ class Series:
 
     def extend(self, steps: Any, values: Any) -> None:
         new = np.array([steps, values, np.ones(len(steps))], float)
-        is_finite = np.isfinite(new[1])
         self.count += len(steps)
-        self.steps = np.append(self.steps, new[0])
-        self.values = np.append(self.values, np.where(is_finite, new[1], np.nan))
-        self._sums = np.hstack([self._sums, new[:, is_finite]])
+        if not (is_finite := np.isfinite(new[1])).all():
+            values, new = np.where(is_finite, new[1], np.nan), new[:, is_finite]
+        self.steps, self.values = np.append(self.steps, steps), np.append(self.values, values)
+        self._sums = np.hstack([self._sums, new])
         if self.count > MOST_POINTS:
             self._thin()
 
     def _thin(self) -> None:
         width = 2.0 ** np.ceil(np.log2(max(1.0, np.ptp(self.steps) / _MOST_BUCKETS)))
-        _, bucket_of = np.unique(self.means()[0] // width, return_inverse=True)
-        self._sums = np.array([np.bincount(bucket_of, row) for row in self._sums], float)
+        order, starts = _grouped(np.floor(self._sums[0] / self._sums[2] / width))
+        self._sums = np.add.reduceat(self._sums[:, order], starts, axis=1)
         # Values that are not finite get buckets of their own, so that they hide no extreme.
-        buckets = self.steps // width * 2 + np.isnan(self.values)
-        order = np.lexsort((self.values, buckets))
-        starts = np.flatnonzero(np.diff(buckets[order], prepend=-np.inf))
-        lowest, highest = order[starts], order[np.append(starts[1:], len(order)) - 1]
-        highest = highest[~np.isnan(self.values[highest])]
-        kept = np.unique(np.concatenate([lowest, highest, [0, len(order) - 1]]))
+        is_nan = np.isnan(self.values)
+        order, starts = _grouped(np.floor(self.steps / width) * 2 + is_nan)
+        places, values = np.arange(len(is_nan))[order], self.values[order]
+        sizes, has_nan = np.diff(starts, append=len(values)), np.isnan(values[starts])
+        lows, highs = (
+            np.flatnonzero(values == np.repeat(it.reduceat(values, starts), sizes))
+            for it in (np.minimum, np.maximum)
+        )
+        lowest = lows[np.searchsorted(lows, starts[~has_nan])]
+        highest = highs[np.searchsorted(highs, (starts + sizes)[~has_nan]) - 1]
+        is_kept = np.zeros(len(values), bool)
+        is_kept[places[np.concatenate([lowest, highest, starts[has_nan]])]] = True
+        is_kept[[0, -1]] = True
+        kept = np.flatnonzero(is_kept)
         self.steps, self.values = self.steps[kept], self.values[kept]
+
+
+def _grouped(buckets: Any) -> tuple[Any, Any]:
+    """The order in which each bucket's members are together, and where each starts in it."""
+    is_in_order = (buckets[1:] >= buckets[:-1]).all()
+    order = slice(None) if is_in_order else np.argsort(buckets, kind="stable")
+    ordered = buckets[order]
+    return order, np.flatnonzero(np.append(len(ordered) > 0, ordered[1:] != ordered[:-1]))
