@@ -5,8 +5,10 @@ import random
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
-from time import perf_counter, process_time
+from time import perf_counter, process_time, sleep, thread_time
 
 from timing import interleave, one_core, quiet, show
 
@@ -81,25 +83,57 @@ def resumes(folder):
 
 
 def uploads(folder):
+    from long_runs import FirstBatch, Interrupt
+
+    from hookcore import Hook
     from hookcore.hooks import CheckpointHook
 
-    def contender(count, keep):
+    class Timed(Hook):
+        """Waits for each upload, and notes the CPU time of the mirror's thread."""
+
+        def __init__(self, mirror):
+            super().__init__()
+            self.mirror, self.readings = mirror, []
+
+        def before_train_iter(self, trainer):
+            while trainer.step and not list(
+                self.mirror.glob(f"step-*0{trainer.step}/manifest.json")
+            ):
+                sleep(0.02)
+            sleep(0.05)
+            self.readings.append(process_time() - thread_time())
+
+    def contenders(count, keep):
         own = folder / f"uploads-{count}-{keep}"
-        hook = CheckpointHook(1, keep=keep, background=False, remote=str(own / "mirror"))
-        trainer = make_trainer(own / "run", hook)
-        trainer.fit(ones(1000), max_iters=count)
+        timed = Timed(own / "mirror")
 
-        def one_more():
-            started = process_time()
-            trainer.fit(ones(1000), max_iters=trainer.step + 1)
-            return process_time() - started
+        def make(*hooks):
+            saves = CheckpointHook(1, keep=keep, background=False, remote=str(own / "mirror"))
+            return make_trainer(own / "run", saves, *hooks)
 
-        return one_more
+        def upload():
+            trainer, steps[0] = make(timed), steps[0] + 5
+            trainer.fit(ones(1000), max_iters=steps[0])
+            return min(later - earlier for earlier, later in pairwise(timed.readings[-3:]))
+
+        def resume():
+            trainer, started = make(Interrupt()), (thread_time(), process_time())
+            with suppress(FirstBatch):
+                trainer.fit(ones(1000), max_iters=10**6)
+            return thread_time() - started[0], process_time() - started[1]
+
+        steps = [count]
+        make().fit(ones(1000), max_iters=count)
+        return upload, resume
 
     for keep in (3, None):
-        contenders = {f"after {it} checkpoints": contender(it, keep) for it in (20, 200)}
-        title = f"A fit that saves and uploads once more, keep={keep}, in CPU time"
-        show(title, interleave(contenders, ROUNDS), "ms")
+        each = {f"after {it} checkpoints": contenders(it, keep) for it in (40, 500)}
+        resumes = interleave({name: it[1] for name, it in each.items()}, ROUNDS)
+        for at, whose in enumerate(("the training thread", "all threads")):
+            times = {name: [it[at] for it in found] for name, found in resumes.items()}
+            show(f"A resume with a mirror, keep={keep}, in CPU time of {whose}", times, "ms")
+        times = interleave({name: it[0] for name, it in each.items()}, 3)
+        show(f"An upload, keep={keep}, in CPU time", times, "ms")
 
 
 def report(folder):

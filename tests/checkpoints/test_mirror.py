@@ -16,7 +16,7 @@ from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
 from hookcore import CheckpointError, ConfigError, HookcoreWarning
-from hookcore._checkpoint.manifest import verify
+from hookcore._checkpoint.manifest import parse_manifest, verify
 from hookcore._checkpoint.mirror import Mirror
 from hookcore._checkpoint.remote import Remote
 from hookcore._checkpoint.store import Store
@@ -321,3 +321,46 @@ def test_a_file_system_like_sftp_shows_progress_and_connects_again(any_kit, tmp_
     with pytest.warns(HookcoreWarning, match="ConnectionResetError"):
         dot_trainer(any_kit, hook, work_dir=tmp_path / "run").fit(ones(2), max_epochs=1)
     assert verify(tmp_path / "mirror/step-00000002")["step"] == 2
+
+
+def test_an_upload_and_a_resume_read_only_the_newest_manifests(any_kit, tmp_path, monkeypatch):
+    def note(content, where, step=None):
+        read.append((threading.current_thread().name, int(json.loads(content)["step"])))
+        return parse_manifest(content, where, step)
+
+    def after_the_upload(trainer):
+        deadline = time.monotonic() + 60
+        while not (tmp_path / "mirror" / name(trainer.step) / "manifest.json").exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    def fit(steps):
+        saves = CheckpointHook(1, keep=None, background=False, remote=str(tmp_path / "mirror"))
+        waits = On(before_train_iter=lambda it: it.step and after_the_upload(it))
+        dot_trainer(any_kit, saves, waits, work_dir=tmp_path / "run").fit(ones(20), max_iters=steps)
+
+    fit(6)
+    read = []
+    for module in ("manifest", "remote"):
+        monkeypatch.setattr(f"hookcore._checkpoint.{module}.parse_manifest", note)
+    fit(12)
+    early = [it for it in read if it[1] < 6]
+    assert sorted(early) == sorted([("hookcore-mirror", step) for step in range(1, 6)] * 2)
+    assert sorted(os.listdir(tmp_path / "mirror")) == list(map(name, range(1, 13)))
+
+
+def test_a_damaged_newest_step_falls_back_to_an_earlier_one_of_the_mirror(any_kit, tmp_path):
+    def fit(steps):
+        saves = CheckpointHook(1, keep=None, background=False, remote=str(tmp_path / "mirror"))
+        trainer = dot_trainer(any_kit, saves, work_dir=tmp_path / "run")
+        trainer.fit(ones(9), max_iters=steps)
+        return trainer
+
+    fit(4)
+    local = tmp_path / "run" / "checkpoints"
+    for folder in (local / name(2), local / name(3), tmp_path / "mirror" / name(4)):
+        shutil.rmtree(folder)
+    (local / name(4) / "state.json").write_text("{}")
+    with pytest.warns(HookcoreWarning, match="Using the mirror's step 3"):
+        trainer = fit(5)
+    assert (trainer.resume_step, w_of(trainer)) == (3, pytest.approx(-0.5))

@@ -1,6 +1,7 @@
 """Keeping a remote copy of the committed checkpoints, on a thread of its own."""
 
 import logging
+import math
 import os
 import shutil
 import threading
@@ -42,6 +43,9 @@ class Mirror:
         """The score of each step that this run has committed and has not gone back on."""
         self._held: dict[str, Manifest | CheckpointError | None] | None = None
         self._unsound: list[Manifest] = []
+        self._settled: dict[int, Manifest] = {}
+        """What the last round has left in both places, which the next need not look at."""
+        self._changed_from = math.inf
 
     # On the training thread
 
@@ -54,6 +58,7 @@ class Mirror:
         with self._changed:
             earlier = {step: it for step, it in self._course.items() if step < facts["step"]}
             self._course = {**earlier, facts["step"]: facts["score"]}
+            self._changed_from = min(self._changed_from, facts["step"])
             self._asked += 1
             self._changed.notify_all()
 
@@ -140,7 +145,11 @@ class Mirror:
         self._wake()
 
     def _catch_up(self) -> None:
-        local = self._store.manifests()
+        with self._changed:  # a run that fails may replace the newest without a word
+            since = min(self._changed_from, max(self._settled, default=0))
+            self._changed_from = math.inf
+        settled, self._settled = {at: it for at, it in self._settled.items() if at < since}, {}
+        local = self._store.manifests(settled)
         if not local:
             return
         if self._held is None:
@@ -148,7 +157,7 @@ class Mirror:
         held, newest = self._held, max(local)
         urgent = [newest, *best_first(local)[: self._policy.keep_best]]
         is_tidy = False
-        for step in dict.fromkeys([*urgent, *sorted(local, reverse=True)]):
+        for step in dict.fromkeys([*urgent, *sorted(local.keys() - settled.keys(), reverse=True)]):
             if local[step] not in self._unsound:
                 self._put(local[step], held)
             if not is_tidy and held.get(folder_name(newest)) == local[newest]:
@@ -156,6 +165,9 @@ class Mirror:
                 is_tidy = True
         if is_tidy:
             self._tidy(newest, held)
+        self._settled = {
+            at: it for at, it in local.items() if at in settled or held.get(folder_name(at)) == it
+        }
 
     def _put(self, manifest: Manifest, held: dict[str, Any]) -> None:
         name = folder_name(manifest["step"])
@@ -189,21 +201,27 @@ class Mirror:
 
     def _tidy(self, newest: int, held: dict[str, Any]) -> None:
         """With step `newest` safe in the mirror, drop what the mirror should not hold."""
-        course, local, left = self._course, set(self._store.steps()), self._store.superseded()
-        for name, entry in list(held.items()):
-            if isinstance(entry, dict) and (step := entry["step"]) not in local:
-                is_redone = any(at <= step for at in course)
-                if entry in left or (is_redone and course.get(step, "left") != entry.get("score")):
-                    self._note_progress()
-                    self._remote.set_aside(name, "superseded")
-                    del held[name]
+        course, whole = (
+            self._course,
+            {name: it for name, it in held.items() if isinstance(it, dict)},
+        )
+        local = set(self._store.steps())
+        gone = {name: it for name, it in whole.items() if it["step"] not in local}
+        left = self._store.superseded() if gone else []
+        for name, entry in gone.items():
+            is_redone = any(at <= entry["step"] for at in course)
+            if entry in left or (
+                is_redone and course.get(entry["step"], "left") != entry.get("score")
+            ):
+                self._note_progress()
+                self._remote.set_aside(name, "superseded")
+                del held[name], whole[name]
         # Later steps are not this run's to rank, until a commit supersedes them.
-        whole = {
-            it["step"]: it for it in held.values() if isinstance(it, dict) and it["step"] <= newest
-        }
-        old = surplus(whole, self._policy.keep, self._policy.keep_best)
+        ranked = {it["step"]: it for it in whole.values() if it["step"] <= newest}
+        old = surplus(ranked, self._policy.keep, self._policy.keep_best)
         self._remove(
-            [name for name, it in held.items() if it is None or step_in(name) in old], held
+            [name for name, it in held.items() if it is None or (old and step_in(name) in old)],
+            held,
         )
 
     def _remove(self, names: list[str], held: dict[str, Any]) -> None:

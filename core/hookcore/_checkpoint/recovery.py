@@ -1,10 +1,12 @@
 """Choosing the checkpoint to resume from among those of the local folder and of its mirror."""
 
 import logging
+import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +19,22 @@ _log = logging.getLogger("hookcore")
 
 
 class Recovery:
-    """Looks at the mirror once. If it cannot be reached, only a run with local checkpoints starts:
+    """If the mirror cannot be reached, only a run with local checkpoints starts:
     any other would begin again at step 0 and then take the mirrored run's place."""
 
     def __init__(self, remote: Remote, store: Store) -> None:
         self._remote, self._store = remote, store
         self._faults: list[tuple[Damaged, Callable[[], str]]] = []
         self._held: dict[str, Any] = {}
+        self._seen_since = math.inf
+
+    def _look(self, since: int = 0) -> None:
+        remote, store = self._remote, self._store
+        if since >= self._seen_since:
+            return
+        self._seen_since = since
         try:
-            found = remote.survey()
+            found = remote.survey(since)
             if not found:
                 remote.probe()
         except Exception as error:  # each file system has errors of its own
@@ -37,19 +46,33 @@ class Recovery:
                     "leave out remote= to start without it."
                 ) from None
             warn(f"{trouble}. Only the checkpoints in {store.root} are considered.")
+            self._seen_since = 0
             return
         # The process that left these may have died before it could tell the mirror.
         left = store.superseded()
         self._held = {name: it for name, it in found.items() if it is not None and it not in left}
 
-    def mirrored_steps(self) -> list[int]:
+    def mirrored_steps(self, since: int = 0) -> list[int]:
+        self._look(since)
         return sorted({step for name in self._held if (step := step_in(name)) is not None})
 
     def manifests(self) -> dict[int, Manifest]:
+        self._look()
         whole = (it for _, it in sorted(self._held.items()) if isinstance(it, dict))
         return {it["step"]: it for it in whole} | self._store.manifests()
 
-    def first_good(self, steps: list[int]) -> Path:
+    def newest_good(self) -> Path | None:
+        """The mirror's earlier checkpoints are looked at only if the newest here is damaged."""
+        local = self._store.steps()
+        since = max(local, default=0)
+        recent = sorted({*local[-1:], *self.mirrored_steps(since)}, reverse=True)
+
+        def earlier() -> Iterator[int]:
+            yield from sorted({*local, *self.mirrored_steps()}.difference(recent), reverse=True)
+
+        return self.first_good(chain(recent, earlier())) if recent else None
+
+    def first_good(self, steps: Iterable[int]) -> Path:
         """The first of `steps` that verifies here, or else there, as a local checkpoint."""
         for step in steps:
             if self._is_good_here(step) or self._fetched(step):

@@ -108,11 +108,11 @@ class Remote:
             return []
         return [posixpath.basename(path.rstrip("/")) for path in paths]
 
-    def survey(self) -> dict[str, Manifest | CheckpointError | None]:
-        """Each checkpoint's folder by name: its manifest, its fault, or None if unfinished."""
+    def survey(self, since: int = 0) -> dict[str, Manifest | CheckpointError | None]:
+        """From that step on, by its folder's name: a manifest, a fault, or None if unfinished."""
         found: dict[str, Manifest | CheckpointError | None] = {}
         for name in self._names():
-            if step_in(name) is not None:
+            if (step := step_in(name)) is not None and step >= since:
                 try:
                     found[name] = self._manifest(name)[1]
                 except FileNotFoundError:

@@ -230,8 +230,7 @@ def _choose_with_mirror(resume: Resume, remote: Remote, store: Store) -> Path | 
         return None
     if resume == "best":
         return recovery.first_good(store.ranked(recovery.manifests()))
-    steps = sorted({*store.steps(), *recovery.mirrored_steps()}, reverse=True)
-    return recovery.first_good(steps) if steps else None
+    return recovery.newest_good()
 
 
 def _refuse_a_run(steps: list[int], where: object, option: str) -> None:

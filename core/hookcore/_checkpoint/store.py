@@ -70,12 +70,12 @@ class Store:
         names = os.listdir(self.root) if self.root.is_dir() else []
         return sorted(step for step in map(step_of, names) if step is not None)
 
-    def manifests(self) -> dict[int, Manifest]:
-        """The manifests that can be read, by step."""
-        found = {}
+    def manifests(self, known: Mapping[int, Manifest] | None = None) -> dict[int, Manifest]:
+        """The manifests that can be read, by step. Those `known` are not read again."""
+        found, known = {}, known or {}
         for step in self.steps():
             try:
-                found[step] = read_manifest(self.path(step))
+                found[step] = known.get(step) or read_manifest(self.path(step))
             except CheckpointError:
                 continue  # not ours to rank or delete; a resume reports it
         return found
