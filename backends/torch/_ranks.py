@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from hookcore.backends.torch._exit import wait_for_gloo_at_exit
+from hookcore.backends.torch._neighbours import Neighbours, connect
 from hookcore.backends.torch._private import timeout_of
 from hookcore.engine import Communicator
 
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 # A group is a set of open connections, so trainers share one for as long as the world lasts.
 _host_groups: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+_neighbours: weakref.WeakKeyDictionary[Any, Neighbours | None] = weakref.WeakKeyDictionary()
 
 
 def join_ranks(device: torch.device) -> Communicator:
@@ -85,11 +87,17 @@ class TorchRanks(Communicator):
         # Older releases have only the second name, of which newer ones warn.
         self._gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         wait_for_gloo_at_exit()
+        if (world := dist.group.WORLD) not in _neighbours:
+            seconds = (timeout_of(world) or dist.default_pg_timeout).total_seconds()
+            _neighbours[world] = connect(self.rank, self.world_size, self.all_gather, seconds)
+        self._neighbours = _neighbours[world]
 
     def maximum(self, values: Sequence[float]) -> Sequence[float]:
         return self.maximum_later(values)()
 
     def maximum_later(self, values: Sequence[float]) -> Callable[[], Sequence[float]]:
+        if self._neighbours is not None:
+            return self._neighbours.maximum_later(values)
         # A gather goes round gloo's ring once, and a reduction twice.
         own = torch.tensor(values, dtype=torch.float64, device="cpu")
         everyone = own.new_empty(self.world_size * len(values))
