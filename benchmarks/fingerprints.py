@@ -9,13 +9,19 @@ from functools import partial
 import numpy as np
 from timing import one_core, quiet, show, take_turns
 
+from hookcore import Hook
 from hookcore.conformance import load_kit
 from hookcore.hooks import FingerprintHook
 
 JOBS = {
-    "the small job": ((64, 64, 10), 32, 200, 31),
-    "3 million parameters": ((1024,) * 4, 256, 5, 15),
+    "the small job": ((64, 64, 10), 32, 32, 21, 8),
+    "3 million parameters": ((1024,) * 4, 256, 1, 21, 4),
 }
+
+
+class Empty(Hook):
+    def after_train_iter(self, trainer):
+        pass
 
 
 def loop(kit, widths, folder, *hooks):
@@ -36,18 +42,20 @@ if __name__ == "__main__":
     if kit.name == "jax":
         importlib.import_module("jax").config.update("jax_cpu_enable_async_dispatch", False)
     quiet()
-    for job, (widths, size, iterations, rounds) in JOBS.items():
+    for job, (widths, size, iterations, rounds, turns) in JOBS.items():
         draw = np.random.default_rng(0).normal
         batch = tuple(
             kit.tensor(draw(size=(size, it)).astype("f4")) for it in (widths[0], widths[-1])
         )
-        with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
+        with tempfile.TemporaryDirectory() as folder:
+            one, other, third = (f"{folder}/{it}" for it in range(3))
             loops = {
                 "hookcore": loop(kit, widths, one),
+                "with an empty hook": loop(kit, widths, third, Empty()),
                 "with fingerprints": loop(kit, widths, other, FingerprintHook()),
             }
             show(
                 f"Fingerprints of {job} on {kit.name}",
-                take_turns(loops, batch, iterations, rounds),
+                take_turns(loops, batch, iterations, rounds, turns),
                 digits=3,
             )

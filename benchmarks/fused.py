@@ -13,7 +13,7 @@ from small import X, Y, flat_step
 from timing import REPORT_EVERY, one_core, quiet, report, show, take_turns
 
 from hookcore.backends.jax import Trainer
-from hookcore.hooks import BackwardHook, LrHook, ModelEmaHook
+from hookcore.hooks import BackwardHook, LogHook, LrHook, ModelEmaHook
 from hookcore.schedules import cosine
 
 ITERATIONS, ROUNDS, RATE, DECAY, LENGTH = 500, 31, 1e-4, 0.99, 100_000
@@ -65,11 +65,18 @@ def with_hookcore(fuse, *hooks):
     return lambda batches: trainer.fit(batches, max_epochs=1)
 
 
-def with_keras(batches):
+class Report(keras.callbacks.Callback):
+    def on_train_batch_end(self, batch, logs=None):
+        print(logs["loss"], file=report)
+
+
+def with_keras(batches, callbacks=None):
     dense, loss = keras.layers.Dense, keras.losses.SparseCategoricalCrossentropy(True)
     network = keras.Sequential([keras.Input((64,)), dense(64, "tanh"), dense(10)])
     network.compile(keras.optimizers.Adam(RATE), loss, steps_per_execution=50)
-    network.fit(iter(batches), steps_per_epoch=len(batches), shuffle=False, verbose=0)
+    network.fit(
+        iter(batches), steps_per_epoch=len(batches), shuffle=False, verbose=0, callbacks=callbacks
+    )
 
 
 def contenders():
@@ -80,7 +87,9 @@ def contenders():
             "hookcore": with_hookcore(None),
             "hookcore, fuse=10": with_hookcore(10),
             "hookcore, fuse=50": with_hookcore(50),
-            "Keras, steps_per_execution=50": with_keras,
+            "Keras, steps_per_execution=50": partial(with_keras, callbacks=[Report()]),
+            "fuse=50, reporting every 500": with_hookcore(50, LogHook(500)),
+            "Keras, reporting nothing": with_keras,
             "a plain scan over 50": plain_loop(optax.adam(RATE), averages=False, scans=True),
         },
     )

@@ -28,7 +28,7 @@ class Numbers:
     """`trainer.values` as an argument of `jit`: the names are its structure, the rest one array."""
 
     def __init__(self) -> None:
-        self.packed: dict[tuple[str, ...], Any] = {}
+        self.packed: dict[tuple[str, ...], Any] | None = None
 
     def set(self, values: Mapping[str, float]) -> None:
         self.packed = {tuple(values): np.array(list(values.values()), jnp.result_type(float))}

@@ -91,6 +91,7 @@ class Program:
         self._moving = {name: at for name, at in self._places.items() if name in recipe.moving}
         self.fixed = sorted(set(structure.parameters).difference(self._moving.values()))
         self._written: set[int] = set()
+        self.usual_layout: Any = None
         self.loops: dict[Hashable, Any] = {}
         """What `fuse` has compiled of it, which lasts as long as it does."""
         # On a mesh, the compiler would otherwise be free to move the state, and compile again.
@@ -100,7 +101,9 @@ class Program:
         outputs = tensors.where.everywhere if recipe.keeps_outputs else None
         everything = (leaves, optimizer, counters)
         self.update = jax.jit(
-            self.pure_update, donate_argnums=(0, 2, 3), out_shardings=(*everything, None, outputs)
+            self._update_alone,
+            donate_argnums=(0, 2, 3),
+            out_shardings=(leaves, optimizer, counters or None, None, outputs),
         )
         self.backward = jax.jit(
             self._backward_alone,
@@ -115,8 +118,8 @@ class Program:
             donated[at] = None
         return donated, [leaves[at] for at in self.fixed]
 
-    def whole(self, leaves: Leaves, fixed: Leaves) -> Leaves:
-        return _replaced(leaves, dict(zip(self.fixed, fixed, strict=True)))
+    def whole(self, leaves: Leaves, fixed: Leaves | None) -> Leaves:
+        return _replaced(leaves, dict(zip(self.fixed, fixed or (), strict=True)))
 
     def _returned(self, leaves: Leaves) -> Leaves:
         return _replaced(leaves, dict.fromkeys(set(self.fixed) - self._written))
@@ -149,6 +152,18 @@ class Program:
         )
         leaves, *state = self._apply(leaves, optimizer, counters, gradient, rates, replay)
         return self._returned(leaves), *state, rows, outputs
+
+    def _update_alone(
+        self, leaves: Leaves, fixed: Leaves, optimizer: Leaves, counters: Any, *rest: Any
+    ) -> Any:
+        """Each dict costs a call microseconds. So None stands for an empty one, and the usual
+        row's numbers come bare."""
+        leaves, optimizer, counters, rows, outputs = self.pure_update(
+            leaves, fixed, optimizer, counters or {}, *rest
+        )
+        self.usual_layout = self.usual_layout or next(iter(rows))
+        rows, outputs = rows.get(self.usual_layout, rows), outputs if any(outputs) else None
+        return leaves, optimizer, counters or None, rows, outputs
 
     def _backward_alone(self, leaves: Leaves, fixed: Leaves, *arguments: Any) -> Any:
         leaves, *rest = self._backward(self.whole(leaves, fixed), *arguments)

@@ -55,7 +55,7 @@ class JaxStep(Step):
         self._widest = jax.dtypes.canonicalize_dtype(jnp.float64)
         self.scale_updates(None)
         self._rows: list[Row] | Any = []
-        self._outputs: list[dict[str, Any]] = []
+        self._outputs: list[dict[str, Any]] | Any = []
         self._window = Window([], [None])
         self._keeps_outputs, self._was_fused = False, self.is_fused
         self._skipped_by_hooks = 0
@@ -81,10 +81,10 @@ class JaxStep(Step):
 
     def run(self, batches: list[Any]) -> Collection[Row]:
         weights = self._weights
-        if self._captures:
+        if weights.is_lent or weights.revision != self._revision or self._captures:
             self._drop_stale_programs()
-        if weights.is_lent or weights.revision != self._revision:
-            self._catch_up()
+            if weights.is_lent or weights.revision != self._revision:
+                self._catch_up()
         if not self._windows.passes_as_is or len(batches) > 1:
             self._window = self._windows.prepare(batches)
             if len(self._window.groups) > 1:
@@ -96,14 +96,22 @@ class JaxStep(Step):
     def _run_at_once(self, batches: list[Any]) -> Collection[Row]:
         weights, state, program = self._weights, self._state, self._program
         self._tracing = batches
-        donated, fixed = program.divide(weights.leaves) if program.fixed else (weights.leaves, ())
-        leaves, state.leaves, self._counters, rows, self._outputs = self._update(
-            donated, fixed, state.leaves, self._counters, batches, self._rates, self._values.packed
+        donated, fixed = program.divide(weights.leaves) if program.fixed else (weights.leaves, None)
+        leaves, state.leaves, counters, rows, self._outputs = program.update(
+            donated,
+            fixed,
+            state.leaves,
+            self._counters or None,
+            batches,
+            self._rates,
+            self._values.packed,
         )
         weights.leaves = filled(leaves, weights.leaves) if fixed else leaves
-        self._rows = rows = rows.items()
+        if counters:
+            self._counters = counters
+        self._rows = rows = rows.items() if type(rows) is dict else ((program.usual_layout, rows),)
         state.is_used = True
-        return rows  # type: ignore[no-any-return]
+        return rows
 
     def backward(self, batches: list[Any]) -> None:
         self._drop_stale_programs()
@@ -181,7 +189,6 @@ class JaxStep(Step):
             arrays = (weights.leaves, state.leaves, self._counters)
             self._programs[key] = Program(recipe, self._tensors, arrays)
         self._program = self._programs[key]
-        self._update = self._program.update
         self._revision = weights.revision if gradients is None else None
 
     @contextmanager
@@ -203,7 +210,7 @@ class JaxStep(Step):
         return {**outputs, **unboxed(self._outputs[-1])} if self._outputs else outputs
 
     def loss_row(self) -> tuple[Any, int]:
-        for (names, _), numbers in list(self._rows)[-1:]:
+        for (names, _), numbers in reversed(self._rows):
             return numbers, 1 + names.index("loss")
         return super().loss_row()
 
@@ -217,7 +224,9 @@ class JaxStep(Step):
         self._keeps_outputs, self._programs, self._revision = True, {}, None
 
     def window_outputs(self) -> list[dict[str, Any]]:
-        return list(map(unboxed, self._windows.own_outputs(self._outputs, self._window.owners)))
+        return list(
+            map(unboxed, self._windows.own_outputs(self._outputs or [], self._window.owners))
+        )
 
     def skipped(self) -> int:
         on_device = int(self._counters["skipped"]) if self._counts_skips else 0
@@ -289,7 +298,9 @@ class JaxStep(Step):
 
     def lr(self) -> float | None:
         scheduled = self._state.scheduled_rate()
-        return super().lr() if scheduled is None else scheduled * self._factor
+        if scheduled is not None:
+            return scheduled * self._factor
+        return self._state.rates[0] if self._state.rates else None
 
     def has_schedule(self) -> bool:
         return bool(self._state.anatomy.injected_schedules or self._state.anatomy.schedule_counts)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from hookcore.backends.jax._placement import Placement, instead_of_set_mesh, whole
 from hookcore.backends.jax._structure import is_key
@@ -18,7 +21,6 @@ from hookcore.engine import (
     host_digest,
     host_scalar,
     map_batch,
-    weight_digest,
 )
 
 _SHARDED = "sharded"
@@ -61,11 +63,31 @@ def _digests(tensors: list[Any]) -> Any:
     return jnp.stack([digest(jax.random.key_data(it) if is_key(it) else it) for it in tensors])
 
 
+def _host_digest(value: Any) -> int:
+    if isinstance(value, jax.Array):
+        value = np.asarray(jax.random.key_data(value) if is_key(value) else value)
+    return host_digest(value)
+
+
+def _read_alike(rows: Sequence[Any]) -> list[list[float]] | None:
+    """Vectors of one length and type, straight from their memory."""
+    try:
+        views = [memoryview(it) for it in reversed(rows)][::-1]  # one wait, for the latest
+    except (BufferError, TypeError):
+        return None
+    kinds = set(map(attrgetter("format", "shape"), views))
+    if len(kinds) > 1 or views[0].ndim != 1:
+        return None
+    joined = np.frombuffer(b"".join(views), views[0].format)
+    return joined.reshape(len(views), *views[0].shape or ()).tolist()  # type: ignore[no-any-return]
+
+
 class JaxTensors(Tensors):
     def __init__(self, placement: Placement) -> None:
         self.where, self.device = placement, placement.device
+        self._is_on_cpu = jax.default_backend() == "cpu"
         # There a look at the memory costs less than a call.
-        self._is_on_host = placement.mesh is None and jax.default_backend() == "cpu"
+        self._is_on_host = placement.mesh is None and self._is_on_cpu
         self.waits_for: Callable[[], Any] = list
 
     def is_tensor(self, value: object) -> bool:
@@ -98,8 +120,10 @@ class JaxTensors(Tensors):
         return value.reshape(()) if value.ndim else value
 
     def read(self, rows: Sequence[Any]) -> list[list[float]]:
-        if jax.default_backend() != "cpu":
+        if not self._is_on_cpu:
             rows = jax.device_get(list(rows))  # starts all transfers before it waits for one
+        elif self._is_on_host and len(rows) > 1 and (alike := _read_alike(rows)) is not None:
+            return alike
         # Through NumPy, which is several times quicker than the arrays' own `tolist`.
         return [
             [float(np.asarray(it)) for it in row] if type(row) is list else np.asarray(row).tolist()
@@ -118,24 +142,32 @@ class JaxTensors(Tensors):
         with instead_of_set_mesh(None):
             return [self.to_numpy(it).tolist() for it in _samples(self.where.readable(tensors))]
 
+    @cached_property
+    def _only_arrays(self) -> set[type]:
+        with jax.core.eval_context():
+            return {type(jax.device_put(0))}
+
     def digests(self, values: Sequence[Any]) -> Any:
         if self._is_on_host:
-            return [host_digest(self._bits(it)) for it in values]
+            are_arrays = set(map(type, values)) == self._only_arrays
+            return self.weight_digests(values) if are_arrays else list(map(_host_digest, values))
         on_host = [None if self.is_tensor(it) else host_digest(it) for it in values]
         tensors = [it for it in values if self.is_tensor(it)]
         with instead_of_set_mesh(None):
             return on_host, [_digests([self._own_part(it)]) for it in tensors]
 
-    def weight_digests(self, weights: list[Any]) -> Any:
+    def weight_digests(self, weights: Sequence[Any]) -> Any:
         if self._is_on_host:
-            return [weight_digest(np.asarray(it)) for it in weights]
+            try:  # where they lie, in half the time of a way through NumPy
+                return list(map(xxh3_64_intdigest, weights))
+            except (BufferError, TypeError):  # a key, a sharded one, or a type that Python lacks
+                return list(map(_host_digest, weights))
         with instead_of_set_mesh(None):
             return [None] * len(weights), [_digests(self.where.readable(weights))]
 
-    def _bits(self, value: Any) -> Any:
-        if not isinstance(value, jax.Array):
-            return value
-        return np.asarray(jax.random.key_data(value) if is_key(value) else value)
+    @property
+    def digest_method(self) -> str:
+        return super().digest_method if self._is_on_host else "sums in jax"
 
     def _own_part(self, tensor: Any) -> Any:
         return tensor if tensor.is_fully_addressable else tensor.addressable_data(0)
@@ -145,7 +177,8 @@ class JaxTensors(Tensors):
             return list(digests)
         found = []
         for on_host, arrays in jax.device_get(list(digests)):
-            numbers = (number for it in arrays for number in it.tolist())
+            # Folded, since the low half alone is to tell one tensor's digests apart.
+            numbers = (number ^ number >> 16 for it in arrays for number in it.tolist())
             found.append([next(numbers) if it is None else int(it) for it in on_host])
         return found
 

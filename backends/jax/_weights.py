@@ -174,10 +174,16 @@ class JaxWeights(Weights):
         self.refresh()
         names = list(self._named(self.structure.parameters))
 
+        structure, places = self.structure, [self.structure.index[it] for it in names]
+
         def digests() -> Any:
-            self.refresh()
-            leaves, index = self.leaves, self.structure.index
-            return tensors.weight_digests([leaves[index[it]] for it in names if it in index])
+            nonlocal structure, places
+            if self.is_lent:
+                self.refresh()
+            if self.structure is not structure:
+                structure = self.structure
+                places = [structure.index[it] for it in names if it in structure.index]
+            return tensors.weight_digests(list(map(self.leaves.__getitem__, places)))
 
         return names, digests
 

@@ -107,6 +107,9 @@ class PaddleStep(EagerStep):
         """One for each optimizer: Paddle's groups hold multipliers, not rates of their own."""
         return [float(it.rated.get_lr()) for it in self._states]
 
+    def lr(self) -> float | None:
+        return float(self._states[0].rated.get_lr())
+
     def set_lrs(self, rates: list[float]) -> None:
         for own, rate in zip(self._states, rates, strict=True):
             own.set_lr(rate)

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import ctypes
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from hookcore import ConfigError, UnsupportedError
 from hookcore.engine import DIGEST_PRIME, EagerTensors, EngineOptions, map_batch
 
 _HALF = {"bf16": "bfloat16", "fp16": "float16"}
+
+
+@lru_cache
+def _bytes(count: int) -> Any:
+    return ctypes.c_char * count
 
 
 def choose_device(options: EngineOptions) -> str:
@@ -120,6 +129,11 @@ class PaddleTensors(EagerTensors):
     def join(self, scalars: list[Any]) -> Any:
         return paddle.stack([it.to(self.device).astype("float64") for it in scalars])
 
+    def read_scalars(self, scalars: Sequence[Any]) -> Iterable[float]:
+        if len(scalars) > 1 and {it.dtype for it in scalars} == {paddle.float32}:
+            return paddle.stack(scalars).numpy().tolist()  # type: ignore[no-any-return]
+        return super().read_scalars(scalars)
+
     def norm_of(self, tensor: Any) -> Any:
         if tensor.is_selected_rows():
             raise ConfigError("Paddle's sparse gradients cannot be measured; use sparse=False.")
@@ -127,11 +141,16 @@ class PaddleTensors(EagerTensors):
         wide = values if values.dtype == paddle.float64 else values.astype("float32")
         return wide.square().sum().sqrt()
 
-    def bytes_of(self, tensor: Any) -> Any:
-        # A copy of a batch costs less than the exchange by which memory is shared.
-        if self._has_one_place:
-            return np.ascontiguousarray(tensor.numpy())
-        return self.memory_of(tensor)
+    def digests(self, values: Sequence[Any]) -> Any:
+        found = []
+        for it in values if self._has_one_place else ():
+            # Where it lies: the copy that `numpy` makes would cost more than the digest.
+            is_plain = type(it) is paddle.Tensor and it.is_dense() and it.is_contiguous()
+            if not is_plain or not (at := it.data_ptr()):
+                break
+            memory = _bytes(math.prod(it.shape) * it.element_size()).from_address(at)
+            found.append(xxh3_64_intdigest(memory))
+        return found if len(found) == len(values) else super().digests(values)
 
     def memory_of(self, tensor: Any) -> Any:
         if not tensor.place.is_cpu_place():

@@ -39,6 +39,9 @@ class LightningFit(LightningPasses):
         self._is_automatic = host.lightning_module.automatic_optimization
         self._in_step: dict[str, Any] = {}
         self._window = self._batches = 0
+        self._usual_until = 0
+        """The epoch's batches before this one each begin an iteration, and need nothing else."""
+        self._may_be_plain = False
         self._rates, self._clock, self._is_due = trainer.rates, trainer.clock, False
         # The rate is noted within the step if it may have changed by the end of the batch.
         is_stock = host.lightning_module.optimizer_step.__module__.endswith(".core.module")
@@ -165,7 +168,7 @@ class LightningFit(LightningPasses):
     # Epochs and iterations
 
     def begin_epoch(self) -> None:
-        trainer = self.trainer
+        trainer, self._usual_until = self.trainer, 0
         if self._in_epoch and self.host.current_epoch > trainer.epoch:
             self._end_epoch()  # Lightning has left out the rest of an epoch that a stop cut short
         if not self._in_epoch and self.host.current_epoch >= trainer.finished_epochs:
@@ -179,10 +182,31 @@ class LightningFit(LightningPasses):
         self._idle_since = perf_counter()
 
     def _train_on(self, step: Any, *arguments: Any) -> Any:
-        """Each call here costs a small model a quarter of a percent, so there are few."""
-        trainer, given, rates = self.trainer, arguments[-1], self._rates
-        batch, count = given["batch"], self._progress.current.ready
+        """Each line here costs a small model a tenth of a percent, so the usual way has few."""
         self._clock.data_seconds += perf_counter() - self._idle_since
+        rates, progress = self._rates, self._progress
+        is_usual = progress.current.ready < self._usual_until and not progress.is_last_batch
+        if not is_usual or self._in_step or rates.factors:
+            batch = self._begin_batch(arguments[-1])
+        else:
+            rates.used, self.in_iter, batch = None, True, arguments[-1]["batch"]
+            self.run.begin_iter(batch)
+        result = step(*arguments)
+        if self._optimizer is not None:
+            rates.used = self._optimizer.param_groups[0].get("lr")
+        samples = self.samples_in(batch)
+        is_plain = self._may_be_plain and len(result) == 1 and type(samples) is int
+        if not is_plain or self._in_step or self._owes_gradients or result["loss"].ndim:
+            self._end_batch(result, samples)
+        else:
+            self.in_iter = False
+            self._is_due = self.run.end_plain_iter(result["loss"], samples)
+        if self.trainer.is_at_last_batch and not self.in_iter:
+            self._end_epoch()
+        return result
+
+    def _begin_batch(self, given: dict[str, Any]) -> Any:
+        trainer, batch, count = self.trainer, given["batch"], self._progress.current.ready
         is_last = count == self._batches or self._progress.is_last_batch
         if self.in_iter:
             trainer.batches.append(batch)
@@ -190,36 +214,30 @@ class LightningFit(LightningPasses):
         else:
             if count == 1 or not self._in_epoch:
                 self._begin_first_iter()
-            rates.used, trainer.is_at_last_batch = None, is_last
+            self._rates.used, trainer.is_at_last_batch = None, is_last
             self.in_iter, self._owes_gradients = True, self.shows_gradients
             self.run.begin_iter(batch)
             if self.may_edit_batches:
                 batch = given["batch"] = trainer.batches[0]
-            if rates.factors and not self.surrounds_step:
+            if self._rates.factors and not self.surrounds_step:
                 self._surround_step()
-        logged = self._in_step
-        logged.clear()
-        result = step(*arguments)
-        rates.used = self._optimizer.param_groups[0].get("lr") if self._optimizer else rates.used
-        samples = self.samples_in(batch)
-        is_plain = self._is_automatic and self._window == len(result) == 1 and type(samples) is int
-        if is_plain and not (logged or self._owes_gradients or result["loss"].ndim):
-            self.in_iter = False
-            self._is_due = self.run.end_plain_iter(result["loss"], samples)
-        else:
-            outputs = {**as_outputs(logged, training=True), **result}
-            if self._window > 1 and "loss" in result:  # Lightning has divided it
-                outputs["loss"] = result["loss"] * self._window
-            self.run.record(outputs, samples=samples)
-            self._has_loss |= "loss" in result
-            if self._window > 1 and private.is_accumulating(self.host):
-                return result
-            if self._is_automatic and not self._has_loss:  # training_step has returned None
-                self.count_skipped()
-            self._end_iter()
-        if is_last:
-            self._end_epoch()
-        return result
+        self._in_step.clear()
+        self._may_be_plain = self._is_automatic and self._window == 1
+        is_usual = self._may_be_plain and not (self.shows_gradients or self.may_edit_batches)
+        self._usual_until = self._batches if is_usual and not is_last else 0
+        return batch
+
+    def _end_batch(self, result: Any, samples: int) -> None:
+        outputs = {**as_outputs(self._in_step, training=True), **result}
+        if self._window > 1 and "loss" in result:  # Lightning has divided it
+            outputs["loss"] = result["loss"] * self._window
+        self.run.record(outputs, samples=samples)
+        self._has_loss |= "loss" in result
+        if self._window > 1 and private.is_accumulating(self.host):
+            return
+        if self._is_automatic and not self._has_loss:  # training_step has returned None
+            self.count_skipped()
+        self._end_iter()
 
     def _begin_first_iter(self) -> None:
         self.begin_epoch()
@@ -242,6 +260,7 @@ class LightningFit(LightningPasses):
         }
         self.trainer.log_for_host({name: it for name, it in values.items() if it is not None})
         self._in_epoch, self._plateaus.ending_epoch = False, self.trainer.epoch
+        self._usual_until = 0
         self.run.end_epoch(boundary=False)
         self.send_logs(now=True)
 

@@ -1,6 +1,5 @@
 """PyTorch's random state."""
 
-import ctypes
 import zlib
 from typing import Any
 
@@ -29,8 +28,7 @@ class TorchRandom(Random):
 
     def digest(self) -> int:
         # The seed, the place in the generator's block, and the block's first words.
-        state = torch.default_generator.get_state()
-        own = zlib.crc32(ctypes.string_at(state.data_ptr(), 48))
+        own = zlib.crc32(torch.default_generator.get_state().numpy()[:48])  # type: ignore[arg-type]
         return (
             own
             if self._module is None

@@ -145,6 +145,11 @@ class TorchStep(EagerStep):
         except (KeyError, TypeError):  # an optimizer that chooses its own step size
             return []
 
+    def lr(self) -> float | None:
+        groups = self.optimizers[0].param_groups
+        is_plain = len(self.optimizers) == len(groups) == 1 and type(groups[0].get("lr")) is float
+        return groups[0]["lr"] if is_plain else super().lr()
+
     def set_lrs(self, rates: list[float]) -> None:
         for group, rate in zip(self._groups(), rates, strict=True):
             if isinstance(group["lr"], torch.Tensor):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from hookcore import ConfigError, UnsupportedError
 from hookcore.backends.torch._sharding import is_sharded, like, local, whole
@@ -169,11 +169,11 @@ class TorchTensors(EagerTensors):
         is_wide = values.dtype in (torch.float32, torch.float64) or values.is_complex()
         return whole(torch.linalg.vector_norm(values if is_wide else values.float()))
 
-    def bytes_of(self, tensor: Any) -> Any:
-        is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
-        if is_plain and tensor.is_contiguous() and not tensor.is_nested and tensor.nbytes < 2**16:
-            return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
-        return self.memory_of(tensor)
+    def digests(self, values: Sequence[Any]) -> Any:
+        try:  # plain tensors on the host, in the fewest steps
+            return list(map(xxh3_64_intdigest, map(torch.Tensor.numpy, values)))  # type: ignore[arg-type]
+        except (TypeError, ValueError, RuntimeError):
+            return super().digests(values)
 
     def memory_of(self, tensor: Any) -> Any:
         if not tensor.is_cpu:

@@ -20,6 +20,7 @@ from hookcore.conformance._fixtures import (
     On,
     at_step,
     crash,
+    dot_trainer,
     layers,
     mean_output,
     ones,
@@ -49,9 +50,9 @@ def test_an_iteration_is_one_donating_call_with_no_walk_or_compilation(
         events.append(name)
 
     def watch(trainer):
-        step = trainer._optimizers.main()
-        update = step._update
-        step._update = lambda *it: (events.append("call"), update(*it))[1]
+        program = trainer._optimizers.main()._program
+        update = program.update
+        program.update = lambda *it: (events.append("call"), update(*it))[1]
         for name in ("split", "merge", "update", "state"):
             monkeypatch.setattr(nnx, name, lambda *_, name=name: events.append(name))
         held.extend(trainer._engine.weights.leaves)
@@ -229,3 +230,16 @@ def test_several_devices_in_one_process(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert result.stdout.split() == ["data-parallel", "sharded", "resumed", "fused"]
+
+
+def test_rows_are_read_alike_whatever_their_lengths_and_types():
+    tensors = dot_trainer(load_kit("jax"))._engine.tensors
+    pair, half = jnp.array([1.0, 2.5]), jnp.array([3.0, 4.0], jnp.bfloat16)
+    for given, wanted in [
+        ([pair, pair * 2], [[1, 2.5], [2, 5]]),
+        ([pair[:1], jnp.arange(3.0)], [[1], [0, 1, 2]]),
+        ([pair, jnp.array([1, 2])], [[1, 2.5], [1, 2]]),
+        ([half, half], [[3, 4], [3, 4]]),
+        ([pair, [7, pair[1]]], [[1, 2.5], [7, 2.5]]),
+    ]:
+        assert tensors.read(given) == wanted

@@ -7,11 +7,12 @@ import socket
 import subprocess
 import sys
 import time
-import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
+from xxhash import xxh3_64_intdigest
 
 from hookcore._cli import main
 from hookcore.conformance._fixtures import dot_trainer, ones, rows
@@ -64,10 +65,39 @@ def test_the_digests_for_accelerators_tell_edits_and_another_order(any_kit):
     if any_kit.name == "jax":
         tensors._is_on_host = False
         [[first, *others, text]] = tensors.read_digests([tensors.digests([*native, "a"])])
-        assert text == zlib.crc32(b"'a'")
+        assert text == xxh3_64_intdigest(b"'a'")
     else:
         first, *others = (int(tensors.device_digest(it)) for it in native)
     assert len(set(others)) == len(arrays) - 1 and first == others[0]
+
+
+def test_a_batchs_digest_is_that_of_its_bytes_however_it_lies(any_kit):
+    digests, tensor = dot_trainer(any_kit).digests(), any_kit.tensor(WEIGHT)
+    cases = [(tensor, WEIGHT), (tensor[3:5], WEIGHT[3:5]), (tensor.T, WEIGHT.T)]
+    cases += [(tensor[:, ::2], WEIGHT[:, ::2]), (tensor[2, 3], WEIGHT[2, 3]), (WEIGHT.T, WEIGHT.T)]
+    cases += [(tensor[:0], WEIGHT[:0]), (any_kit.tensor(WEIGHT > 0), WEIGHT > 0)]
+    for native, array in cases:
+        [alone, beside] = digests.read([digests.of_batches([it]) for it in ([native], [native, 1])])
+        assert alone[0] == beside[0] == xxh3_64_intdigest(array.tobytes())
+    objects = [np.array([object()])], [np.array([object()])]
+    assert digests.read([digests.of_batches([it]) for it in objects]) == [[0], [0]]
+
+
+def test_digests_of_two_methods_are_not_taken_for_a_difference(any_kit, tmp_path, capsys):
+    stored = Path(__file__).parents[1] / "checkpoints" / "format_2" / any_kit.name / "run"
+    lines = list(map(json.loads, (stored / "fingerprints.jsonl").read_text().splitlines()))
+    for name in ("a", "b", "c"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "fingerprints.jsonl").write_text(
+            "".join(f"{json.dumps(it)}\n" for it in lines)
+        )
+        lines[0].update(method="xxh3", weights="0 AAA=")
+        lines[2].update(batch=0, update="0 AAA=", **{"loss": "7.0"} if name == "b" else {})
+    assert main(["diff", str(tmp_path / "a"), str(tmp_path / "b")]) == 0
+    assert "batches and weights are not compared" in capsys.readouterr().out
+    assert main(["diff", str(tmp_path / "a"), str(tmp_path / "c")]) == 1
+    said = capsys.readouterr().out
+    assert said.startswith("step 2: loss") and "not compared" in said and "the same" not in said
 
 
 def test_the_quick_looks_at_generators_read_their_real_state(any_kit):

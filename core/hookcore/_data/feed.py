@@ -34,6 +34,8 @@ class Feed:
         self._draws: Draws | None = None
         self._prefetcher: Prefetcher | None = None
         self._batches: Iterator[Any] | None
+        self._one_by_one: Iterator[Any] | None
+        """The same, for as long as a window is just its next batch."""
         self.begin(0)
         self.measure()
         if self._length == 0 and self._exact:
@@ -57,7 +59,7 @@ class Feed:
 
     def prefetch(self, depth: int) -> None:
         """Read so many batches ahead, within each epoch."""
-        self._depth = depth
+        self._depth, self._one_by_one = depth, None
         if self._prefetcher is not None:
             self._prefetcher.read_ahead(depth)
         elif self._batches is not None:
@@ -81,7 +83,7 @@ class Feed:
     def begin(self, epoch: int) -> None:
         self._stop_prefetching()
         self._epoch, self.position, self._division.cut = epoch, 0, None
-        self._batches = None
+        self._batches = self._one_by_one = None
         self._ended = False
         self._ahead: list[Any] = []
         self._before_ahead: dict[str, Any] | None = None
@@ -95,17 +97,21 @@ class Feed:
 
     def fetch(self) -> list[Any]:
         """The next window: shorter at the epoch's end, and then empty."""
+        if self._one_by_one is not None:  # the usual case, in the fewest steps
+            for batch in self._one_by_one:
+                self.position += 1
+                return [batch]
+            self._one_by_one = None
+            return self._maybe_last([])
         if self._verdict is not None:
             self._take_verdict()
         if self._ended:
             return []
         batches = self._open() if self._batches is None else self._batches
         if self.window == 1 and not (self._ahead or self._has_peers):
-            for batch in batches:  # the usual case, in the fewest steps
-                self.position += 1
-                return [batch]
-            window = []
-        elif self._ahead:
+            self._one_by_one = batches
+            return self.fetch()
+        if self._ahead:
             window = [*self._ahead, *islice(batches, self.window - 1)]
             self._ahead, self._before_ahead = [], None
         else:
@@ -137,7 +143,7 @@ class Feed:
     def _look_ahead(self, batches: Iterator[Any]) -> None:
         # A checkpoint may fall before this batch is used; it must then be read again.
         before = {"random": self._random.get(), "source": copy.deepcopy(self._source_state())}
-        self._ahead = list(islice(batches, 1))
+        self._one_by_one, self._ahead = None, list(islice(batches, 1))
         self._before_ahead = before if self._ahead else None
         self._ended = not self._ahead
 
@@ -291,5 +297,5 @@ class Feed:
             self.prefetch(0)
         else:
             self._stop_prefetching()
-            self._batches, self._ahead = None, []
+            self._batches, self._one_by_one, self._ahead = None, None, []
             self._source.close()

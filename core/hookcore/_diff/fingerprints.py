@@ -8,31 +8,42 @@ from hookcore._contracts.errors import abridge
 from hookcore._diff.parting import Comparison, Parting, Row, rows_of, side_by_side
 
 _CAUSES = ("weights", "batch", "random", "lr", "loss", "update")
+_PLAIN = ("random", "lr", "loss")
+_UNLIKE = (
+    " From step {} on, their digests were made in different ways, as on a CPU and on a GPU, so "
+    "batches and weights are not compared."
+)
 _GENERATORS = ("Python's", "NumPy's", "the framework's")
 
 
 def compare(one: Path, other: Path) -> Comparison | None:
     names, theirs = ({it.name for it in run.glob("fingerprints*.jsonl")} for run in (one, other))
-    each = [_first_parting(one / it, other / it) for it in sorted(names & theirs)]
+    unlike: list[int] = []
+    each = [_first_parting(one / it, other / it, unlike) for it in sorted(names & theirs)]
     if not any(last is not None for _, last in each):
         return None
     partings = [it for it, _ in each if it is not None]
+    limit = _UNLIKE.format(*unlike) if unlike else ""
     if not partings:
         last = min(last or 0 for _, last in each)
-        return Comparison([], f"The runs agree in all fingerprints, up to step {last}.")
+        what = "what is compared" if unlike else "all fingerprints"
+        return Comparison([], f"The runs agree in {what}, up to step {last}.{limit}")
     # On one rank is the cause, and on the others only what follows from it.
-    return Comparison([min(partings, key=lambda it: (it.step, _CAUSES.index(it.cause)))])
+    first = min(partings, key=lambda it: (it.step, _CAUSES.index(it.cause)))
+    return Comparison([first._replace(detail=first.detail + limit)])
 
 
-def _first_parting(one: Path, other: Path) -> tuple[Parting | None, int | None]:
-    """And the last step that was compared."""
+def _first_parting(one: Path, other: Path, unlike: list[int]) -> tuple[Parting | None, int | None]:
+    """And the last step that was compared. `unlike` gets the first step with two methods."""
     rank = one.stem.removeprefix("fingerprints").removeprefix("-rank-")
     where, agreed_at = f"On rank {rank}: " if rank else "", None
     used = [
         it for it, flags in enumerate(zip(*map(_is_used, (one, other)), strict=True)) if any(flags)
     ]
     for a, b in side_by_side(_named(one), _named(other)):
-        for cause in _CAUSES:
+        is_alike = a["method"] == b["method"]
+        unlike += [] if is_alike or unlike else [a["step"]]
+        for cause in _CAUSES if is_alike else _PLAIN:
             if cause in a and cause in b and (detail := _difference(cause, a, b, used)):
                 return Parting(a["step"], cause, where + detail, agreed_at), a["step"]
         agreed_at = a["step"]
@@ -49,9 +60,11 @@ def _is_used(path: Path) -> list[bool]:
 
 
 def _named(path: Path) -> Iterator[Row]:
+    """A row has the names and the method only where they change."""
     names: list[str] = []
+    method = None
     for row in rows_of(path):
-        names = row.setdefault("names", names)
+        names, method = row.setdefault("names", names), row.setdefault("method", method)
         yield row
 
 
@@ -64,7 +77,8 @@ def _difference(cause: str, a: Row, b: Row, used: list[int]) -> str | None:
     if cause == "batch":
         return "The batch differs."
     if cause in ("lr", "loss"):
-        same = " The batch, the random state and the rate are the same." * (cause == "loss")
+        is_sure = cause == "loss" and a["method"] == b["method"]
+        same = " The batch, the random state and the rate are the same." * is_sure
         return f"It is {a[cause]} in one and {b[cause]} in the other.{same}"
     one, other = (_by_name(it["names"], it[cause]) for it in (a, b))
     apart = [name for name in one | other if one.get(name) != other.get(name)]

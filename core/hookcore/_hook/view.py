@@ -20,6 +20,7 @@ from hookcore._contracts.errors import (
 )
 from hookcore._contracts.options import CheckpointPolicy, UpdateOptions
 from hookcore._hook.dispatch import Dispatcher
+from hookcore._hook.idle import wake_all
 from hookcore._hook.steering import Steering
 from hookcore._state.optimizers import MAIN
 from hookcore._state.rates import NativeScheduler
@@ -39,7 +40,13 @@ def _view(path: str, doc: str) -> Any:
     """An attribute that one of the owners holds. Reading it makes no Python call."""
     owner, _, name = f"_state.{path}".rpartition(".")
     read = attrgetter(f"{owner}.{name}")
-    return property(read, lambda it, value: setattr(attrgetter(owner)(it), name, value), doc=doc)
+
+    def write(trainer: Any, value: Any) -> None:
+        setattr(attrgetter(owner)(trainer), name, value)
+        if name in ("step", "max_iters"):
+            wake_all()
+
+    return property(read, write, doc=doc)
 
 
 class TrainerView(Steering):

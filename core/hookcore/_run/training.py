@@ -29,7 +29,7 @@ class Training:
         if state.phase.task is not None:
             raise ConfigError(f"Training cannot start while the trainer is in {state.phase.task}.")
         self._run, self._data, self._fire = run, state.data, run.hooks.fire
-        self._calls = run.hooks.calls
+        self._calls, self._idle = run.hooks.calls, run.hooks.idle
         self._progress, self._requests, self._phase = state.progress, state.requests, state.phase
         self._unread, self._is_alone = state.metrics.unread, state.engine.ranks.world_size == 1
         for name, limit in {"max_epochs": max_epochs, "max_iters": max_iters}.items():
@@ -86,16 +86,16 @@ class Training:
     @may_be_given_up
     def next_batches(self) -> list[Any]:
         """The next iteration's window; empty if the epoch's data has ended."""
-        progress, started, marks = self._progress, perf_counter(), self._marks
+        marks, started = self._marks, perf_counter()
         try:
             batches = self._fetch() if marks is None or started < marks.due else marks.fetch()
         except BaseException as error:
             if marks is not None:
                 self._save_before_the_read(marks, error)
             raise
-        progress.clock.data_seconds += perf_counter() - started
+        self._progress.clock.data_seconds += perf_counter() - started
         if self._requests.excluded and batches and self.is_next_excluded():
-            progress.windows += 1
+            self._progress.windows += 1
             return self.next_batches()
         return batches
 
@@ -104,22 +104,30 @@ class Training:
 
     def begin_iter(self, batches: list[Any]) -> None:
         progress = self._progress
-        progress.iter, progress.inner_iter = progress.step, progress.windows
-        progress.windows += 1
+        progress.iter = progress.step
+        progress.inner_iter = index = progress.windows
+        progress.windows = index + 1
         self._phase.batches = batches
         if self._calls["before_train_iter"]:
             self._fire("before_train_iter")
 
     def end_iter(self, rows: Collection[Row]) -> bool:
         """True if the boundary that follows has work to do."""
-        progress, unread, clock = self._progress, self._unread, self._progress.clock
-        unread.append(rows)
+        progress = self._progress
+        clock = progress.clock
+        self._unread.append(rows)
         progress.step += 1
         clock.elapsed_before = clock.elapsed
         clock.elapsed = perf_counter() - clock.origin if self._is_alone else progress.agreed_time
+        if progress.step < self._idle.until:
+            return self._requests.attention
         self._fire("after_train_iter")
-        is_last = progress.max_iters is not None and progress.step >= progress.max_iters
-        return self._requests.attention or is_last or len(unread) >= MOST_UNREAD
+        room = MOST_UNREAD - len(self._unread)
+        if progress.max_iters is not None and progress.max_iters - progress.step < room:
+            room = progress.max_iters - progress.step
+        if self._idle.asked is not None:
+            self._idle.plan(progress.step, progress.step + room)
+        return self._requests.attention or room <= 0
 
     def end_epoch(self) -> None:
         if self._data.feed is not None:

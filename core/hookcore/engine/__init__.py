@@ -4,7 +4,7 @@ Only the authors of backends need this package. See docs/architecture.md.
 """
 
 from hookcore._contracts.console import filter_framework_handlers
-from hookcore._contracts.digests import DIGEST_PRIME, host_digest, weight_digest
+from hookcore._contracts.digests import DIGEST_PRIME, host_digest
 from hookcore._contracts.files import place_aside, sync
 from hookcore._contracts.options import EngineOptions, UpdateOptions
 from hookcore._contracts.patterns import matching
@@ -112,7 +112,6 @@ __all__ = [
     "place_aside",
     "plateau_scheduler",
     "sync",
-    "weight_digest",
     "write_safetensors",
     "wrong_framework",
 ]

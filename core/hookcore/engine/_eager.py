@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import math
 import weakref
-import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
-from hookcore._contracts.digests import host_digest
+from hookcore._contracts.digests import hasher, host_digest
 from hookcore._contracts.errors import ConfigError, UnsupportedError, abridge, warn
 from hookcore._contracts.options import EngineOptions
 from hookcore._contracts.protocols import SAMPLED, Engine, Row, Tensors, Weights
 from hookcore._data.batches import map_batch
 from hookcore._data.sizes import leading_size
 from hookcore.engine._arguments import Values, declared_arguments
-from hookcore.engine._host_sums import HostSums
+from hookcore.engine._host_digests import HostDigests
 from hookcore.engine._modes import ModeSurvey
 from hookcore.engine._outputs import host_scalar, make_row, named_outputs
 
@@ -51,13 +51,18 @@ class EagerTensors(Tensors):
             return self.read_in_bulk(rows)
         kind = self.framework.Tensor
         if set(map(type, rows)) == {tuple}:  # each a size and a loss, the usual case
-            return [[float(size), loss.item()] for size, loss in rows]
+            sizes, losses = zip(*rows, strict=True)
+            return list(map(list, zip(map(float, sizes), self.read_scalars(losses), strict=True)))
         return [
             row.tolist()
             if isinstance(row, kind)
             else [float(it.item() if isinstance(it, kind) else it) for it in row]
             for row in rows
         ]
+
+    def read_scalars(self, scalars: Sequence[Any]) -> Iterable[float]:
+        """Of tensors on the host."""
+        return map(self.framework.Tensor.item, scalars)
 
     def read_in_bulk(self, rows: Sequence[Any]) -> list[list[float]]:
         """`read` with one transfer, however many numbers there are."""
@@ -80,19 +85,19 @@ class EagerTensors(Tensors):
         return [it.tolist() for it in some]
 
     def digests(self, values: Sequence[Any]) -> Any:
-        kind, on_host = self.framework.Tensor, self.bytes_of
+        kind, hashed = self.framework.Tensor, hasher()
         return [
             host_digest(it)
             if not isinstance(it, kind)
             else self.device_digest(it)
-            if (memory := on_host(it)) is None
-            else zlib.crc32(memory)
+            if (memory := self.memory_of(it)) is None
+            else hashed(memory)
             for it in values
         ]
 
-    def bytes_of(self, tensor: Any) -> Any:
-        """`memory_of`, in whichever form is had the quickest."""
-        return self.memory_of(tensor)
+    @property
+    def digest_method(self) -> str:
+        return super().digest_method if self.is_on_host else f"sums in {self.framework.__name__}"
 
     def memory_of(self, tensor: Any) -> Any:
         """A contiguous array with its bits, if it is on the host; shared where that can be."""
@@ -102,9 +107,13 @@ class EagerTensors(Tensors):
         raise NotImplementedError
 
     def read_digests(self, digests: Sequence[Any]) -> list[list[int]]:
-        if all(type(it) is int for own in digests for it in own):
+        if set(map(type, chain.from_iterable(digests))) <= {int}:
             return list(digests)
-        return [[int(it) % 2**32 for it in own] for own in self.read_in_bulk(digests)]
+        # Only the device's pass through floats, which hold 53 bits. They are folded, since
+        # the low half alone is to tell one tensor's digests apart.
+        on_device = [it for own in digests for it in own if type(it) is not int]
+        numbers = (it ^ it >> 16 for it in map(int, self.read_in_bulk([on_device])[0]))
+        return [[it if type(it) is int else next(numbers) for it in own] for own in digests]
 
     def own_part(self, tensor: Any) -> Any:
         """What this rank has of a sharded tensor."""
@@ -226,7 +235,7 @@ class EagerWeights(Weights):
         parameters = {k: it for k, it in self.named_parameters().items() if k not in aliases}
         if not own.is_on_host or self.forward_communicates:
             return list(parameters), lambda: own.digests(list(parameters.values()))
-        return list(parameters), HostSums(list(parameters.values()), own.memory_of)
+        return list(parameters), HostDigests(list(parameters.values()), own.memory_of)
 
     # Modes
 

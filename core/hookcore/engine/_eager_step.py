@@ -433,6 +433,13 @@ class EagerStep(Step):
     def outputs(self) -> dict[str, Any]:
         return self._result if isinstance(self._result, dict) else {"loss": self._result}
 
+    def loss_row(self) -> tuple[Any, int]:
+        return (
+            ((1, self._result), 1)
+            if type(self._result) is self._tensor_type
+            else super().loss_row()
+        )
+
     def has_weight(self) -> bool:
         return "weight" in self.outputs()
 

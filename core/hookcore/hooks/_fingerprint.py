@@ -1,10 +1,12 @@
 from __future__ import annotations
 
-import base64
 import json
 import re
 import zlib
 from array import array
+from binascii import b2a_base64
+from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -70,7 +72,6 @@ class FingerprintHook(Hook):
         if self._file is None or step % self.every:
             return
         digests = self._digests
-        before, self._before = self._before, None
         self._unread.append(
             (
                 step,
@@ -79,9 +80,10 @@ class FingerprintHook(Hook):
                 trainer.lr,
                 digests.of_loss(),
                 digests.of_weights(),
-                before,
+                self._before,
             )
         )
+        self._before = None
         if len(self._unread) >= _MOST_UNREAD:
             self._write()
 
@@ -106,14 +108,15 @@ class FingerprintHook(Hook):
         if last is None or self._file.seek(0, 2) == 0:
             self._named = None
         if last is None:
-            [weights] = digests.read([digests.of_weights()])
-            start = {"weights": _packed(weights), "random": digests.of_generators()}
+            [weights] = _packed(digests.read([digests.of_weights()]))
+            start = {"weights": weights, "random": digests.of_generators()}
             _log_tail.append(
                 self._file, f'{{"step": 0{self._new_names()}, {json.dumps(start)[1:]}\n'.encode()
             )
 
     def _new_names(self) -> str:
-        names = json.dumps(list(self._digests.names))
+        digests = self._digests
+        names = f'{json.dumps(list(digests.names))}, "method": "{digests.method}"'
         before, self._named = self._named, zlib.crc32(names.encode())
         return "" if before == self._named else f', "names": {names}'
 
@@ -123,26 +126,25 @@ class FingerprintHook(Hook):
             return
         steps, batches, generators, rates, losses, after, before = zip(*unread, strict=True)
         read, names = self._digests.read, self._new_names()
-        earlier = iter(read([it for it in before if it is not None]))
-        lines = []
-        for step, batch, (a, b, c), rate, loss, update, looked in zip(
+        earlier = iter(_packed(read([it for it in before if it is not None])))
+        texts = {rate: str(rate) for rate in set(rates)}  # printing a float is slow
+        columns = zip(
             steps,
-            read(batches),
+            chain([names], repeat("")),
+            ("" if it is None else f', "weights": "{next(earlier)}"' for it in before),
+            map(zlib.crc32, map(partial(array, "Q"), read(batches))),
             generators,
-            rates,
+            map(texts.__getitem__, rates),
             self._digests.read_losses(losses),
-            read(after),
-            before,
-            strict=True,
-        ):
-            # Not through `json`, which would take longer than the digests themselves.
-            weights = "" if looked is None else f', "weights": "{_packed(next(earlier))}"'
-            lines.append(
-                f'{{"step": {step}{names}{weights}, "batch": {zlib.crc32(array("I", batch))}, '
-                f'"random": [{a}, {b}, {c}], "lr": "{rate}", "loss": "{loss}", '
-                f'"update": "{_packed(update)}"}}\n'
-            )
-            names = ""
+            _packed(read(after)),
+            strict=False,
+        )
+        # Not through `json`, which would take longer than the digests themselves.
+        lines = [
+            f'{{"step": {step}{new}{weights}, "batch": {batch}, "random": [{a}, {b}, {c}], '
+            f'"lr": "{rate}", "loss": "{loss}", "update": "{update}"}}\n'
+            for step, new, weights, batch, (a, b, c), rate, loss, update in columns
+        ]
         _log_tail.append(self._file, "".join(lines).encode())
 
     def _close(self) -> None:
@@ -181,10 +183,13 @@ class _BeforeTheUpdate(Hook):
         self._hook.look_before_the_update(trainer)
 
 
-def _packed(digests: list[int]) -> str:
-    """One checksum of all, then two bytes for each, which are enough to name it."""
-    short = array("H", [(it ^ it >> 16) & 0xFFFF for it in digests])
-    return f"{zlib.crc32(array('I', digests)):08x} {base64.b64encode(short).decode()}"
+def _packed(rows: list[list[int]]) -> list[str]:
+    """For each row one checksum of all, then two bytes for each, which are enough to name it."""
+    words = [array("Q", it).tobytes() for it in rows]
+    return [
+        f"{zlib.crc32(it):08x} {b2a_base64(array('H', it)[::4], newline=False).decode()}"
+        for it in words
+    ]
 
 
 def _of_ranks_that_are_gone(folder: Path, trainer: BaseTrainer) -> list[Path]:

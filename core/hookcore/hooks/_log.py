@@ -47,12 +47,14 @@ class LogHook(LoggerHook):
             file.close()
 
     def show(self, trainer: BaseTrainer, values: Row) -> None:
-        values = {name: it for name, it in values.items() if not name.startswith(NOT_SHOWN)}
-        if values and _log.isEnabledFor(logging.INFO):
-            parts = [_position(trainer)] if trainer.task == "fit" else []
-            parts += [_describe(trainer, name, value) for name, value in values.items()]
+        if not _log.isEnabledFor(logging.INFO):
+            return
+        parts = [
+            _describe(trainer, *it) for it in values.items() if not it[0].startswith(NOT_SHOWN)
+        ]
+        if parts:
             # As `_log.info` would, without its costly search of the stack for this very line.
-            line = "  ".join(parts)
+            line = "  ".join([_position(trainer), *parts] if trainer.task == "fit" else parts)
             _log.handle(_log.makeRecord(_log.name, logging.INFO, __file__, _LINE, line, (), None))
 
     def after_resume(self, trainer: BaseTrainer) -> None:

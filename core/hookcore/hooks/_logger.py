@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+from operator import sub
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +99,9 @@ class LoggerHook(PeriodicHook):
         if every.due_after_iter(trainer):
             self.on_interval(trainer)
 
+    def __hookcore_due__(self, step: int) -> float:
+        return step + 1 if self._row else super().__hookcore_due__(step)
+
     def after_train_epoch(self, trainer: BaseTrainer) -> None:
         super().after_train_epoch(trainer)
         self._add(trainer, trainer.metrics.take(self.name, mode="epoch"))
@@ -142,10 +146,9 @@ class LoggerHook(PeriodicHook):
             if self._row and self._row_step != trainer.step:
                 self._write_row(trainer)
             # A row's own fields must not be lost to a metric of the same name.
-            renamed = {
-                f"logged/{it}" if it in ("step", "epoch") else it: values[it] for it in values
-            }
-            self._row = {"epoch": trainer.epoch, **self._row, **renamed}
+            if "step" in values or "epoch" in values:
+                values = {f"logged/{k}" if k in ("step", "epoch") else k: values[k] for k in values}
+            self._row = {"epoch": trainer.epoch, **self._row, **values}
             self._row_step = trainer.step
 
     def _write_row(self, trainer: BaseTrainer) -> None:
@@ -163,16 +166,15 @@ class LoggerHook(PeriodicHook):
     def _measurements(self, trainer: BaseTrainer) -> Row:
         """Timed between two reads of the metrics, so that work queued on the device counts."""
         before, self._mark = self._mark, _mark(trainer)
-        if before is None or before[0] == trainer.step:
+        if before is None or before[0] == self._mark[0]:
             return {}
-        gains = (a - b for a, b in zip(self._mark, before, strict=True))
-        steps, samples, tokens, seconds, data = gains
+        steps, samples, tokens, seconds, data = map(sub, self._mark, before)
         measured = {
             "time/data": data / steps,
             "time/step": (seconds - data) / steps,
             "time/samples_per_second": samples / seconds,
         }
-        if trainer.metrics.tokens():
+        if self._mark[2]:
             measured["time/tokens_per_second"] = tokens / seconds
         if (total := trainer.total_iters) is not None:
             measured["time/left"] = max(0, total - trainer.step) * seconds / steps

@@ -81,8 +81,13 @@ class Tensors(ABC):
         return [it[:: it.size // SAMPLED + 1].tolist() for it in flat]
 
     def digests(self, values: Sequence[Any]) -> Any:
-        """A 32-bit number for each tensor, array or plain value, perhaps still on the device."""
+        """Up to 64 bits for each tensor, array or plain value, perhaps still on the device."""
         return [host_digest(self.to_numpy(it) if self.is_tensor(it) else it) for it in values]
+
+    @property
+    def digest_method(self) -> str:
+        """Digests can be compared only with those of the same method."""
+        return "xxh3"
 
     def read_digests(self, digests: Sequence[Any]) -> list[list[int]]:
         return list(digests)

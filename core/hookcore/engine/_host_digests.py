@@ -1,23 +1,23 @@
-"""Digests of parameters in host memory, at the speed at which that can be read."""
+"""Digests of parameters in host memory."""
 
 from collections.abc import Callable
 from typing import Any
 
-from hookcore._contracts.digests import sum_of_words, words_of
+from hookcore._contracts.digests import hasher
 
 
-class HostSums:
+class HostDigests:
     """Each one's digest, through views that are kept while its memory stays."""
 
     def __init__(self, parameters: list[Any], memory_of: Callable[[Any], Any]) -> None:
-        self._parameters, self._memory_of = parameters, memory_of
+        self._parameters, self._memory_of, self._hash = parameters, memory_of, hasher()
         self._addresses: list[int] | None = None
 
     def __call__(self) -> list[int]:
         addresses = [it.data_ptr() for it in self._parameters]
         if addresses != self._addresses:
             arrays = list(map(self._memory_of, self._parameters))
-            self._words = list(map(words_of, arrays))
+            self._views = [memoryview(it.reshape(-1).view("u1")) for it in arrays]
             are_shared = [it.ctypes.data for it in arrays] == addresses
             self._addresses = addresses if are_shared else None
-        return list(map(sum_of_words, self._words))
+        return list(map(self._hash, self._views))
