@@ -137,23 +137,35 @@ def uploads(folder):
 
 
 def report(folder):
-    print("\n`hookcore report` on a million rows, with Python's start")
-    wide = ("train/loss", "lr", "time/data", "time/step", "time/samples_per_second", "time/left")
-    for names in (wide[:1], wide):
+    def contender(count, names):
+        run = folder / f"{count}-{len(names)}"
+        run.mkdir()
         tails = [json.dumps({it: random.random() for it in names})[1:] for _ in range(1009)]
-        with (folder / "metrics.jsonl").open("w") as file:
+        with (run / "metrics.jsonl").open("w") as file:
             file.writelines(
                 f'{{"step": {at}, "epoch": {at // 1000}, {tails[at % 1009]}\n'
-                for at in range(1, 1_000_001)
+                for at in range(1, count + 1)
             )
-        command = [sys.executable, "-m", "hookcore", "report", folder, "-o", folder / "page.html"]
-        started = perf_counter()
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        print(f"  {len(names) + 2} numbers in a row: {perf_counter() - started:.1f} s", flush=True)
+
+        def timed():
+            started = perf_counter()
+            command = [sys.executable, "-m", "hookcore", "report", run, "-o", run / "page.html"]
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            return perf_counter() - started
+
+        return timed
+
+    wide = ("train/loss", "lr", "time/data", "time/step", "time/samples_per_second", "time/left")
+    contenders = {
+        f"{count:,} rows of {len(names) + 2} numbers": contender(count, names)
+        for count, names in ((1000, wide), (10**6, wide[:1]), (10**6, wide))
+    }
+    show("`hookcore report`, with Python's start", interleave(contenders, ROUNDS), "s")
 
 
 if __name__ == "__main__":
-    one_core()
+    if sys.argv[1] != "report":
+        one_core()
     quiet()
     with tempfile.TemporaryDirectory() as temporary:
         globals()[sys.argv[1]](Path(temporary))

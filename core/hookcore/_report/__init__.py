@@ -1,7 +1,7 @@
 """One HTML page about one or more runs, made from their folders alone."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from hookcore import ConfigError
@@ -14,13 +14,10 @@ def write_report(folders: Sequence[Path], output: Path, media_mb: float) -> None
     output = output.expanduser()
     if output.is_dir():
         raise ConfigError(f"{output} is a folder. Name a file, such as {output / 'report.html'}.")
-    try:
-        from hookcore._report.page import page
-    except ModuleNotFoundError as error:
-        raise missing_framework("plots", error) from error
     from hookcore._report.runs import read_runs
 
-    content = page(read_runs(folders), int(media_mb * 1e6)).encode(errors="backslashreplace")
+    runs = read_runs(folders, meanwhile=_page)  # importing matplotlib takes a second
+    content = _page()(runs, int(media_mb * 1e6)).encode(errors="backslashreplace")
     output.parent.mkdir(parents=True, exist_ok=True)
     if output.is_symlink() or (output.exists() and not output.is_file()):
         output.write_bytes(content)  # a link or a pipe must not be replaced
@@ -31,3 +28,11 @@ def write_report(folders: Sequence[Path], output: Path, media_mb: float) -> None
         draft.replace(output)  # a browser may be reloading it
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _page() -> Callable[..., str]:
+    try:
+        from hookcore._report.page import page
+    except ModuleNotFoundError as error:
+        raise missing_framework("plots", error) from error
+    return page

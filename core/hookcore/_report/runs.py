@@ -1,9 +1,8 @@
 """Reading runs' folders, which a trainer may be writing at that moment."""
 
-import io
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,11 +10,9 @@ from typing import Any, NamedTuple
 
 from hookcore import ConfigError
 from hookcore._checkpoint.run_folder import RUN_CONFIG
-from hookcore._report.rows import LARGEST_STEP, Row, columns, parse
+from hookcore._report.logs import blocks, read_logs, rows_in
+from hookcore._report.rows import LARGEST_STEP, Row
 from hookcore._report.series import Series
-from hookcore._report.table import Table
-
-_FIRST_CHARACTERS, _CHARACTERS_AT_ONCE = 2**14, 2**22
 
 
 class Event(NamedTuple):
@@ -39,11 +36,17 @@ class Run:
         return [event for event in self.events if event.kind == kind]
 
 
-def read_runs(given: Sequence[Path]) -> list[Run]:
+def read_runs(given: Sequence[Path], meanwhile: Callable[[], object] = bool) -> list[Run]:
+    """`meanwhile` is called while other processes read."""
     folders = list(dict.fromkeys(_run_folder(path) for path in given))
     runs = [Run(name, folder) for name, folder in zip(_names(folders), folders, strict=True)]
-    for run in runs:
-        _read_metrics(run)
+    logs = read_logs([it / "metrics.jsonl" for it in folders], meanwhile)
+    for run, parts in zip(runs, logs, strict=True):
+        for part in parts:
+            run.last_step = run.last_step if part.last_step is None else part.last_step
+            run.unreadable_lines += part.unreadable_lines
+            for name, series in part.series.items():
+                run.series[name].join(series)
         _read_events(run)
         with suppress(OSError, ValueError, TypeError):  # it has none, or it is being written
             run.config = dict(json.loads((run.folder / RUN_CONFIG).read_bytes()))
@@ -75,38 +78,16 @@ def _names(folders: list[Path]) -> list[str]:
     return names
 
 
-def _blocks(path: Path) -> Iterator[str]:
-    """Whole lines. The first block is short, since it only shows what the rows are like."""
-    if path.is_file():
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            size = _FIRST_CHARACTERS
-            while block := file.read(size):
-                yield block + file.readline()
-                size = _CHARACTERS_AT_ONCE
-
-
-def _rows(run: Run, block: str) -> list[Row]:
-    rows, unreadable = parse(io.StringIO(block).readlines())
-    run.unreadable_lines += unreadable
-    return rows
-
-
-def _read_metrics(run: Run) -> None:
-    table = Table()
-    for block in _blocks(run.folder / "metrics.jsonl"):
-        if (read := table.read(block)) is not None:
-            run.last_step, found = read
-        elif rows := _rows(run, block):
-            run.last_step, found = rows[-1]["step"], list(columns(rows))
-            table.learn(rows, [name for name, _, _ in found])
-        else:
-            continue
-        for name, steps, values in found:
-            run.series[name].extend(steps, values)
+def _events(run: Run) -> Iterator[Row]:
+    path = run.folder / "events.jsonl"
+    for block in blocks(path, 0, path.stat().st_size) if path.is_file() else ():
+        rows, unreadable = rows_in(block)
+        run.unreadable_lines += unreadable
+        yield from rows
 
 
 def _read_events(run: Run) -> None:
-    for row in (it for block in _blocks(run.folder / "events.jsonl") for it in _rows(run, block)):
+    for row in _events(run):
         kind, step, reached = row.get("event"), row["step"], row.get("from_step")
         if kind in ("resume", "rollback"):  # later checkpoints are no longer part of the run
             run.events = [it for it in run.events if it.kind != "checkpoint" or it.step <= step]

@@ -1,5 +1,7 @@
 """A metric's curve in bounded memory."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ class Series:
         self.steps: NDArray[np.float64] = np.empty(0)
         self.values: NDArray[np.float64] = np.empty(0)
         self.count = 0
-        self._sums = np.empty((3, 0))  # for each bucket: of the steps, of the values, and of ones
+        self.sums = np.empty((3, 0))  # for each bucket: of the steps, of the values, and of ones
 
     @property
     def is_thinned(self) -> bool:
@@ -29,22 +31,28 @@ class Series:
 
     def means(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The mean step and the mean finite value of each bucket."""
-        return self._sums[0] / self._sums[2], self._sums[1] / self._sums[2]
+        return self.sums[0] / self.sums[2], self.sums[1] / self.sums[2]
 
     def extend(self, steps: Any, values: Any) -> None:
         new = np.array([steps, values, np.ones(len(steps))], float)
-        self.count += len(steps)
         if not (is_finite := np.isfinite(new[1])).all():
             values, new = np.where(is_finite, new[1], np.nan), new[:, is_finite]
+        self._add(steps, values, new, len(steps))
+
+    def join(self, later: Series) -> None:
+        self._add(later.steps, later.values, later.sums, later.count)
+
+    def _add(self, steps: Any, values: Any, sums: Any, count: int) -> None:
         self.steps, self.values = np.append(self.steps, steps), np.append(self.values, values)
-        self._sums = np.hstack([self._sums, new])
+        self.sums = np.hstack([self.sums, sums])
+        self.count += count
         if self.count > MOST_POINTS:
             self._thin()
 
     def _thin(self) -> None:
         width = 2.0 ** np.ceil(np.log2(max(1.0, np.ptp(self.steps) / _MOST_BUCKETS)))
-        order, starts = _grouped(np.floor(self._sums[0] / self._sums[2] / width))
-        self._sums = np.add.reduceat(self._sums[:, order], starts, axis=1)
+        order, starts = _grouped(np.floor(self.sums[0] / self.sums[2] / width))
+        self.sums = np.add.reduceat(self.sums[:, order], starts, axis=1)
         # Values that are not finite get buckets of their own, so that they hide no extreme.
         is_nan = np.isnan(self.values)
         order, starts = _grouped(np.floor(self.steps / width) * 2 + is_nan)

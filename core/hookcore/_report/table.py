@@ -23,17 +23,16 @@ class Table:
         self._names: list[str] = []
         self._decoder: msgspec.json.Decoder[Any] | None = None
 
-    def read(self, block: str) -> tuple[int, list[Column]] | None:
+    def read(self, block: bytes) -> tuple[int, list[Column]] | None:
         """The last step and the columns, or None for a block that is not of that kind."""
         if self._decoder is None:
             return None
-        data = block.encode()
         try:
-            rows = self._decoder.decode_lines(data)
-        except msgspec.DecodeError:
+            rows = self._decoder.decode_lines(block)
+        except (msgspec.DecodeError, UnicodeDecodeError):
             return None
         # To the decoder a line's end is a space, so a torn line could be completed by the next.
-        if not rows or len(rows) != np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")):
+        if not rows or len(rows) != np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")):
             return None
         try:
             pack = struct.Struct(f"{1 + len(self._names)}d").pack
