@@ -113,4 +113,4 @@ if __name__ == "__main__":
             continue
         one_core()
         loops = {host: loop, f"{host} again": loop, "with HookCallback": bridged}
-        show(f"One iteration in {host}", take_turns(loops, BATCH, 16, 9, 64), digits=3)
+        show(f"One iteration in {host}", take_turns(loops, BATCH, 16, 11, 64), digits=3)

@@ -246,4 +246,8 @@ if __name__ == "__main__":
     quiet()
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    show(f"The small job on {' '.join(sys.argv[1:])}", take_turns(loops, batch, 100, 81), digits=3)
+    show(
+        f"The small job on {' '.join(sys.argv[1:])}",
+        take_turns(loops, batch, 100, 11, 10),
+        digits=3,
+    )

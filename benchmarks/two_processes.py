@@ -34,7 +34,7 @@ def plain_loop():
 
 
 def with_a_message(loop):
-    """The least that a loop must add if its ranks are to stop and save at the same step."""
+    """What agreeing to stop and save at the same step costs through gloo, as between machines."""
 
     def agreeing(batches):
         for batch in batches:
@@ -50,7 +50,7 @@ def rank_main(rank, port):
     tokens = torch.tensor(TOKENS).roll(rank, 1)
     loops = map(on_a_loader, (plain_loop(), with_hookcore(Trainer, *torch_parts())))
     others = {
-        "plain loop and one 64-byte message": on_a_loader(with_a_message(plain_loop())),
+        "plain loop and a message by gloo": on_a_loader(with_a_message(plain_loop())),
         "hookcore on a stream": with_hookcore(Trainer, *torch_parts()),
     }
     results = measure((tokens[:, :-1], tokens[:, 1:]), *loops, others)

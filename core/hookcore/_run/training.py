@@ -61,14 +61,15 @@ class Training:
                 continue
             if not progress.in_epoch:
                 self.begin_epoch()
-            while batches := self.next_batches():
+            while True:  # Python 3.11 would never optimise a loop with a condition here
+                if not (batches := self.next_batches()):
+                    self.end_epoch()
+                    break
                 self.begin_iter(batches)
                 if until is not None and until == progress.step + 1:
                     return True
                 if self.end_iter(update(phase.batches)):
                     break
-            else:
-                self.end_epoch()
         return False
 
     def begin_epoch(self) -> None:
@@ -86,9 +87,9 @@ class Training:
     @may_be_given_up
     def next_batches(self) -> list[Any]:
         """The next iteration's window; empty if the epoch's data has ended."""
-        marks, started = self._marks, perf_counter()
+        fetch, marks, started = self._fetch, self._marks, perf_counter()
         try:
-            batches = self._fetch() if marks is None or started < marks.due else marks.fetch()
+            batches = fetch() if marks is None or started < marks.due else marks.fetch()
         except BaseException as error:
             if marks is not None:
                 self._save_before_the_read(marks, error)

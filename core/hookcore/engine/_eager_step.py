@@ -222,7 +222,7 @@ class EagerStep(EagerOptimizers):
         batch = batches[index] = tensors.to_device(batches[index])
         result = self.forward(batch)
         samples = leading_size(batch)
-        if type(result) is self._tensor_type and result.ndim == 0 and type(samples) is int:
+        if type(result) is self._tensor_type and not result.shape and type(samples) is int:
             kept = self._result = self._keep(result)
             self._rows.append(((_ONLY_LOSS, samples), (samples, kept)))  # only this is a tuple
             return result
