@@ -193,8 +193,12 @@ def messages_besides_the_gradients(kit, rank):
     distributed = __import__(kit.name).distributed
     names = [it for it in dir(distributed) if it.startswith(("all_", "broadcast", "barrier"))]
     spies = {it: mock.Mock(wraps=getattr(distributed, it)) for it in names}
-    exchange = SocketCommunicator._exchange
-    own = mock.patch.object(SocketCommunicator, "_exchange", autospec=True, side_effect=exchange)
+    kind, method = SocketCommunicator, "_exchange"
+    if kit.name == "torch":
+        from hookcore.backends.torch._neighbours import Neighbours
+
+        kind, method = Neighbours, "maximum_later"
+    own = mock.patch.object(kind, method, autospec=True, side_effect=getattr(kind, method))
     with mock.patch.multiple(distributed, **spies), own as spy:
         count = On(after_train_iter=lambda _: sum(it.call_count for it in (spy, *spies.values())))
         fit(kit, two_parts(kit, rank), lambda it, x: {"loss": it.a(x).mean(), "x": x.mean()}, count)

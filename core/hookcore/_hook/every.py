@@ -98,8 +98,9 @@ class _Interval:
     """An attribute that is read as any other, and whose change the loop hears of."""
 
     def __set__(self, hook: Hook, every: Every | None) -> None:
-        vars(hook)["every"] = every
-        wake_all()
+        is_change, vars(hook)["every"] = "every" in vars(hook), every
+        if is_change:
+            wake_all()
 
 
 class PeriodicHook(Hook):

@@ -7,11 +7,13 @@ within an iteration, and when an interval or a limit is replaced.
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 _all: weakref.WeakSet[Idle] = weakref.WeakSet()
+_lock = threading.RLock()  # trainers may be built on several threads
 
 
 class Idle:
@@ -22,9 +24,10 @@ class Idle:
         """Before this step, `after_train_iter` has nothing to do."""
         self.asked: list[Callable[[int], float]] | None = None
         """None if a hook wants every iteration."""
-        _all.add(self)
 
     def follow(self, hooks: Sequence[Any] | None) -> None:
+        with _lock:
+            _all.add(self)
         can_tell = hooks is not None and all(map(_can_tell, hooks))
         self.asked = [it.__hookcore_due__ for it in hooks or ()] if can_tell else None
         self.until = 0
@@ -35,8 +38,9 @@ class Idle:
 
 def wake_all() -> None:
     """An interval knows neither its hook nor that hook's trainer."""
-    for idle in list(_all):
-        idle.until = 0
+    with _lock:
+        for idle in list(_all):
+            idle.until = 0
 
 
 def _can_tell(hook: Any) -> bool:
