@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 from time import perf_counter, process_time, sleep, thread_time
 
@@ -89,7 +88,7 @@ def uploads(folder):
     from hookcore.hooks import CheckpointHook
 
     class Timed(Hook):
-        """Waits for each upload, and notes the CPU time of the mirror's thread."""
+        """Waits for each upload, and notes the CPU time of the threads that write and upload."""
 
         def __init__(self, mirror):
             super().__init__()
@@ -112,9 +111,9 @@ def uploads(folder):
             return make_trainer(own / "run", saves, *hooks)
 
         def upload():
-            trainer, steps[0] = make(timed), steps[0] + 5
+            trainer, steps[0] = make(timed), steps[0] + 3
             trainer.fit(ones(1000), max_iters=steps[0])
-            return min(later - earlier for earlier, later in pairwise(timed.readings[-3:]))
+            return timed.readings[-1] - timed.readings[-2]
 
         def resume():
             trainer, started = make(Interrupt()), (thread_time(), process_time())
@@ -127,13 +126,13 @@ def uploads(folder):
         return upload, resume
 
     for keep in (3, None):
-        each = {f"after {it} checkpoints": contenders(it, keep) for it in (40, 500)}
+        each = {f"after {it} checkpoints": contenders(it, keep) for it in (50, 500)}
         resumes = interleave({name: it[1] for name, it in each.items()}, ROUNDS)
         for at, whose in enumerate(("the training thread", "all threads")):
             times = {name: [it[at] for it in found] for name, found in resumes.items()}
             show(f"A resume with a mirror, keep={keep}, in CPU time of {whose}", times, "ms")
-        times = interleave({name: it[0] for name, it in each.items()}, 3)
-        show(f"An upload, keep={keep}, in CPU time", times, "ms")
+        times = interleave({name: it[0] for name, it in each.items()}, 5)
+        show(f"A save's write and upload, keep={keep}, in CPU time", times, "ms")
 
 
 def report(folder):

@@ -201,11 +201,11 @@ def on_jax():
     return batch, plain, hookcore, {"plain loop, EMA in its own call": with_ema_apart}
 
 
-def measure(batch, plain, hookcore, others=(), rounds=11):
-    """The two take turns at each iteration; a round is from one report to the next."""
+def measure(batch, plain, hookcore, others=(), rounds=11, turn=1):
+    """The loops take turns of `turn` iterations; a round is from one report to the next."""
     loops = {"plain loop": plain, "hookcore": hookcore, **dict(others)}
     quiet()
-    return take_turns(loops, batch, 1, rounds, REPORT_EVERY)
+    return take_turns(loops, batch, turn, rounds, REPORT_EVERY // turn)
 
 
 if __name__ == "__main__":

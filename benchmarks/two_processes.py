@@ -53,7 +53,9 @@ def rank_main(rank, port):
         "plain loop and a message by gloo": on_a_loader(with_a_message(plain_loop())),
         "hookcore on a stream": with_hookcore(Trainer, *torch_parts()),
     }
-    results = measure((tokens[:, :-1], tokens[:, 1:]), *loops, others)
+    # In turns of one iteration, a loop that ends it without a message would leave its slower
+    # rank's delay to the next loop.
+    results = measure((tokens[:, :-1], tokens[:, 1:]), *loops, others, turn=10)
     if rank == 0:
         show("The transformer on two processes", results, "ms", digits=3)
     torch.distributed.destroy_process_group()

@@ -156,14 +156,14 @@ class Mirror:
             self._held = self._remote.survey()
         held, newest = self._held, max(local)
         urgent = [newest, *best_first(local)[: self._policy.keep_best]]
-        is_tidy = False
+        when_tidy = None
         for step in dict.fromkeys([*urgent, *sorted(local.keys() - settled.keys(), reverse=True)]):
             if local[step] not in self._unsound:
                 self._put(local[step], held)
-            if not is_tidy and held.get(folder_name(newest)) == local[newest]:
+            if when_tidy is None and held.get(folder_name(newest)) == local[newest]:
                 self._tidy(newest, held)  # at once, to make room
-                is_tidy = True
-        if is_tidy:
+                when_tidy = dict(held)
+        if when_tidy not in (None, held):
             self._tidy(newest, held)
         self._settled = {
             at: it for at, it in local.items() if at in settled or held.get(folder_name(at)) == it

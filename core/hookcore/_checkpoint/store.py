@@ -20,6 +20,7 @@ from hookcore._contracts.errors import CheckpointError, warn
 from hookcore._contracts.files import sync
 
 _COMMITTED = re.compile(r"step-(\d{8,})")
+_EACH_COMMITTED = re.compile(f"/{_COMMITTED.pattern}(?=/)")
 
 
 def folder_name(step: int) -> str:
@@ -67,8 +68,13 @@ class Store:
 
     def steps(self) -> list[int]:
         """The committed steps, oldest first."""
-        names = os.listdir(self.root) if self.root.is_dir() else []
-        return sorted(step for step in map(step_of, names) if step is not None)
+        return sorted(map(int, _EACH_COMMITTED.findall(f"/{'/'.join(self._names())}/")))
+
+    def _names(self) -> list[str]:
+        return os.listdir(self.root) if self.root.is_dir() else []
+
+    def _starting(self, start: str | tuple[str, ...]) -> list[Path]:
+        return [self.root / it for it in self._names() if it.startswith(start)]
 
     def manifests(self, known: Mapping[int, Manifest] | None = None) -> dict[int, Manifest]:
         """The manifests that can be read, by step. Those `known` are not read again."""
@@ -85,7 +91,7 @@ class Store:
 
     def superseded(self) -> list[Manifest]:
         found = []
-        for folder in self.root.glob("superseded-*"):
+        for folder in self._starting("superseded-"):
             with suppress(CheckpointError):
                 found.append(read_manifest(folder))
         return found
@@ -102,13 +108,13 @@ class Store:
 
     def tidy(self) -> None:
         """Finish or undo what a killed process left half done."""
-        for replaced in self.root.glob(".replaced-step-*"):
+        for replaced in self._starting(".replaced-step-"):
             original = self.root / replaced.name.removeprefix(".replaced-")
             if original.exists():
                 self._discard(replaced)
             else:
                 os.rename(replaced, original)
-        for leftover in (*self.root.glob(".partial-*"), *self.root.glob(".trash-*")):
+        for leftover in self._starting((".partial-", ".trash-")):
             shutil.rmtree(leftover, ignore_errors=True)
 
     def commit(self, staging: Path, facts: Manifest) -> Path:
