@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -170,10 +171,15 @@ class TorchTensors(EagerTensors):
         return whole(torch.linalg.vector_norm(values if is_wide else values.float()))
 
     def digests(self, values: Sequence[Any]) -> Any:
-        try:  # plain tensors on the host, in the fewest steps
-            return list(map(xxh3_64_intdigest, map(torch.Tensor.numpy, values)))  # type: ignore[arg-type]
-        except (TypeError, ValueError, RuntimeError):
-            return super().digests(values)
+        found = []
+        for it in values:
+            # By its address, since after `numpy` a loader could not resize the tensor again.
+            is_dense = type(it) is torch.Tensor and it.layout is torch.strided and not it.is_nested
+            if not (is_dense and it.is_cpu and it.is_contiguous() and (at := it.data_ptr())):
+                found += super().digests([it])
+                continue
+            found.append(xxh3_64_intdigest((ctypes.c_char * it.nbytes).from_address(at)))
+        return found
 
     def memory_of(self, tensor: Any) -> Any:
         if not tensor.is_cpu:

@@ -15,6 +15,7 @@ from PIL import Image
 from xxhash import xxh3_64_intdigest
 
 from hookcore._cli import main
+from hookcore.conformance import load_kit
 from hookcore.conformance._fixtures import dot_trainer, ones, rows
 from hookcore.hooks import FingerprintHook
 
@@ -81,6 +82,13 @@ def test_a_batchs_digest_is_that_of_its_bytes_however_it_lies(any_kit):
         assert alone[0] == beside[0] == xxh3_64_intdigest(array.tobytes())
     objects = [np.array([object()])], [np.array([object()])]
     assert digests.read([digests.of_batches([it]) for it in objects]) == [[0], [0]]
+
+
+def test_a_loader_can_still_grow_a_tensor_that_has_had_its_digest_taken():
+    torch = pytest.importorskip("torch")
+    reused = torch.ones(2)
+    dot_trainer(load_kit("torch")).digests().of_batches([(reused, "a text")])
+    assert reused.resize_(1000).shape == (1000,)
 
 
 def test_digests_of_two_methods_are_not_taken_for_a_difference(any_kit, tmp_path, capsys):
