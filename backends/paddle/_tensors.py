@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
 
 from hookcore import ConfigError, UnsupportedError
 from hookcore.engine import DIGEST_PRIME, EagerTensors, EngineOptions, map_batch
 
 _HALF = {"bf16": "bfloat16", "fp16": "float16"}
-
-
-@lru_cache
-def _bytes(count: int) -> Any:
-    return ctypes.c_char * count
 
 
 def choose_device(options: EngineOptions) -> str:
@@ -141,16 +133,9 @@ class PaddleTensors(EagerTensors):
         wide = values if values.dtype == paddle.float64 else values.astype("float32")
         return wide.square().sum().sqrt()
 
-    def digests(self, values: Sequence[Any]) -> Any:
-        found = []
-        for it in values if self._has_one_place else ():
-            # Where it lies: the copy that `numpy` makes would cost more than the digest.
-            is_plain = type(it) is paddle.Tensor and it.is_dense() and it.is_contiguous()
-            if not is_plain or not (at := it.data_ptr()):
-                break
-            memory = _bytes(math.prod(it.shape) * it.element_size()).from_address(at)
-            found.append(xxh3_64_intdigest(memory))
-        return found if len(found) == len(values) else super().digests(values)
+    def plain_bytes(self, tensor: Any) -> int:
+        is_plain = self._has_one_place and tensor.is_dense() and tensor.is_contiguous()
+        return math.prod(tensor.shape) * tensor.element_size() if is_plain else 0
 
     def memory_of(self, tensor: Any) -> Any:
         if not tensor.place.is_cpu_place():

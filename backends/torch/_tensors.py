@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -11,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
 
 from hookcore import ConfigError, UnsupportedError
 from hookcore.backends.torch._sharding import is_sharded, like, local, whole
@@ -170,16 +168,9 @@ class TorchTensors(EagerTensors):
         is_wide = values.dtype in (torch.float32, torch.float64) or values.is_complex()
         return whole(torch.linalg.vector_norm(values if is_wide else values.float()))
 
-    def digests(self, values: Sequence[Any]) -> Any:
-        found = []
-        for it in values:
-            # By its address, since after `numpy` a loader could not resize the tensor again.
-            is_dense = type(it) is torch.Tensor and it.layout is torch.strided and not it.is_nested
-            if not (is_dense and it.is_cpu and it.is_contiguous() and (at := it.data_ptr())):
-                found += super().digests([it])
-                continue
-            found.append(xxh3_64_intdigest((ctypes.c_char * it.nbytes).from_address(at)))
-        return found
+    def plain_bytes(self, tensor: Any) -> int:
+        is_dense = tensor.layout is torch.strided and not tensor.is_nested
+        return tensor.nbytes if is_dense and tensor.is_cpu and tensor.is_contiguous() else 0
 
     def memory_of(self, tensor: Any) -> Any:
         if not tensor.is_cpu:

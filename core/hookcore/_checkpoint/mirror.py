@@ -201,11 +201,8 @@ class Mirror:
 
     def _tidy(self, newest: int, held: dict[str, Any]) -> None:
         """With step `newest` safe in the mirror, drop what the mirror should not hold."""
-        course, whole = (
-            self._course,
-            {name: it for name, it in held.items() if isinstance(it, dict)},
-        )
-        local = set(self._store.steps())
+        course, local = self._course, set(self._store.steps())
+        whole = {name: it for name, it in held.items() if isinstance(it, dict)}
         gone = {name: it for name, it in whole.items() if it["step"] not in local}
         left = self._store.superseded() if gone else []
         for name, entry in gone.items():

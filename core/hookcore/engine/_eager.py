@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import weakref
 from abc import abstractmethod
@@ -85,15 +86,21 @@ class EagerTensors(Tensors):
         return [it.tolist() for it in some]
 
     def digests(self, values: Sequence[Any]) -> Any:
-        kind, hashed = self.framework.Tensor, hasher()
-        return [
-            host_digest(it)
-            if not isinstance(it, kind)
-            else self.device_digest(it)
-            if (memory := self.memory_of(it)) is None
-            else hashed(memory)
-            for it in values
-        ]
+        kind, hashed, found = self.framework.Tensor, hasher(), []
+        for it in values:
+            # By its address: an array of it is slower to make, and PyTorch then refuses a resize.
+            if type(it) is kind and (size := self.plain_bytes(it)) and (at := it.data_ptr()):
+                found.append(hashed((ctypes.c_char * size).from_address(at)))
+            elif not isinstance(it, kind):
+                found.append(host_digest(it))
+            else:
+                memory = self.memory_of(it)
+                found.append(self.device_digest(it) if memory is None else hashed(memory))
+        return found
+
+    def plain_bytes(self, tensor: Any) -> int:
+        """Its size if it lies in one piece of the host's memory, and otherwise 0."""
+        return 0
 
     @property
     def digest_method(self) -> str:

@@ -166,7 +166,7 @@ class LoggerHook(PeriodicHook):
     def _measurements(self, trainer: BaseTrainer) -> Row:
         """Timed between two reads of the metrics, so that work queued on the device counts."""
         before, self._mark = self._mark, _mark(trainer)
-        if before is None or before[0] == self._mark[0]:
+        if before is None or before[0] == trainer.step:
             return {}
         steps, samples, tokens, seconds, data = map(sub, self._mark, before)
         measured = {
@@ -174,7 +174,7 @@ class LoggerHook(PeriodicHook):
             "time/step": (seconds - data) / steps,
             "time/samples_per_second": samples / seconds,
         }
-        if self._mark[2]:
+        if trainer.metrics.tokens():
             measured["time/tokens_per_second"] = tokens / seconds
         if (total := trainer.total_iters) is not None:
             measured["time/left"] = max(0, total - trainer.step) * seconds / steps
