@@ -1,11 +1,15 @@
 """PyTorch's random state."""
 
+import ctypes
 import zlib
 from typing import Any
 
 import torch
 
 from hookcore.engine import Random
+
+_StateHead = ctypes.c_char * 48
+"""The seed, the place in the generator's block, and the block's first words."""
 
 
 class TorchRandom(Random):
@@ -27,8 +31,8 @@ class TorchRandom(Random):
         return state
 
     def digest(self) -> int:
-        # The seed, the place in the generator's block, and the block's first words.
-        own = zlib.crc32(torch.default_generator.get_state().numpy()[:48])  # type: ignore[arg-type]
+        state = torch.default_generator.get_state()
+        own = zlib.crc32(_StateHead.from_address(state.data_ptr()))  # `numpy` takes twice as long
         return (
             own
             if self._module is None

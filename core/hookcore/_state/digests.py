@@ -36,7 +36,7 @@ class Digests(RandomDigests):
         batch = batches[0] if len(batches) == 1 else batches
         if type(batch) is tuple or type(batch) is list:
             for item in batch:
-                if not hasattr(item, "shape"):
+                if not hasattr(type(item), "shape"):  # the item would work its shape out
                     break
             else:
                 return self._tensors.digests(batch)
