@@ -26,6 +26,11 @@ def wait_for_all_processes(name: str, seconds: int) -> None:
         client.wait_at_barrier(name, seconds * 1000)
 
 
+def words_of(array: Any) -> Any:
+    """A key's `jax.random.key_data` without the cost of a call, and any other array itself."""
+    return getattr(array, "_base_array", array)
+
+
 class Closure(NamedTuple):
     """One of the functions of which a transformation is made."""
 

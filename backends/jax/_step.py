@@ -214,6 +214,9 @@ class JaxStep(Step):
             return numbers, 1 + names.index("loss")
         return super().loss_row()
 
+    def keys(self) -> list[Any]:
+        return [self._counters["key"]] if "key" in self._takes else []
+
     def has_weight(self) -> bool:
         return bool(self._outputs) and "weight" in self._outputs[-1]
 

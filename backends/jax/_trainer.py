@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -14,6 +14,7 @@ from hookcore import BaseTrainer, ConfigError
 from hookcore.backends.jax._forward import Forward
 from hookcore.backends.jax._functions import Numbers, UserFunction
 from hookcore.backends.jax._fused import FusedOptimizerState, FusedStep, FusedTensors, FusedWeights
+from hookcore.backends.jax._keys import JaxKeys
 from hookcore.backends.jax._nnx_state import NnxState
 from hookcore.backends.jax._optimizer import OptimizerState
 from hookcore.backends.jax._placement import Placement
@@ -122,6 +123,9 @@ class JaxEngine(Engine):
             key,
             scales_loss=self._precision == "fp16",
         )
+
+    def keys(self, steps: Collection[Step]) -> JaxKeys:
+        return JaxKeys(self.weights, steps, self._placement)
 
     def describe_queue(self, before_update: list[str]) -> str:
         if self._queue is not None:

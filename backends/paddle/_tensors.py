@@ -54,6 +54,14 @@ def at_precision(fn: Callable[..., Any], precision: str) -> Callable[..., Any]:
     return autocast
 
 
+def _stored(tensor: Any) -> Any:
+    """Of a sparse one, its places and values. As a dense one it might not fit into memory."""
+    if not tensor.is_sparse():
+        return tensor
+    places = [tensor.indices()] if tensor.is_sparse_coo() else [tensor.crows(), tensor.cols()]
+    return paddle.concat([it.flatten().astype("float64") for it in (*places, tensor.values())])
+
+
 class PaddleTensors(EagerTensors):
     framework = paddle
 
@@ -140,11 +148,12 @@ class PaddleTensors(EagerTensors):
     def memory_of(self, tensor: Any) -> Any:
         if not tensor.place.is_cpu_place():
             return None
+        tensor = _stored(tensor)
         is_plain = tensor.is_contiguous() and tensor.size > 1 and tensor.dtype != paddle.bfloat16
         return np.from_dlpack(tensor.detach()) if is_plain else np.ascontiguousarray(tensor.numpy())
 
     def device_digest(self, tensor: Any) -> Any:
-        own = tensor.detach().flatten()
+        own = _stored(tensor).detach().flatten()
         words = own.astype("float32").view(paddle.int32) if self.is_float(own) else own
         places = paddle.arange(own.size, dtype="int64") % 8191 + 1
         return (words.astype("int64") * places).sum() % DIGEST_PRIME

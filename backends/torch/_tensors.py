@@ -85,8 +85,21 @@ def from_numpy(array: NDArray[Any]) -> torch.Tensor:
 def _words(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's bits of it, as integers."""
     own: torch.Tensor = local(tensor.detach())
-    own = torch.atleast_1d(own if own.layout == torch.strided else own.to_dense()).contiguous()
+    if own.is_nested or own.layout != torch.strided:
+        return torch.cat([_words(it).flatten().int() for it in _dense_parts(own)])
+    own = torch.atleast_1d(own).contiguous()
     return own.view({1: torch.uint8, 2: torch.int16}.get(own.element_size(), torch.int32))
+
+
+def _dense_parts(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+    """What it stores. As one dense tensor, a sparse one might not fit into memory."""
+    if tensor.is_nested:
+        rows = tensor.unbind()
+        return [torch.tensor([it.numel() for it in rows], device=tensor.device), *rows]
+    if tensor.is_mkldnn:
+        return [tensor.to_dense()]
+    stored = tensor.to_sparse_coo().coalesce()
+    return [stored.indices(), stored.values()]
 
 
 def _moves_itself(container: Any) -> bool:

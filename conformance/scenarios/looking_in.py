@@ -74,6 +74,19 @@ def diff_names_the_first_step_and_its_cause(kit: Kit, folder: Path) -> None:
 
 
 @scenario
+def diff_finds_a_stray_draw_by_the_model(kit: Kit, folder: Path) -> None:
+    """On JAX it is the model's own keys that move, and no global generator."""
+
+    def call_the_model(trainer: BaseTrainer) -> None:
+        trainer.model(kit.tensor(samples(4)[0]))
+
+    _fit(kit, folder / "a", FingerprintHook())
+    _fit(kit, folder / "b", FingerprintHook(), at_step(3, call_the_model))
+    code, lines = _command("diff", folder / "a", folder / "b")
+    equal((code, lines[0]), (1, "step 4: random"))
+
+
+@scenario
 def fingerprints_survive_a_resume_and_a_rollback(kit: Kit, folder: Path) -> None:
     _fit(kit, folder / "a", FingerprintHook())
     with raises(Crash):

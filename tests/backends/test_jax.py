@@ -1,6 +1,8 @@
+import json
 import os
 import subprocess
 import sys
+import zlib
 from collections import UserDict
 from pathlib import Path
 
@@ -12,7 +14,8 @@ import pytest
 from flax import nnx
 
 from hookcore import ArrayLoader, ConfigError, HookcoreWarning, schedules
-from hookcore.backends.jax import Trainer
+from hookcore._cli import main
+from hookcore.backends.jax import Trainer, _private
 from hookcore.conformance import load_kit
 from hookcore.conformance._expect import close, equal
 from hookcore.conformance._fixtures import (
@@ -28,7 +31,13 @@ from hookcore.conformance._fixtures import (
     samples,
     squared_error,
 )
-from hookcore.hooks import BackwardHook, LrHook, ModelEmaHook, ReduceLrOnPlateauHook
+from hookcore.hooks import (
+    BackwardHook,
+    FingerprintHook,
+    LrHook,
+    ModelEmaHook,
+    ReduceLrOnPlateauHook,
+)
 
 kit = load_kit("jax")
 
@@ -243,3 +252,35 @@ def test_rows_are_read_alike_whatever_their_lengths_and_types():
         ([pair, [7, pair[1]]], [[1, 2.5], [7, 2.5]]),
     ]:
         assert tensors.read(given) == wanted
+
+
+def test_a_keys_words_are_its_key_data():
+    keys = jax.random.split(jax.random.key(7, impl="rbg"), 3)
+    assert bytes(_private.words_of(keys)) == np.asarray(jax.random.key_data(keys)).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "said"),
+    [
+        (lambda params, x, key: tree_loss(params, x) * jax.random.normal(key), "step 0: random"),
+        (tree_loss, "The runs agree"),
+    ],
+)
+def test_diff_names_another_seed_only_if_the_loss_takes_a_key(tmp_path, capsys, loss_fn, said):
+    for seed in (0, 1):
+        options = {"hooks": [FingerprintHook()], "work_dir": tmp_path / str(seed), "seed": seed}
+        trainer = Trainer({"w": jnp.ones(1)}, optax.sgd(0.1), loss_fn, **options)
+        trainer.fit(ones(3), max_epochs=1)
+    main(["diff", str(tmp_path / "0"), str(tmp_path / "1")])
+    assert capsys.readouterr().out.startswith(said)
+
+
+@pytest.mark.parametrize("options", [{}, {"fuse": 4}, {"device": jax.make_mesh((1,), ("data",))}])
+def test_the_digest_of_keys_is_the_same_on_a_mesh_and_fused(tmp_path, options):
+    params = {"w": jnp.ones(1), "key": jax.random.key(5)}
+    hooks = [FingerprintHook()]
+    trainer = Trainer(params, optax.sgd(0.1), tree_loss, hooks=hooks, work_dir=tmp_path, **options)
+    trainer.fit(ones(3), max_epochs=1)
+    lines = (tmp_path / "fingerprints.jsonl").read_text().splitlines()
+    wanted = zlib.crc32(np.array([0, 5], "u4"))
+    assert [json.loads(it)["keys"] for it in lines] == [wanted] * 4

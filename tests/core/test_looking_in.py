@@ -80,8 +80,83 @@ def test_a_batchs_digest_is_that_of_its_bytes_however_it_lies(any_kit):
     for native, array in cases:
         [alone, beside] = digests.read([digests.of_batches([it]) for it in ([native], [native, 1])])
         assert alone[0] == beside[0] == xxh3_64_intdigest(array.tobytes())
-    objects = [np.array([object()])], [np.array([object()])]
-    assert digests.read([digests.of_batches([it]) for it in objects]) == [[0], [0]]
+
+
+class Moves:
+    def __init__(self, x):
+        self.store, self.itself = {"x": x}, self
+
+    def to(self, device):
+        return self
+
+
+class Slotted:
+    __slots__ = ("x",)
+
+    def __init__(self, x):
+        self.x = x
+
+
+class Shaped(dict):
+    shape = dtype = None
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        Moves,
+        Slotted,
+        lambda x: Moves(Slotted(x)),
+        lambda x: Shaped(x=x),
+        lambda x: np.array([f"text {float(x.sum())}", object()], object),
+        lambda x: np.array([np.ones(1), np.full(2, float(x.sum()))], object),
+    ],
+)
+def test_a_changed_sample_shows_in_a_batch_of_any_class(any_kit, wrap):
+    digests = dot_trainer(any_kit).digests()
+    batches = [(WEIGHT, wrap(any_kit.tensor(np.full(2, it, "f4")))) for it in (1, 1, 2)]
+    first, same, other = digests.read([digests.of_batches([it]) for it in batches])
+    assert first == same != other
+
+
+def sparse(name, kind, at, value):
+    """A terabyte, if it were dense."""
+    framework, shape = pytest.importorskip(name), [2**19, 2**19]
+    make = framework.sparse_coo_tensor if name == "torch" else framework.sparse.sparse_coo_tensor
+    tensor = make([[0, 1], [0, at]], [1.0, value], shape)
+    return tensor.to_sparse_csr() if kind == "csr" else tensor
+
+
+def nested(name, kind, at, value):
+    torch = pytest.importorskip(name)
+    parts = torch.tensor([1.0, 1.0, value]).split([at, 3 - at])
+    return torch.nested.nested_tensor(list(parts), layout=getattr(torch, kind))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PyTorch calls these layouts prototypes
+@pytest.mark.parametrize(
+    ("make", "name", "kind"),
+    [(sparse, name, kind) for name in ("torch", "paddle") for kind in ("coo", "csr")]
+    + [(nested, "torch", kind) for kind in ("strided", "jagged")],
+)
+def test_a_sparse_or_nested_tensor_is_digested_as_it_is_stored(make, name, kind):
+    tensors = [make(name, kind, *it) for it in ((1, 1.0), (1, 1.0), (2, 1.0), (1, 2.0))]
+    trainer = dot_trainer(load_kit(name))
+    digests = trainer.digests()
+    on_host = [it for [it] in digests.read([digests.of_batches([it]) for it in tensors])]
+    as_on_a_device = [int(trainer._engine.tensors.device_digest(it)) for it in tensors]
+    for first, *others in (on_host, as_on_a_device):
+        assert first == others[0] and len(set(others)) == 3
+
+
+def test_an_object_that_only_comes_with_a_batch_is_not_searched(any_kit):
+    class Tokenizer:
+        def __init__(self):
+            self.words = list("abc")
+
+    digests = dot_trainer(any_kit).digests()
+    [found] = digests.read([digests.of_batches([(WEIGHT, Tokenizer(), Tokenizer, None, len)])])
+    assert found == [xxh3_64_intdigest(WEIGHT.tobytes()), 0, 0, 0, 0]
 
 
 def test_a_loader_can_still_grow_a_tensor_that_has_had_its_digest_taken():

@@ -18,6 +18,10 @@ def hasher() -> Callable[[Any], int]:
 
 def host_digest(value: Any) -> int:
     """0 for an object whose contents cannot be told."""
-    if hasattr(value, "tobytes"):
-        return 0 if getattr(value, "dtype", None) == "O" else hasher()(value.tobytes())
+    if hasattr(type(value), "tobytes"):
+        if not getattr(getattr(value, "dtype", None), "hasobject", False):
+            return hasher()(value.tobytes())
+        value = value.tolist()  # its own bytes are addresses
+    if isinstance(value, list | tuple):
+        value = str(list(map(host_digest, value)))
     return hasher()(repr(value).encode()) if isinstance(value, str | bytes | int | float) else 0

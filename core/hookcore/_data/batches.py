@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -67,6 +67,27 @@ def leaves(batch: Any) -> Iterator[Any]:
         yield from leaves(fields)
     else:
         yield batch
+
+
+def contents(batch: Any, is_array: Callable[[Any], bool], seen: dict[int, Any]) -> Iterator[Any]:
+    """`leaves`, also of objects that move themselves or hold an array, such as a graph.
+
+    Other objects stay shut: a tokenizer or a dataset is large, and no part of the batch.
+    """
+    for leaf in leaves(batch):
+        if isinstance(leaf, str | bytes | int | float | type | ModuleType) or is_array(leaf):
+            yield leaf
+        elif id(leaf) not in seen:
+            seen[id(leaf)] = leaf  # held, or another could get its id
+            held = _attributes(leaf)
+            is_open = hasattr(leaf, "to") or any(map(is_array, held))
+            yield from contents(held, is_array, seen) if is_open else (leaf,)
+
+
+def _attributes(value: Any) -> list[Any]:
+    state = object.__getstate__(value)  # with slots, a pair
+    parts = state if isinstance(state, tuple) else (state,)
+    return [it for part in parts if part for it in part.values()]
 
 
 def fingerprint(batch: Any, tensors: Tensors) -> int | None:

@@ -13,7 +13,9 @@ _UNLIKE = (
     " From step {} on, their digests were made in different ways, as on a CPU and on a GPU, so "
     "batches and weights are not compared."
 )
+_SAME = " As far as fingerprints see, the batch, the random state and the rate are the same."
 _GENERATORS = ("Python's", "NumPy's", "the framework's")
+_KEYS = len(_GENERATORS)
 
 
 def compare(one: Path, other: Path) -> Comparison | None:
@@ -52,11 +54,25 @@ def _first_parting(one: Path, other: Path, unlike: list[int]) -> tuple[Parting |
 
 def _is_used(path: Path) -> list[bool]:
     """A generator that nothing draws from differs between any two runs without a seed."""
-    states = (row["random"] for row in rows_of(path) if "random" in row)
-    first, flags = next(states, ()), [False] * len(_GENERATORS)
-    for state in states:
-        flags = [flag or a != b for flag, a, b in zip(flags, first, state, strict=True)]
+    first: dict[int, int] = {}
+    flags = [False] * (_KEYS + 1)
+    for row in rows_of(path):
+        for at, state in _random_state(row).items():
+            flags[at] |= first.setdefault(at, state) != state
     return flags
+
+
+def _random_state(row: Row) -> dict[int, int]:
+    """Each generator's, and that of the keys where the row has it."""
+    return dict(enumerate(row.get("random", ()))) | ({_KEYS: row["keys"]} if "keys" in row else {})
+
+
+def _random_difference(a: Row, b: Row, used: list[int]) -> str | None:
+    one, other = _random_state(a), _random_state(b)
+    apart = [at for at in used if at in one and at in other and one[at] != other[at]]
+    if names := [_GENERATORS[at] for at in apart if at != _KEYS]:
+        return f"The state of {' and '.join(names)} generator differs."
+    return "The PRNG keys of the model or of the loss function differ." if apart else None
 
 
 def _named(path: Path) -> Iterator[Row]:
@@ -69,17 +85,15 @@ def _named(path: Path) -> Iterator[Row]:
 
 
 def _difference(cause: str, a: Row, b: Row, used: list[int]) -> str | None:
+    if cause == "random":
+        return _random_difference(a, b, used)
     if a[cause] == b[cause]:
         return None
-    if cause == "random":
-        apart = [_GENERATORS[at] for at in used if a[cause][at] != b[cause][at]]
-        return f"The state of {' and '.join(apart)} generator differs." if apart else None
     if cause == "batch":
         return "The batch differs."
     if cause in ("lr", "loss"):
         is_sure = cause == "loss" and a["method"] == b["method"]
-        same = " The batch, the random state and the rate are the same." * is_sure
-        return f"It is {a[cause]} in one and {b[cause]} in the other.{same}"
+        return f"It is {a[cause]} in one and {b[cause]} in the other.{_SAME * is_sure}"
     one, other = (_by_name(it["names"], it[cause]) for it in (a, b))
     apart = [name for name in one | other if one.get(name) != other.get(name)]
     when = "after the update, with the same loss" if cause == "update" else "before the update"

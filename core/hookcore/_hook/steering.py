@@ -51,7 +51,7 @@ class Steering:
 
     def digests(self) -> Digests:
         """What makes small digests of weights, batches and generators, for `FingerprintHook`."""
-        return Digests(self._engine, self._loss_row)
+        return Digests(self._engine, self._optimizers.steps.values(), self._loss_row)
 
     def _loss_row(self) -> tuple[Any, int]:
         own, step = self._state.phase.outputs, self._optimizers.steps.get(MAIN)

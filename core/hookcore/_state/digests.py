@@ -1,21 +1,24 @@
 """Small numbers that differ whenever a batch, a generator or a weight differs by one bit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from hookcore._contracts.protocols import Engine
-from hookcore._data.batches import leaves
+from hookcore._contracts.protocols import Engine, Step
+from hookcore._data.batches import contents
 from hookcore._data.random_digests import RandomDigests
 
 
 class Digests(RandomDigests):
     """What `trainer.digests()` gives. Those of tensors stay on the device until `read`."""
 
-    def __init__(self, engine: Engine, loss: Callable[[], tuple[Any, int]]) -> None:
+    def __init__(
+        self, engine: Engine, steps: Collection[Step], loss: Callable[[], tuple[Any, int]]
+    ) -> None:
         super().__init__(engine.random)
         self._tensors = engine.tensors
+        self._array_types: set[type] = set()
         self._names, self._of_parameters = engine.weights.digester(engine.tensors)
-        self._loss = loss
+        self._keys, self._loss = engine.keys(steps), loss
 
     @property
     def names(self) -> Sequence[str]:
@@ -34,13 +37,19 @@ class Digests(RandomDigests):
     def of_batches(self, batches: list[Any]) -> Any:
         """One for each leaf."""
         batch = batches[0] if len(batches) == 1 else batches
-        if type(batch) is tuple or type(batch) is list:
-            for item in batch:
-                if not hasattr(type(item), "shape"):  # the item would work its shape out
-                    break
-            else:
-                return self._tensors.digests(batch)
-        return self._tensors.digests(list(leaves(batch)))
+        is_flat = type(batch) in (tuple, list) and self._array_types.issuperset(map(type, batch))
+        return self._tensors.digests(
+            batch if is_flat else list(contents(batch, self._is_array, {}))
+        )
+
+    def _is_array(self, value: Any) -> bool:
+        if self._tensors.is_tensor(value) or hasattr(type(value), "tobytes"):
+            self._array_types.add(type(value))
+        return type(value) in self._array_types
+
+    def of_keys(self) -> Any:
+        """Of JAX's PRNG keys in the model and for the loss, for `read_keys`."""
+        return self._keys and self._keys.take()
 
     def of_loss(self) -> Any:
         """The loss of the iteration's last batch, for `read_losses`."""
@@ -49,6 +58,10 @@ class Digests(RandomDigests):
     def read(self, digests: Sequence[Any]) -> list[list[int]]:
         """Bring results of `of_weights` and `of_batches` to the host."""
         return self._tensors.read_digests(digests)
+
+    def read_keys(self, keys: Sequence[Any]) -> Sequence[int | None]:
+        """Each is None on a backend that has no such keys."""
+        return [None] * len(keys) if self._keys is None else self._keys.read(keys)
 
     def read_losses(self, losses: Sequence[Any]) -> list[float]:
         rows = self._tensors.read([row for row, _ in losses])

@@ -58,9 +58,11 @@ class FingerprintHook(Hook):
     def before_train_epoch(self, trainer: BaseTrainer) -> None:
         if self._file is None:
             self._open(trainer)
-        elif trainer.digests().names != self._digests.names:
+            return
+        digests = trainer.digests()  # parameters may have been added or replaced
+        if digests.names != self._digests.names:
             self._write()
-            self._digests = trainer.digests()
+        self._digests = digests
 
     def look_before_the_update(self, trainer: BaseTrainer) -> None:
         """So that an edit of the weights is not taken for the update's doing."""
@@ -77,6 +79,7 @@ class FingerprintHook(Hook):
                 step,
                 digests.of_batches(trainer.batches),
                 digests.of_generators(),
+                digests.of_keys(),
                 trainer.lr,
                 digests.of_loss(),
                 digests.of_weights(),
@@ -110,9 +113,9 @@ class FingerprintHook(Hook):
         if last is None:
             [weights] = _packed(digests.read([digests.of_weights()]))
             start = {"weights": weights, "random": digests.of_generators()}
-            _log_tail.append(
-                self._file, f'{{"step": 0{self._new_names()}, {json.dumps(start)[1:]}\n'.encode()
-            )
+            [keys] = map(_field_of_keys, digests.read_keys([digests.of_keys()]))
+            line = f'{{"step": 0{self._new_names()}{keys}, {json.dumps(start)[1:]}\n'
+            _log_tail.append(self._file, line.encode())
 
     def _new_names(self) -> str:
         digests = self._digests
@@ -124,7 +127,7 @@ class FingerprintHook(Hook):
         unread, self._unread = self._unread, []
         if self._file is None or not unread:
             return
-        steps, batches, generators, rates, losses, after, before = zip(*unread, strict=True)
+        steps, batches, generators, keys, rates, losses, after, before = zip(*unread, strict=True)
         read, names = self._digests.read, self._new_names()
         earlier = iter(_packed(read([it for it in before if it is not None])))
         texts = {rate: str(rate) for rate in set(rates)}  # printing a float is slow
@@ -134,6 +137,7 @@ class FingerprintHook(Hook):
             ("" if it is None else f', "weights": "{next(earlier)}"' for it in before),
             map(zlib.crc32, map(partial(array, "Q"), read(batches))),
             generators,
+            map(_field_of_keys, self._digests.read_keys(keys)),
             map(texts.__getitem__, rates),
             self._digests.read_losses(losses),
             _packed(read(after)),
@@ -141,9 +145,9 @@ class FingerprintHook(Hook):
         )
         # Not through `json`, which would take longer than the digests themselves.
         lines = [
-            f'{{"step": {step}{new}{weights}, "batch": {batch}, "random": [{a}, {b}, {c}], '
+            f'{{"step": {step}{new}{weights}, "batch": {batch}, "random": [{a}, {b}, {c}]{key}, '
             f'"lr": "{rate}", "loss": "{loss}", "update": "{update}"}}\n'
-            for step, new, weights, batch, (a, b, c), rate, loss, update in columns
+            for step, new, weights, batch, (a, b, c), key, rate, loss, update in columns
         ]
         _log_tail.append(self._file, "".join(lines).encode())
 
@@ -181,6 +185,10 @@ class _BeforeTheUpdate(Hook):
 
     def before_train_iter(self, trainer: BaseTrainer) -> None:
         self._hook.look_before_the_update(trainer)
+
+
+def _field_of_keys(digest: int | None) -> str:
+    return "" if digest is None else f', "keys": {digest}'
 
 
 def _packed(rows: list[list[int]]) -> list[str]:

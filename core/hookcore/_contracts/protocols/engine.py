@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from hookcore._contracts.errors import UnsupportedError
@@ -26,6 +26,16 @@ class Profiler(Protocol):
     def start(self) -> None: ...
     def step(self) -> None: ...
     def stop(self) -> None: ...
+
+
+class Keys(Protocol):
+    """Random state that is held in tensors."""
+
+    def take(self) -> Any:
+        """As it is now, without waiting for an accelerator."""
+
+    def read(self, taken: Sequence[Any]) -> list[int]:
+        """A digest of each."""
 
 
 class Engine(ABC):
@@ -59,6 +69,10 @@ class Engine(ABC):
             "Running statistics cannot be recomputed here, for no forward pass of training can be "
             "made without its update. SwaHook(max_batches=0) keeps those that training has left."
         )
+
+    def keys(self, steps: Collection[Step]) -> Keys | None:
+        """None if the framework draws from a global generator instead."""
+        return None
 
     def check_data_can_be_divided(self) -> None:
         """Raise if ranks that must see the same samples would be given different ones."""
