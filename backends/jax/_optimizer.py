@@ -227,6 +227,10 @@ class OptimizerState:
             return None
         return self._schedule(max(int(self.leaves[anatomy.schedule_counts[0]]) - 1, 0))
 
+    def later_schedules(self) -> list[float]:
+        """The rates of the injected schedules after the one that `scheduled_rate` gives."""
+        return [as_float(self.leaves[at]) for at in self.anatomy.injected_schedules[1:]]
+
     def _injected(self) -> dict[str, int]:
         found: dict[str, int] = {}
         for at, name in self.anatomy.hyperparameters.items():

@@ -305,6 +305,12 @@ class JaxStep(Step):
             return scheduled * self._factor
         return self._state.rates[0] if self._state.rates else None
 
+    def lrs(self) -> Sequence[float | None]:
+        state = self._state
+        if not self.has_schedule():
+            return state.rates or [None]
+        return [self.lr(), *(it * self._factor for it in state.later_schedules()), *state.rates]
+
     def has_schedule(self) -> bool:
         return bool(self._state.anatomy.injected_schedules or self._state.anatomy.schedule_counts)
 

@@ -262,7 +262,7 @@ class Bridge:
 
 
 def has_tensor_rate(optimizer: Any) -> bool:
-    return isinstance(optimizer.param_groups[0].get("lr"), torch.Tensor)
+    return any(isinstance(it.get("lr"), torch.Tensor) for it in optimizer.param_groups)
 
 
 def without_padding(outputs: Any, size: int, real: int) -> Any:

@@ -151,8 +151,10 @@ class HostedTrainer(Trainer):
 
     @property
     def lr(self) -> float | None:
-        rate = self.rates.lr()
-        return None if rate is None else float(rate)
+        return next(iter(self.rates.lrs()), None)
+
+    def _lrs(self) -> tuple[float | None, ...]:
+        return tuple(self.rates.lrs()) or (None,)
 
     def get_base_lrs(self) -> list[float]:
         return self.rates.base()

@@ -19,8 +19,8 @@ class HostedRates:
     def __init__(self, optimizers: Sequence[Any], is_scheduled: Callable[[], bool]) -> None:
         self._optimizers, self._is_scheduled = optimizers, is_scheduled
         self.factors: dict[str, Factor] = {}
-        self.used: float | None = None
-        """The first base rate of the latest update, until the next iteration begins."""
+        self.used: list[float] | None = None
+        """The base rates of the latest update, until the next iteration begins."""
         self._held: list[tuple[dict[str, Any], Any]] = []
 
     def _groups(self) -> list[dict[str, Any]]:
@@ -56,9 +56,9 @@ class HostedRates:
     def keep_only(self, owners: Collection[str]) -> None:
         self.factors = {name: it for name, it in self.factors.items() if name in owners}
 
-    def lr(self) -> float | None:
-        base = self.used if self.used is not None else next(iter(self.base()), None)
-        return None if base is None else base * self._multiplier(0)
+    def lrs(self) -> list[float]:
+        base = self.used if self.used and None not in self.used else self.base()
+        return [float(rate) * self._multiplier(at) for at, rate in enumerate(base)]
 
     def _multiplier(self, group: int) -> float:
         product = 1.0
@@ -70,8 +70,8 @@ class HostedRates:
         """Just before the optimizer's step."""
         if self._held:
             self.restore()
-        self.used = next(iter(self.base()), None)
-        if self.factors and (base := self.base()):
+        base = self.used = self.base()
+        if self.factors and base:
             self._held = list(zip(self._groups(), base, strict=True))
             for at, (group, rate) in enumerate(self._held):
                 _set(group, rate * self._multiplier(at))
@@ -82,11 +82,11 @@ class HostedRates:
         self._held = []
 
     def state_dict(self) -> dict[str, Any]:
-        used = None if self.used is None else float(self.used)
+        used = float(self.used[0]) if self.used and self.used[0] is not None else None
         return {"factors": dict(self.factors), "used": used}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.factors, self.used = dict(state["factors"]), state["used"]
+        self.factors, self.used = dict(state["factors"]), [state["used"]]
 
 
 def _set(group: dict[str, Any], rate: float) -> None:

@@ -193,7 +193,7 @@ class LightningFit(LightningPasses):
             self.run.begin_iter(batch)
         result = step(*arguments)
         if self._optimizer is not None:
-            rates.used = self._optimizer.param_groups[0].get("lr")
+            rates.used = [it.get("lr") for it in self._optimizer.param_groups]
         samples = self.samples_in(batch)
         is_plain = self._may_be_plain and len(result) == 1 and type(samples) is int
         if not is_plain or self._in_step or self._owes_gradients or result["loss"].ndim:

@@ -173,7 +173,7 @@ class TransformersFit(TransformersPasses):
             if self.shows_gradients:
                 self._show_gradients()
             if self._optimizer is not None:
-                rates.used = self._optimizer.param_groups[0].get("lr")
+                rates.used = [it.get("lr") for it in self._optimizer.param_groups]
             if rates.factors and not self.surrounds_step:
                 self.surround_step(self.host.optimizer, "step")
         return loss

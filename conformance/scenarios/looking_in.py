@@ -87,6 +87,22 @@ def diff_finds_a_stray_draw_by_the_model(kit: Kit, folder: Path) -> None:
 
 
 @scenario
+def diff_finds_another_rate_of_a_second_optimizer(kit: Kit, folder: Path) -> None:
+    def loss(model: Any, x: Any) -> Any:
+        return (model.a(x) * model.b(x)).mean()
+
+    for name, rate in (("a", 0.25), ("b", 0.5)):
+        model = kit.group(a=kit.dot([1.0]), b=kit.dot([2.0]))
+        options: dict[str, Any] = {"hooks": [FingerprintHook()], "work_dir": folder / name}
+        first, second = kit.optimizer(model.a, "sgd", 0.25), kit.optimizer(model.b, "sgd", rate)
+        trainer = kit.trainer(model, first, loss, trains="a", seed=0, **options)
+        trainer.add_optimizer("second", second, loss, trains="b")
+        trainer.fit(ones(2), max_epochs=1)
+    code, lines = _command("diff", folder / "a", folder / "b")
+    equal((code, lines[0]), (1, "step 1: lr"))
+
+
+@scenario
 def fingerprints_survive_a_resume_and_a_rollback(kit: Kit, folder: Path) -> None:
     _fit(kit, folder / "a", FingerprintHook())
     with raises(Crash):

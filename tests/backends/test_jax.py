@@ -284,3 +284,16 @@ def test_the_digest_of_keys_is_the_same_on_a_mesh_and_fused(tmp_path, options):
     lines = (tmp_path / "fingerprints.jsonl").read_text().splitlines()
     wanted = zlib.crc32(np.array([0, 5], "u4"))
     assert [json.loads(it)["keys"] for it in lines] == [wanted] * 4
+
+
+@pytest.mark.parametrize("fuse", [1, 4])
+def test_diff_sees_a_second_injected_schedule(tmp_path, capsys, fuse):
+    for name, later in (("a", 1.0), ("b", 0.5)):
+        rates = {"v": lambda _: 0.1, "w": optax.piecewise_constant_schedule(0.1, {2: later})}
+        each = {key: optax.inject_hyperparams(optax.sgd)(it) for key, it in rates.items()}
+        optimizer = optax.multi_transform(each, {key: key for key in each})
+        options = {"hooks": [FingerprintHook()], "work_dir": tmp_path / name, "fuse": fuse}
+        trainer = Trainer({key: jnp.ones(1) for key in each}, optimizer, tree_loss, **options)
+        trainer.fit(ones(4), max_epochs=1)
+    main(["diff", str(tmp_path / "a"), str(tmp_path / "b")])
+    assert capsys.readouterr().out.startswith("step 3: lr")

@@ -34,6 +34,8 @@ class Net(nn.Module):
 def optimizer_for(net, kind="adamw"):
     if kind == "sgd":
         return torch.optim.SGD(net.parameters(), 0.1)
+    if kind == "groups":
+        return torch.optim.SGD([{"params": net.layers[at].parameters()} for at in (0, 3)], 0.1)
     return torch.optim.AdamW(net.parameters(), 0.05, fused=kind == "fused" or None)
 
 
@@ -77,7 +79,7 @@ class Job:
     def __init__(self, folder, hooks, *, dropout=0.0, kind="adamw", schedule="constant", **more):
         self.folder, self.net = folder, Net(dropout)
         self.optimizer = optimizer_for(self.net, kind)
-        self.scheduler = SCHEDULERS[schedule](self.optimizer)
+        self.scheduler = SCHEDULERS.get(schedule, schedule)(self.optimizer)
         self.callback = None
         if hooks is not None:
             self.callback = self.callback_class(hooks, work_dir=more.pop("work_dir", None))

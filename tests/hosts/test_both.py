@@ -301,6 +301,21 @@ def test_diff_finds_where_two_hosted_runs_part(job, tmp_path, capsys):
     assert capsys.readouterr().out.startswith("step 4: lr\n")
 
 
+@pytest.mark.parametrize(("later", "said"), [(0.5, "step 4: lr"), (1.0, "The runs agree")])
+def test_diff_sees_the_rate_that_a_second_group_was_updated_with(
+    job, tmp_path, capsys, later, said
+):
+    def schedule(by):
+        rules = [lambda t: 1.0, lambda t: by if t >= 3 else 1.0]
+        return lambda it: torch.optim.lr_scheduler.LambdaLR(it, rules)
+
+    job([FingerprintHook()], kind="sgd", work_dir=tmp_path / "a").fit()
+    job([FingerprintHook()], kind="groups", schedule=schedule(later), work_dir=tmp_path / "b").fit()
+    capsys.readouterr()
+    main(["diff", str(tmp_path / "a"), str(tmp_path / "b")])
+    assert capsys.readouterr().out.startswith(said)
+
+
 def test_a_loss_that_is_not_finite_ends_the_run_unless_a_hook_skips_its_update(job):
     def spoil(trainer):
         trainer.batch = {**trainer.batch, "labels": trainer.batch["labels"] * np.nan}

@@ -13,7 +13,7 @@ _UNLIKE = (
     " From step {} on, their digests were made in different ways, as on a CPU and on a GPU, so "
     "batches and weights are not compared."
 )
-_SAME = " As far as fingerprints see, the batch, the random state and the rate are the same."
+_SAME = " As far as fingerprints see, the batch, the random state and the rates are the same."
 _GENERATORS = ("Python's", "NumPy's", "the framework's")
 _KEYS = len(_GENERATORS)
 
@@ -87,6 +87,8 @@ def _named(path: Path) -> Iterator[Row]:
 def _difference(cause: str, a: Row, b: Row, used: list[int]) -> str | None:
     if cause == "random":
         return _random_difference(a, b, used)
+    if cause == "lr" and a["lr"] == b["lr"] and a.get("lrs") != b.get("lrs"):
+        return "The first rate is the same, and that of another group or optimizer differs."
     if a[cause] == b[cause]:
         return None
     if cause == "batch":

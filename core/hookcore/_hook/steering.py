@@ -51,7 +51,13 @@ class Steering:
 
     def digests(self) -> Digests:
         """What makes small digests of weights, batches and generators, for `FingerprintHook`."""
-        return Digests(self._engine, self._optimizers.steps.values(), self._loss_row)
+        return Digests(self._engine, self._optimizers.steps.values(), self._loss_row, self._lrs)
+
+    def _lrs(self) -> tuple[float | None, ...]:
+        found: list[float | None] = []
+        for rates in self._optimizers.rates.values():
+            found += rates.lrs()
+        return tuple(found) or (None,)
 
     def _loss_row(self) -> tuple[Any, int]:
         own, step = self._state.phase.outputs, self._optimizers.steps.get(MAIN)

@@ -12,13 +12,17 @@ class Digests(RandomDigests):
     """What `trainer.digests()` gives. Those of tensors stay on the device until `read`."""
 
     def __init__(
-        self, engine: Engine, steps: Collection[Step], loss: Callable[[], tuple[Any, int]]
+        self,
+        engine: Engine,
+        steps: Collection[Step],
+        loss: Callable[[], tuple[Any, int]],
+        rates: Callable[[], tuple[float | None, ...]],
     ) -> None:
         super().__init__(engine.random)
         self._tensors = engine.tensors
         self._array_types: set[type] = set()
         self._names, self._of_parameters = engine.weights.digester(engine.tensors)
-        self._keys, self._loss = engine.keys(steps), loss
+        self._keys, self._loss, self._rates = engine.keys(steps), loss, rates
 
     @property
     def names(self) -> Sequence[str]:
@@ -50,6 +54,10 @@ class Digests(RandomDigests):
     def of_keys(self) -> Any:
         """Of JAX's PRNG keys in the model and for the loss, for `read_keys`."""
         return self._keys and self._keys.take()
+
+    def of_rates(self) -> tuple[float | None, ...]:
+        """The learning rate of each group of each optimizer; None where it is hidden."""
+        return self._rates()
 
     def of_loss(self) -> Any:
         """The loss of the iteration's last batch, for `read_losses`."""

@@ -70,6 +70,12 @@ class Rates:
             return rate
         return rate * self._multiplier(0)
 
+    def lrs(self) -> Sequence[float | None]:
+        rates = self._step.lrs()
+        if self._active or not self._base:
+            return rates
+        return [rate and rate * self._multiplier(at) for at, rate in enumerate(rates)]
+
     def begin_call(self) -> None:
         """A rate that the user has set since the last call outlasts the checkpoint's."""
         self._edited = None if self._left in (None, self.base()) else self.base()

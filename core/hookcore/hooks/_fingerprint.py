@@ -23,7 +23,7 @@ _MOST_UNREAD = 256
 class FingerprintHook(Hook):
     """Writes small digests of each step, by which `hookcore diff` finds where two runs part.
 
-    They cover the batch, the random state, the rate, the loss and each parameter, and go to
+    They cover the batch, the random state, the rates, the loss and each parameter, and go to
     `fingerprints.jsonl`, or from other ranks to `fingerprints-rank-N.jsonl`.
 
     Args:
@@ -80,7 +80,7 @@ class FingerprintHook(Hook):
                 digests.of_batches(trainer.batches),
                 digests.of_generators(),
                 digests.of_keys(),
-                trainer.lr,
+                digests.of_rates(),
                 digests.of_loss(),
                 digests.of_weights(),
                 self._before,
@@ -130,7 +130,7 @@ class FingerprintHook(Hook):
         steps, batches, generators, keys, rates, losses, after, before = zip(*unread, strict=True)
         read, names = self._digests.read, self._new_names()
         earlier = iter(_packed(read([it for it in before if it is not None])))
-        texts = {rate: str(rate) for rate in set(rates)}  # printing a float is slow
+        texts = {it: _fields_of_rates(it) for it in set(rates)}  # printing a float is slow
         columns = zip(
             steps,
             chain([names], repeat("")),
@@ -146,7 +146,7 @@ class FingerprintHook(Hook):
         # Not through `json`, which would take longer than the digests themselves.
         lines = [
             f'{{"step": {step}{new}{weights}, "batch": {batch}, "random": [{a}, {b}, {c}]{key}, '
-            f'"lr": "{rate}", "loss": "{loss}", "update": "{update}"}}\n'
+            f'{rate}, "loss": "{loss}", "update": "{update}"}}\n'
             for step, new, weights, batch, (a, b, c), key, rate, loss, update in columns
         ]
         _log_tail.append(self._file, "".join(lines).encode())
@@ -189,6 +189,12 @@ class _BeforeTheUpdate(Hook):
 
 def _field_of_keys(digest: int | None) -> str:
     return "" if digest is None else f', "keys": {digest}'
+
+
+def _fields_of_rates(rates: tuple[float | None, ...]) -> str:
+    """A checksum only if they differ, since groups of one rate train as a single group does."""
+    first = f'"lr": "{rates[0]}"'
+    return first if len(set(rates)) == 1 else f'{first}, "lrs": {zlib.crc32(str(rates).encode())}'
 
 
 def _packed(rows: list[list[int]]) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
@@ -137,6 +137,10 @@ class Step(ABC):
     def lr(self) -> float | None:
         """The rate to report."""
         return next(iter(self.get_lrs()), None)
+
+    def lrs(self) -> Sequence[float | None]:
+        """`lr`, and then every other rate that can be seen."""
+        return self.get_lrs() or [self.lr()]
 
     def scale_updates(self, factor: float | None) -> None:
         """Apply a factor where `get_lrs` is empty. None means that no hook has one."""
