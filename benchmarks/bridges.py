@@ -51,16 +51,17 @@ class Ready(transformers.Trainer):
         return self.train_dataset
 
 
-def in_lightning(batches, hooks=None):
+def in_lightning(batches, hooks=None, *, empty=False):
     off = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
     callbacks = [] if hooks is None else [for_lightning.HookCallback(hooks)]
+    callbacks += [lightning.Callback()] if empty else []
     options = dict.fromkeys(off, False)
     lightning.Trainer(max_epochs=1, accelerator="cpu", callbacks=callbacks, **options).fit(
         Lit(), batches
     )
 
 
-def in_transformers(batches, hooks=None):
+def in_transformers(batches, hooks=None, *, empty=False):
     net = Net()
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
@@ -75,6 +76,8 @@ def in_transformers(batches, hooks=None):
         host = Ready(net, arguments, train_dataset=batches, optimizers=optimizers)
         host.remove_callback(transformers.PrinterCallback)
         host.accelerator.free_memory = list  # its garbage collection outlasts a turn
+        if empty:
+            host.add_callback(transformers.TrainerCallback())
         if hooks is not None:
             for_transformers.HookCallback(hooks).attach(host)
         host.train()
@@ -113,4 +116,5 @@ if __name__ == "__main__":
             continue
         one_core()
         loops = {host: loop, f"{host} again": loop, "with HookCallback": bridged}
+        loops["with an empty callback of its own"] = partial(loop, empty=True)
         show(f"One iteration in {host}", take_turns(loops, BATCH, 16, 11, 64), digits=3)
