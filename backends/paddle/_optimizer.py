@@ -59,6 +59,11 @@ class OptimizerState:
             self._scheduler = owned, EagerScheduler(owned, self._tensors)
         return None if owned is None or self._scheduler is None else self._scheduler[1]
 
+    def multipliers(self) -> list[float]:
+        """What each parameter's rate is of the optimizer's. A plain tensor has no options."""
+        options = (getattr(it, "optimize_attr", None) or {} for it in self.parameters)
+        return [float(it.get("learning_rate", 1)) for it in options]
+
     def set_lr(self, rate: float) -> None:
         scheduler = _private.owned_scheduler(self.rated)
         if scheduler is None:

@@ -110,6 +110,15 @@ class PaddleStep(EagerStep):
     def lr(self) -> float | None:
         return float(self._states[0].rated.get_lr())
 
+    def lrs(self) -> list[float]:
+        """Each parameter's own follows, if a group or a `ParamAttr` has a multiplier."""
+        rates = self.get_lrs()
+        for own, rate in zip(self._states, tuple(rates), strict=True):
+            multipliers = own.multipliers()
+            if any(it != 1 for it in multipliers):
+                rates += [rate * it for it in multipliers]
+        return rates
+
     def set_lrs(self, rates: list[float]) -> None:
         for own, rate in zip(self._states, rates, strict=True):
             own.set_lr(rate)

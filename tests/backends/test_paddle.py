@@ -4,12 +4,13 @@ import pytest
 from paddle.io import DataLoader, IterableDataset
 
 from hookcore import ArrayLoader, ConfigError, schedules
+from hookcore._cli import main
 from hookcore.backends.paddle import Trainer, _private
 from hookcore.conformance import load_kit
 from hookcore.conformance._expect import close, equal
 from hookcore.conformance._fixtures import On, layers, mean_output, ones, samples, squared_error
 from hookcore.conformance._replay import check_data_resumes
-from hookcore.hooks import BackwardHook, LrHook
+from hookcore.hooks import BackwardHook, FingerprintHook, LrHook
 
 kit = load_kit("paddle")
 
@@ -137,3 +138,23 @@ def test_the_private_functions_do_what_we_need():
     assert paddle.rand([]).item() == first
     collate = _private.collate_function(DataLoader([0], batch_size=2))
     assert collate([1, 2]).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("in_groups", [True, False])
+@pytest.mark.parametrize(
+    ("multipliers", "said"),
+    [((1.0, 0.5), "The runs agree"), ((1.0, 1.0), "step 1: lr"), ((0.5, 1.0), "step 1: lr")],
+)
+def test_diff_sees_the_multiplier_of_a_rate(tmp_path, capsys, in_groups, multipliers, said):
+    for name, each in (("a", (1.0, 0.5)), ("b", multipliers)):
+        paddle.seed(0)
+        options = () if in_groups else [paddle.ParamAttr(learning_rate=it) for it in each]
+        model = paddle.nn.Linear(1, 1, *options)
+        held = model.parameters()
+        if in_groups:
+            held = [{"params": [p], "learning_rate": it} for p, it in zip(held, each, strict=True)]
+        optimizer, hooks = paddle.optimizer.SGD(0.1, held), [FingerprintHook()]
+        trainer = Trainer(model, optimizer, mean_output, hooks=hooks, work_dir=tmp_path / name)
+        trainer.fit(ones(2), max_epochs=1)
+    main(["diff", str(tmp_path / "a"), str(tmp_path / "b")])
+    assert capsys.readouterr().out.startswith(said)
