@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from hookcore import ConfigError
 from hookcore.backends.jax import _modes
 from hookcore.backends.jax._average import JaxAverage
+from hookcore.backends.jax._layers import layers_of
 from hookcore.backends.jax._placement import Placement
 from hookcore.backends.jax._selection import Selection
 from hookcore.backends.jax._stand_in import StandIn
@@ -271,6 +272,9 @@ class JaxWeights(Weights):
         return JaxAverage(self, self._placement, include_buffers)
 
     # Modes
+
+    def layers(self) -> Mapping[str, Any]:
+        return layers_of(self.get_model())
 
     def modes(self) -> dict[str, bool]:
         return _modes.modes_of(self._model)

@@ -13,6 +13,12 @@ def without_compile_prefix(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
+def without_wrappers(name: str) -> str:
+    """A layer's name without the attributes in which checkpointing and FSDP hold what they wrap."""
+    wrappers = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+    return ".".join(it for it in name.split(".") if it not in wrappers)
+
+
 def uncompiled(module: Any) -> Any:
     return getattr(module, "_orig_mod", module)
 

@@ -102,6 +102,10 @@ class TorchWeights(EagerWeights):
         plain = _private.without_compile_prefix
         return {plain(f"{name}.")[:-1]: it for name, it in self.root.named_modules()}
 
+    def layers(self) -> Mapping[str, Any]:
+        # A wrapper comes before the layer that it holds, which then takes its place.
+        return {_private.without_wrappers(name): it for name, it in self.named_modules().items()}
+
     def has_own_modes(self) -> bool:
         return any(type(it).train is not torch.nn.Module.train for it in self.modules())
 

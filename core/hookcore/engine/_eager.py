@@ -249,6 +249,9 @@ class EagerWeights(Weights):
     def named_modules(self) -> dict[str, Any]:
         return {str(at): it for at, it in enumerate(self.modules())}
 
+    def layers(self) -> Mapping[str, Any]:
+        return self.named_modules()
+
     def switch(self, module: Any, training: bool) -> None:
         """Change the mode of a layer and all in it, in the layer's own way if it has one."""
         module.train() if training else module.eval()

@@ -100,6 +100,10 @@ class Weights(ABC):
         """Whether a forward pass in training may move running statistics."""
         return bool(self.tensors().keys() - self.parameter_names())
 
+    def layers(self) -> Mapping[str, Any]:
+        """The model's layers by name, without wrappers. A run's identity has their settings."""
+        return {}
+
     def modes(self) -> dict[str, bool]:
         """For each layer, whether it is in training mode."""
         return {}
