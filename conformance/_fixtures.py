@@ -152,3 +152,9 @@ def logged_rows(work_dir: Path) -> list[dict[str, Any]]:
         }
         for line in lines
     ]
+
+
+def contents_of(folder: Path) -> dict[str, bytes]:
+    """Every file but the lock, by its relative path."""
+    files = (it for it in folder.rglob("*") if it.is_file() and it.name != ".lock")
+    return {it.relative_to(folder).as_posix(): it.read_bytes() for it in files}

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hookcore import BaseTrainer, Hook
+from hookcore._run.run import run_of
 from hookcore.conformance._expect import equal
 from hookcore.conformance._fixtures import Saves, dot_trainer
 from hookcore.conformance._kit import Kit
@@ -69,6 +70,11 @@ class _Samples(Saves, Hook):
         random.random(), np.random.random()  # as dropout would, between the loader's own draws
 
 
+def seed_by_hand(trainer: BaseTrainer, seed: int) -> None:
+    """As a script may. Unlike `Trainer(seed=)`, that is no part of the run's identity."""
+    run_of(trainer).state.random.seed(seed + 100 * trainer.rank)
+
+
 def check_data_resumes(
     kit: Kit, folder: Path, make_data: Callable[[], Any], *make_hooks: Callable[[], Hook]
 ) -> list[float]:
@@ -77,7 +83,8 @@ def check_data_resumes(
     def run(work_dir: Path, *more: Hook, seed: int) -> list[float]:
         samples = _Samples()
         hooks = [CheckpointHook(None, keep=1, background=False), *(it() for it in make_hooks)]
-        trainer = dot_trainer(kit, *hooks, samples, *more, work_dir=work_dir, seed=seed)
+        trainer = dot_trainer(kit, *hooks, samples, *more, work_dir=work_dir)
+        seed_by_hand(trainer, seed)
         trainer.fit(make_data(), max_epochs=2)
         return samples.seen
 

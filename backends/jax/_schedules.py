@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
 _BLOCK = 1024
+_SOME_COUNTS = (0, 1, 3, 10, 30, 100, 1000, 10_000, 100_000)
 
 
 def as_float(number: Any) -> float:
@@ -35,6 +38,13 @@ class Table:
         rates = self._block[1]
         return float(self._schedule(count)) if rates is None else as_float(rates[within])
 
+    def at(self, counts: tuple[int, ...]) -> dict[int, float]:
+        """Plain Python is left alone, since it may have no value beyond the run's length."""
+        with suppress(TypeError):
+            rates = np.asarray(jax.vmap(self._schedule)(np.array(counts, np.int32)))
+            return dict(zip(counts, map(float, rates), strict=True))
+        return {}
+
 
 class ScheduleAsScheduler:
     """optax schedules, one for each injected rate."""
@@ -52,6 +62,25 @@ class ScheduleAsScheduler:
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._count = state["count"]
         self._set_rates([table(self._count) for table in self._tables])
+
+    def settings(self) -> dict[str, Any]:
+        return self._some_rates
+
+    @cached_property
+    def _some_rates(self) -> dict[str, Any]:
+        """A schedule is a function, so some of its values stand for it. They are rounded, since
+        another machine may compute the last digit otherwise."""
+        return {
+            f"rate at step {count}" + f" of group {at}" * (at > 0): float(f"{rate:.3g}")
+            for at, table in enumerate(self._tables)
+            for count, rate in table.at(_SOME_COUNTS).items()
+        }
+
+    def can_replay(self) -> bool:
+        return True
+
+    def replay(self) -> None:
+        self.load_state_dict(self.state_dict())
 
 
 class InjectedSchedule:

@@ -10,8 +10,9 @@ from hookcore import CheckpointError
 from hookcore.backends.torch._sharding import like
 from hookcore.backends.torch._tensors import TorchTensors
 from hookcore.engine import Attributes
+from hookcore.engine._given_text import with_given_text, without_given_text
 
-_NOT_SETTINGS = ("params", "param_names", "lr", "initial_lr")
+_NOT_SETTINGS = ("params", "param_names", "lr")
 
 
 def is_optimizer(thing: Any) -> bool:
@@ -71,9 +72,10 @@ class OptimizerState:
             "state": state
             and {flat[k] if isinstance(k, int) else k: it for k, it in state.items()},
             "groups": [
-                {**group, "params": own} for group, own in zip(groups, grouped, strict=True)
+                {**without_given_text(group, None), "params": own}
+                for group, own in zip(groups, grouped, strict=True)
             ],
-            "other": native,
+            "other": without_given_text(native, None),
             "groups at first": None if grouped == self._first_groups else self._first_groups,
             "types": sorted({str(by_name[name].dtype) for name in flat}),
             "attributes": self._attributes and self._attributes.state_dict(),
@@ -106,8 +108,10 @@ class OptimizerState:
         grouped = self._grouped()
         index = {name: at for at, name in enumerate(name for group in grouped for name in group)}
         groups = [
-            {**group, "params": [index[name] for name in own]}
-            for group, own in zip(saved["groups"], grouped, strict=True)
+            {**with_given_text(group, now), "params": [index[name] for name in own]}
+            for group, now, own in zip(
+                saved["groups"], optimizer.param_groups, grouped, strict=True
+            )
         ]
         if saved["state"] is None:
             for group, own in zip(optimizer.param_groups, groups, strict=True):
@@ -119,7 +123,8 @@ class OptimizerState:
             }
             types = sorted({str(by_name[name].dtype) for name in index})
             keeps_types = types == saved["types"] if "types" in saved else not self._is_stock
-            native = {**saved["other"], "state": state, "param_groups": groups}
+            other = saved["other"] and with_given_text(saved["other"], self._native())
+            native = {**other, "state": state, "param_groups": groups}
             load_in_place(optimizer, native, keeps_types=keeps_types)
         if self._attributes and saved.get("attributes"):
             self._native()

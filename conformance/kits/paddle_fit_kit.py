@@ -200,7 +200,6 @@ class PaddleFitKit(PaddleKit):
         "whole_sets.containers_*": "paddle.Model takes only tensors in its batches.",
         "whole_sets.a_batch_of_no_weight_*": "paddle.Model gives a batch no weight.",
         "whole_sets.several_sets_*": "paddle.Model takes one validation set.",
-        "experiments.other_data_*": "paddle.Model keeps the validation data to itself.",
     }
 
     def trainer(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> BaseTrainer:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hookcore import ArrayLoader, ConfigError, HookcoreWarning
+from hookcore import ArrayLoader, CheckpointError, ConfigError, HookcoreWarning
 from hookcore.conformance._expect import close, equal, raises, warns
 from hookcore.conformance._fixtures import On, Stream, dot_trainer, mlp_trainer, ones, rows, samples
 from hookcore.conformance._kit import Kit
@@ -119,10 +119,12 @@ def another_batch_size_makes_the_same_updates(kit: Kit, folder: Path) -> None:
         dot_trainer(kit, BackwardHook(global_batch=4)).fit(Stream(ones(4)), max_epochs=1)
 
 
-def _read(kit: Kit, rank: int, folder: Path, limit: int, as_stream: bool) -> Any:
+def _read(
+    kit: Kit, rank: int, folder: Path, limit: int, as_stream: bool, resume: str = "auto"
+) -> Any:
     seen = On(before_train_iter=lambda it: it.to_numpy(it.batches[0]).item())
     data = Stream(rows(*range(rank, 8, 2))) if as_stream else rows(*range(8))
-    dot_trainer(kit, seen, work_dir=folder).fit(data, max_epochs=1, max_iters=limit)
+    dot_trainer(kit, seen, work_dir=folder).fit(data, max_epochs=1, max_iters=limit, resume=resume)
     return seen.seen
 
 
@@ -132,5 +134,7 @@ def a_list_is_divided_anew_and_a_stream_says_that_it_is_not(kit: Kit, folder: Pa
     with warns("world size was 2 and is 1.*no sample is repeated"):
         equal(_read(kit, 0, folder / "list", 9, False), [4, 5, 6, 7])
     on_ranks(kit, _read, folder / "stream", 2, True)
-    with warns("Stream cannot be divided anew.*repeat up to 4 batches"):
+    with raises(CheckpointError, "Stream cannot be divided anew", '"latest"'):
         _read(kit, 0, folder / "stream", 9, True)
+    with warns("Stream cannot be divided anew"):
+        _read(kit, 0, folder / "stream", 9, True, "latest")

@@ -4,8 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from hookcore import CheckpointError, ConfigError, schedules
 from hookcore.conformance._expect import close, equal, raises, warns
 from hookcore.conformance._fixtures import (
@@ -53,40 +51,6 @@ def another_config_is_refused_continued_or_restarted(kit: Kit, folder: Path) -> 
         dot_trainer(kit, config={"a": object()})
 
 
-class _Constant:
-    def __init__(self, value: float) -> None:
-        self.x = np.full((4, 1), value, "f4")
-
-    def __len__(self) -> int:
-        return len(self.x)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.x[index]
-
-
-@scenario
-def other_data_is_named(kit: Kit, folder: Path) -> None:
-    def fit(train: float, val: float) -> None:
-        data = [kit.loader(_Constant(it), 2) for it in (train, val)]
-        dot_trainer(kit, work_dir=folder).fit(*data, max_epochs=1)
-
-    fit(1, 1)
-    fit(1, 1)
-    with warns("the data's checksum"):
-        fit(2, 1)
-    with warns("validation data"):
-        fit(1, 2)
-
-
-@scenario
-def edited_weights_are_not_replaced_in_silence(kit: Kit, folder: Path) -> None:
-    trainer = dot_trainer(kit, work_dir=folder)
-    trainer.fit(ones(1), max_epochs=1)
-    trainer.set_weights({"w": np.array([5.0], "f4")})
-    with warns("weights have been changed"):
-        trainer.fit(ones(1), max_epochs=2)
-
-
 @scenario
 def another_monitor_or_mode_starts_afresh(kit: Kit, folder: Path) -> None:
     def fit(monitor: str, mode: str, limit: int) -> Any:
@@ -112,7 +76,9 @@ def a_schedule_keeps_its_place_at_another_batch_size(kit: Kit, folder: Path) -> 
             rates,
             at_step(limit, lambda it: it.request_stop()),
         )
-        dot_trainer(kit, *hooks, work_dir=folder).fit(ones(batches), max_epochs=epochs)
+        dot_trainer(kit, *hooks, work_dir=folder).fit(
+            rows(*[1.0] * batches, size=8 // batches), max_epochs=epochs
+        )
         return rates.seen
 
     fit(8, 2, 0)

@@ -134,7 +134,7 @@ def a_run_from_another_runs_path_goes_on_from_its_own(kit: Kit, folder: Path) ->
     for name, limit in (("a", 2), ("b", 9)):
         dot_trainer(kit, work_dir=folder / name).fit(ones(20), max_iters=limit)
     equal([fit("a", 6), fit("a", 8), fit("b", 10)], [2, 6, 9])
-    expect((folder / "own/checkpoints/superseded-step-00000008").exists(), "step 8 was erased")
+    expect((folder / "own/previous-1/checkpoints/step-00000008").exists(), "step 8 was erased")
 
 
 @scenario

@@ -10,7 +10,7 @@ import numpy as np
 
 from hookcore import ArrayLoader, Hook
 from hookcore.conformance._expect import equal, expect, raises, warns
-from hookcore.conformance._fixtures import Crash, On, Stream, crash_after, dot_trainer, ones, rows
+from hookcore.conformance._fixtures import Crash, On, crash_after, dot_trainer, rows
 from hookcore.conformance._kit import Kit
 from hookcore.conformance._replay import check_data_resumes
 from hookcore.conformance._scenario import scenario
@@ -152,12 +152,16 @@ def samplers_are_given_the_epoch(kit: Kit, folder: Path) -> None:
     equal(check_data_resumes(kit, folder, Loader), [0, 0, 1, 1])
 
 
+class _Unseeded:
+    def __iter__(self) -> Iterator[Any]:
+        return iter(rows(*np.random.default_rng().random(4)))
+
+
 @scenario
 def changed_data_gets_one_warning(kit: Kit, folder: Path) -> None:
     cases: list[tuple[Any, Any, str]] = [
         (ArrayLoader(_ids(8), 2), ArrayLoader(_ids(8), 1), "batch size was 2 and is 1"),
-        (ArrayLoader(_ids(8), 2), ArrayLoader(_ids(8) + 1, 2), "checksum"),
-        (Stream(ones(4)), Stream(rows(2, 2, 2, 2)), "does not start this epoch"),
+        (_Unseeded(), _Unseeded(), "does not start this epoch"),
     ]
     for index, (before, after, cause) in enumerate(cases):
         options: dict[str, Any] = {"work_dir": folder / str(index)}

@@ -24,7 +24,7 @@ from hookcore.conformance._fixtures import (
     w_of,
 )
 from hookcore.conformance._kit import Kit
-from hookcore.conformance._replay import Diary, KeepEveryBoundary
+from hookcore.conformance._replay import Diary, KeepEveryBoundary, seed_by_hand
 from hookcore.conformance._scenario import scenario
 from hookcore.hooks import BackwardHook, CheckpointHook, EvalHook, LogHook, LrHook, RollbackHook
 
@@ -102,7 +102,8 @@ def _check_every_boundary(kit: Kit, folder: Path, loop: Any, make_data: Callable
     def run(work_dir: Path, *more: Hook, seed: int) -> Any:
         diary, momentum = Diary(lambda it: (it.lr, w_of(it))), _NoisyMomentum()
         hooks = LrHook(factor=lambda t: 0.9**t), LogHook(1), CheckpointHook(None, background=False)
-        trainer = dot_trainer(kit, diary, *hooks, *more, work_dir=work_dir, seed=seed)
+        trainer = dot_trainer(kit, diary, *hooks, *more, work_dir=work_dir)
+        seed_by_hand(trainer, seed)
         trainer.register_state("momentum", momentum)
         loop(trainer, make_data(), ones(1), lambda it: _descend(it, momentum), max_epochs=2)
         return diary.entries, w_of(trainer), dict(trainer.history), logged_rows(work_dir)

@@ -1,7 +1,6 @@
 """A resumed run equals the unbroken run."""
 
 import random
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -208,15 +207,3 @@ def the_log_drops_what_came_after_the_checkpoint(kit: Kit, folder: Path) -> None
     _crash_and_resume(build, lambda trainer: trainer.fit(ones(20), max_epochs=1), 15)
     found = [(row["step"], row["run"]) for row in logged_rows(folder)]
     equal(found, [(step, 1 if step <= 10 else 2) for step in range(1, 21)], "steps and runs")
-
-
-@scenario
-def with_another_learning_rate(kit: Kit, folder: Path) -> None:
-    dot_trainer(kit, work_dir=folder / "a").fit(ones(2), max_epochs=1)
-    shutil.copytree(folder / "a", folder / "b")
-    unchanged = dot_trainer(kit, lr=0.5, work_dir=folder / "a")
-    with warns("base_lr"):
-        unchanged.fit(ones(2), max_epochs=2)
-    changed = dot_trainer(kit, LrHook(base_lr=0.5), work_dir=folder / "b")
-    changed.fit(ones(2), max_epochs=2)
-    close([w_of(unchanged), w_of(changed)], [-0.4, -1.2])

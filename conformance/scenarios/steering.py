@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hookcore import BaseTrainer, CheckpointPolicy, ConfigError, Hook
+from hookcore import BaseTrainer, CheckpointPolicy, ConfigError, Hook, UpdateOptions
 from hookcore.conformance._expect import close, equal, expect, raises, warns
 from hookcore.conformance._fixtures import (
     On,
@@ -171,13 +171,22 @@ def requests_and_settings_are_not_dropped(kit: Kit, folder: Path) -> None:
     trainer = dot_trainer(kit, keeps, work_dir=folder / "a")
     trainer.fit(ones(1), max_epochs=6)
     equal(trainer.checkpoint_steps(), [2, 3, 4, 5, 6])
-    with warns("Two hooks configure the checkpoints.*keep"):
+    with raises(ConfigError, "Two hooks configure the checkpoints.*keep"):
         dot_trainer(kit, keeps, CheckpointHook(keep=2), work_dir=folder / "b")
-    with warns("request_stop.*outside a run"):
-        trainer.request_stop()
-    late = On(after_run=lambda it: it.request_checkpoint())
-    with warns("after the run's end"):
-        dot_trainer(kit, late, work_dir=folder / "c").fit(ones(1), max_epochs=1)
+    clips = On(after_init=lambda it: it.configure_update(UpdateOptions(clip_value=1.0)))
+    both = dot_trainer(kit, BackwardHook(accumulate=2), clips)
+    both.fit(rows(3, 5), max_epochs=1)
+    close([both.step, w_of(both)], [1, -0.1], "one clipped update of two batches")
+    for request in (trainer.request_stop, trainer.request_checkpoint):
+        with raises(ConfigError, "only during a run", "save_weights"):
+            request()
+    late, last = On(after_run=lambda it: it.request_checkpoint()), On(100, after_run=w_of)
+    with raises(ConfigError, "request_checkpoint", "save_weights"):
+        dot_trainer(kit, late, last, work_dir=folder / "c").fit(ones(1), max_epochs=1)
+    close(last.seen, [-0.1], "what a later hook's after_run has seen")
+    tests = On(after_run=lambda it: it.evaluate(ones(1), name="test"))
+    saves = On(after_val_epoch=lambda it: it.request_checkpoint())
+    dot_trainer(kit, tests, saves, work_dir=folder / "d").fit(ones(1), ones(1), max_epochs=1)
     with raises(ConfigError, "mode", "'maximize'"):
         trainer.score_checkpoint("acc", "maximize", 0.5)
 

@@ -31,7 +31,7 @@ from hookcore._state.run_state import RunState
 from hookcore.engine import Engine, EngineOptions
 
 if TYPE_CHECKING:
-    from hookcore._checkpoint.run_folder import Resume
+    from hookcore._checkpoint.choice import Resume
 
 
 class BaseTrainer(TrainerView):
@@ -58,8 +58,8 @@ class BaseTrainer(TrainerView):
         trains: The names of the parameters that `optimizer` trains, or of their parents. An
             optax transformation has no other way of saying so.
         state: On JAX, the model's state that no gradient trains, such as `batch_stats`.
-        config: Plain data that says which experiment this is. It is saved and logged, and a
-            checkpoint with another is not resumed unasked.
+        config: Plain data that says which experiment this is. It is saved and logged, with
+            secrets masked, and a checkpoint with another is not resumed unasked.
         fuse: On JAX, queue up to this many iterations and run them as one compiled call. Hooks
             see each iteration as always. The other backends accept it, to no effect.
     """
@@ -142,8 +142,8 @@ class BaseTrainer(TrainerView):
 
         The limits are totals, so a finished run goes on when they are raised. `val_data` may
         be a dict of sets, whose names are the prefixes of their metrics. `resume` is "auto" (the
-        newest good checkpoint, or else where this trainer is), "latest" (the same, even with
-        another `config`), "best", the path of a checkpoint or of a run, "restart" (step 0, once
+        newest good checkpoint, or else where this trainer is), "latest" (the same, even if it is
+        another experiment's), "best", the path of a checkpoint or of a run, "restart" (step 0, once
         the folder's run has been moved aside), or False (step 0, in a folder without a run).
         `prefetch` reads so many training batches ahead on a thread, and sends them to the device.
         """
@@ -321,6 +321,8 @@ class BaseTrainer(TrainerView):
             )
         if name in self._state.registered:
             raise ConfigError(f"Something is already registered as {name!r}. Use another name.")
+        if MAIN in self._optimizers.rates:
+            self._optimizers.main_rates().follow(stateful)
         self._state.registered[name] = Part(stateful.state_dict, stateful.load_state_dict, per_rank)
 
     def _call_unless_nested(self, task: str) -> AbstractContextManager[None]:

@@ -15,7 +15,11 @@ from hypothesis.extra import numpy as arrays
 from hookcore import CheckpointError
 from hookcore._checkpoint.codec import Encoder, decode, read_plain, write_plain
 from hookcore._checkpoint.manifest import Damaged, parse_manifest, seal
-from hookcore._checkpoint.store import surplus
+from hookcore._checkpoint.retention import Retention
+
+
+def surplus(held, keep, keep_best):
+    return Retention("unnamed", keep, keep_best, is_given=True, rolls_back=False).surplus(held)
 
 
 @given(
@@ -38,8 +42,8 @@ def test_pruning_after_each_save_keeps_the_newest_and_the_best_of_all(
     assert held.keys() == {*range(len(values))[-keep:], *best[:keep_best]}
 
 
-def test_scores_of_a_metric_that_is_no_longer_monitored_do_not_compete():
-    scores = [("loss", "min", 0.1), ("acc", "max", 0.05), ("acc", "max", 0.01)]
+def test_the_best_by_an_earlier_metric_stays_and_does_not_compete():
+    scores = [("loss", "min", 0.2), ("loss", "min", 0.1), ("acc", "max", 0.05), ("acc", "max", 0.0)]
     held = {
         step: {"score": {"metric": metric, "mode": mode, "value": value}}
         for step, (metric, mode, value) in enumerate(scores)

@@ -103,7 +103,7 @@ def _unstorable(owner: str, path: tuple[Any, ...], what: str) -> CheckpointError
     )
 
 
-def decode(node: Any, arrays: Mapping[str, Any], tensor: Callable[[str, Any], Any]) -> Any:
+def decode(node: Any, arrays: Mapping[str, Any] | None, tensor: Callable[[str, Any], Any]) -> Any:
     """Undo `Encoder.encode`. `tensor` fetches a tensor by its key and placement."""
     if isinstance(node, list):
         return [decode(it, arrays, tensor) if isinstance(it, list | dict) else it for it in node]
@@ -131,6 +131,8 @@ def decode(node: Any, arrays: Mapping[str, Any], tensor: Callable[[str, Any], An
         case "tensor":
             return tensor(node["key"], node["placement"])
         case "array":
+            if arrays is None:
+                return None
             array = arrays[node["key"]]
             if "dtype" in node:
                 import ml_dtypes

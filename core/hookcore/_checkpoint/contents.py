@@ -6,6 +6,7 @@ There are three sets of files: `model` (the weights), `state` (what all ranks sh
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -24,7 +25,7 @@ _RESERVED = re.compile(
 )
 
 
-def _rank_stem(rank: int) -> str:
+def rank_stem(rank: int) -> str:
     return f"rank-{rank:05d}"
 
 
@@ -64,7 +65,7 @@ class Snapshot:
         shared = dict(contents.shared)
         weights = shared.pop(WEIGHTS)
         self._add(engine, "state", shared, shared=True)
-        self._add(engine, _rank_stem(engine.ranks.rank), contents.own, shared=False)
+        self._add(engine, rank_stem(engine.ranks.rank), contents.own, shared=False)
         self._parameters: Collection[str] = engine.weights.parameter_names()
         self._model = engine.writer.snapshot(folder, self.weights_stem, weights, shared=True)
 
@@ -134,6 +135,13 @@ def read_part(
     }
 
 
+def peek(folder: Path, stem: str, names: Collection[str]) -> dict[str, Any]:
+    """Some sections of a verified checkpoint's part, with None for each array and tensor."""
+    with reading(folder):
+        tree = json.loads((folder / f"{stem}.json").read_bytes())
+        return {name: decode(tree[name], None, lambda *_: None) for name in names if name in tree}
+
+
 def check_backend(folder: Path, engine: Engine) -> Manifest:
     manifest = read_manifest(folder)
     if manifest["backend"] != engine.name:
@@ -153,5 +161,5 @@ def read_contents(folder: Path, engine: Engine) -> tuple[Contents, int]:
     with reading(folder):
         weights = engine.writer.read_own(folder, manifest.get("weights", "model"), is_model=True)
         shared = read_part(folder, "state", engine.writer, engine.tensors)
-        own = read_part(folder, _rank_stem(rank), engine.writer, engine.tensors)
+        own = read_part(folder, rank_stem(rank), engine.writer, engine.tensors)
     return Contents({**shared, WEIGHTS: weights}, own), world_size

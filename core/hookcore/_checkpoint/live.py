@@ -13,6 +13,16 @@ from typing import Any
 STATUS = ".live"
 COMMANDS = ("stop", "save", "eval")
 _SECONDS_OF_SILENCE = 60
+_FIELDS: dict[str, Any] = {
+    "token": str,
+    "host": str,
+    "process": int,
+    "folder": int,
+    "time": int | float,
+    "step": int,
+    "total": int | None,
+    "seconds left": int | float | None,
+}
 
 
 def request_path(folder: Path, token: str, name: str, command: str) -> Path:
@@ -28,10 +38,12 @@ def status_of(folder: Path) -> dict[str, Any] | None:
     for _ in range(3):  # it may be in the middle of being rewritten
         try:
             status: dict[str, Any] = json.loads((folder / STATUS).read_bytes())
+            if not all(isinstance(status[name], kind) for name, kind in _FIELDS.items()):
+                raise TypeError
             return status if _is_alive(status, folder) else None
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError, OverflowError):
             time.sleep(0.05)
     return None
 

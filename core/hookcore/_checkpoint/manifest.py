@@ -7,10 +7,11 @@ import zlib
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from hookcore._contracts.contents import UNNAMED
 from hookcore._contracts.errors import CheckpointError
 from hookcore._contracts.files import sync
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _VERSIONS = range(1, FORMAT_VERSION + 1)
 MANIFEST = "manifest.json"
 WEIGHT_STEMS = ("model", "hookcore-model")
@@ -22,6 +23,10 @@ Manifest = dict[str, Any]
 
 class Damaged(CheckpointError):
     """A checkpoint is not what was written, so that an older one may take its place."""
+
+
+def run_id(manifest: Manifest) -> str:
+    return str(manifest.get("run", UNNAMED))
 
 
 def seal(folder: Path, facts: Manifest) -> None:

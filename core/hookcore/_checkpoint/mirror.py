@@ -11,11 +11,11 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from hookcore._checkpoint.manifest import MANIFEST, Damaged, Manifest, verify
-from hookcore._checkpoint.remote import SPARE, Remote, step_in
-from hookcore._checkpoint.store import Store, best_first, folder_name, surplus
-from hookcore._contracts.errors import CheckpointError, warn
-from hookcore._contracts.options import CheckpointPolicy
+from hookcore._checkpoint.manifest import MANIFEST, Damaged, Manifest, run_id, verify
+from hookcore._checkpoint.remote import SPARE, Held, Remote, step_in
+from hookcore._checkpoint.retention import Retention, best_first
+from hookcore._checkpoint.store import Store, folder_name
+from hookcore._contracts.errors import warn
 
 _log = logging.getLogger("hookcore")
 
@@ -27,12 +27,16 @@ class _Abandoned(Exception):
     """The run has stopped waiting, and another may have its folder by now."""
 
 
+class _Conflict(Exception):
+    """The mirror holds what this run must not displace, so trying again would not help."""
+
+
 class Mirror:
     """Works from what the store holds rather than from a queue, so it cannot fall behind by
     more than the kept checkpoints, and it makes up for what an earlier process left undone."""
 
-    def __init__(self, remote: Remote, store: Store, policy: CheckpointPolicy) -> None:
-        self._remote, self._store, self._policy = remote, store, policy
+    def __init__(self, remote: Remote, store: Store, patience: float) -> None:
+        self._remote, self._store, self._patience = remote, store, patience
         self._changed = threading.Condition()
         self._asked, self._served, self._failures = 1, 0, 0
         self._is_closed = self._is_hurried = False
@@ -41,7 +45,9 @@ class Mirror:
         self._reports: list[str] = []
         self._course: dict[int, Any] = {}
         """The score of each step that this run has committed and has not gone back on."""
-        self._held: dict[str, Manifest | CheckpointError | None] | None = None
+        self._held: Held = {}
+        self.conflict: str | None = None
+        """Why the run must save and end."""
         self._unsound: list[Manifest] = []
         self._settled: dict[int, Manifest] = {}
         """What the last round has left in both places, which the next need not look at."""
@@ -49,9 +55,10 @@ class Mirror:
 
     # On the training thread
 
-    def start(self, wake: Callable[[], None]) -> None:
-        """`wake` asks the training thread to call `report`."""
-        self._wake = wake
+    def start(self, wake: Callable[[], None], retention: Retention, seen_step: int) -> None:
+        """`wake` asks the training thread to call `report`. No step after `seen_step` was to be
+        seen when the run started."""
+        self._wake, self._retention, self._seen_step = wake, retention, seen_step
         threading.Thread(target=self._serve, name="hookcore-mirror", daemon=True).start()
 
     def committed(self, facts: Manifest) -> None:
@@ -59,6 +66,7 @@ class Mirror:
             earlier = {step: it for step, it in self._course.items() if step < facts["step"]}
             self._course = {**earlier, facts["step"]: facts["score"]}
             self._changed_from = min(self._changed_from, facts["step"])
+            self._seen_step = max(self._seen_step, facts["step"])
             self._asked += 1
             self._changed.notify_all()
 
@@ -66,14 +74,14 @@ class Mirror:
         while self._reports:
             warn(self._reports.pop(0))
 
-    def finish(self) -> None:
-        """Wait for the uploads, for as long as they make headway."""
-        patience, started = self._policy.remote_timeout, monotonic()
+    def finish(self) -> str | None:
+        """Wait for the uploads, for as long as they make headway. Return what is wrong."""
+        patience, started = self._patience, monotonic()
         with self._changed:
             self._asked += 1
             self._is_hurried, last_failure = True, self._failures + _LAST_TRIES
             self._changed.notify_all()
-            while self._served != self._asked:
+            while self._served != self._asked and not self.conflict:
                 # An upload that keeps starting and failing is not making headway.
                 if self._failures < last_failure:
                     started = max(started, self._progress_at)
@@ -83,12 +91,17 @@ class Mirror:
             is_behind, fault = self._served != self._asked, self._fault
         self.close()
         self.report()
+        if self.conflict:
+            return f"{self.conflict} This run has been saved in {self._store.root}."
+        if self._store.newest() in self._unsound:
+            return f"The run's last checkpoint is damaged, so {self._remote.name} lacks it."
         if is_behind:
-            warn(
+            return (
                 f"The mirror {self._remote.name} is not up to date: it made no headway for "
                 f"{patience:g} s ({fault or 'no answer'}). The checkpoints in {self._store.root} "
                 "are whole, and the next fit on that folder uploads them."
             )
+        return None
 
     def close(self) -> None:
         with self._changed:
@@ -106,6 +119,9 @@ class Mirror:
             try:
                 self._note_progress()
                 self._catch_up()
+            except _Conflict as conflict:
+                self.conflict = str(conflict)
+                return self._wake()
             except Exception as error:  # each file system has errors of its own
                 if self._is_closed:
                     return
@@ -124,7 +140,7 @@ class Mirror:
         self._progress_at = monotonic()
 
     def _note_failure(self, error: Exception, pause: float) -> None:
-        self._held = None  # whatever failed may have been half done
+        self._held = {}  # whatever failed may have been half done
         self._remote.disconnect()
         is_news, self._fault = self._fault is None, self._remote.describe(error)
         if is_news:
@@ -152,10 +168,10 @@ class Mirror:
         local = self._store.manifests(settled)
         if not local:
             return
-        if self._held is None:
-            self._held = self._remote.survey()
+        self._held = self._remote.survey(known=self._held)  # another run may have come since
         held, newest = self._held, max(local)
-        urgent = [newest, *best_first(local)[: self._policy.keep_best]]
+        self._check_is_ours(newest)
+        urgent = [newest, *best_first(local)[: self._retention.keep_best]]
         when_tidy = None
         for step in dict.fromkeys([*urgent, *sorted(local.keys() - settled.keys(), reverse=True)]):
             if local[step] not in self._unsound:
@@ -168,6 +184,17 @@ class Mirror:
         self._settled = {
             at: it for at, it in local.items() if at in settled or held.get(folder_name(at)) == it
         }
+
+    def _check_is_ours(self, newest: int) -> None:
+        for entry in (it for it in self._held.values() if isinstance(it, dict)):
+            if run_id(entry) != self._retention.run:
+                raise _Conflict(self._remote.of_another_run(entry))
+            is_unseen = entry["step"] > max(self._seen_step, newest)
+            if is_unseen and entry not in self._store.superseded():
+                raise _Conflict(
+                    f"The mirror {self._remote.name} has step {entry['step']} of this run, which "
+                    "was not to be seen when fit started. Call fit again to go on from there."
+                )
 
     def _put(self, manifest: Manifest, held: dict[str, Any]) -> None:
         name = folder_name(manifest["step"])
@@ -215,7 +242,7 @@ class Mirror:
                 del held[name], whole[name]
         # Later steps are not this run's to rank, until a commit supersedes them.
         ranked = {it["step"]: it for it in whole.values() if it["step"] <= newest}
-        old = surplus(ranked, self._policy.keep, self._policy.keep_best)
+        old = self._retention.surplus(ranked)
         self._remove(
             [name for name, it in held.items() if it is None or (old and step_in(name) in old)],
             held,

@@ -27,6 +27,7 @@ class Recovery:
         self._faults: list[tuple[Damaged, Callable[[], str]]] = []
         self._held: dict[str, Any] = {}
         self._seen_since = math.inf
+        self.has_fetched = False
 
     def _look(self, since: int = 0) -> None:
         remote, store = self._remote, self._store
@@ -34,7 +35,7 @@ class Recovery:
             return
         self._seen_since = since
         try:
-            found = remote.survey(since)
+            found = remote.survey(since, with_newest=True)
             if not found:
                 remote.probe()
         except Exception as error:  # each file system has errors of its own
@@ -56,6 +57,12 @@ class Recovery:
         self._look(since)
         return sorted({step for name in self._held if (step := step_in(name)) is not None})
 
+    def newest(self) -> Manifest | None:
+        """The mirror's latest manifest, which says whose mirror it is."""
+        self._look(max(self._store.steps(), default=0))
+        whole = (it for it in self._held.values() if isinstance(it, dict))
+        return max(whole, key=lambda it: it["step"], default=None)
+
     def manifests(self) -> dict[int, Manifest]:
         self._look()
         whole = (it for _, it in sorted(self._held.items()) if isinstance(it, dict))
@@ -65,7 +72,8 @@ class Recovery:
         """The mirror's earlier checkpoints are looked at only if the newest here is damaged."""
         local = self._store.steps()
         since = max(local, default=0)
-        recent = sorted({*local[-1:], *self.mirrored_steps(since)}, reverse=True)
+        later = (it for it in self.mirrored_steps(since) if it >= since)
+        recent = sorted({*local[-1:], *later}, reverse=True)
 
         def earlier() -> Iterator[int]:
             yield from sorted({*local, *self.mirrored_steps()}.difference(recent), reverse=True)
@@ -105,6 +113,7 @@ class Recovery:
             else:
                 self._settle(f"the mirror's step {step}")
                 self._store.adopt(scratch, step)
+                self.has_fetched = True
                 _log.info("Fetched step %d from %s", step, remote.name)
                 return True
             finally:

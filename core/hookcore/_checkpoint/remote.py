@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from hookcore._checkpoint.manifest import MANIFEST, Manifest, parse_manifest, verify
+from hookcore._checkpoint.manifest import MANIFEST, Manifest, parse_manifest, run_id, verify
 from hookcore._checkpoint.store import step_of
 from hookcore._contracts.errors import CheckpointError, ConfigError
 
@@ -25,6 +25,12 @@ _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "oss"}
 _SILENT_UPLOADERS = {"sftp", "ssh"}
 _USER = re.compile(r"://([^/].*)@")  # greedy, since a secret key may hold / and @
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|connection_string", re.IGNORECASE)
+
+# s3fs sends ten parts at once, and tells of each at its end. These are the smallest that S3 takes.
+_SMALLEST_PART, _MOST_PARTS = 5 * 2**20, 10_000
+
+Held = dict[str, Manifest | CheckpointError | None]
+"""By a folder's name: its manifest, a fault, or None if it is unfinished."""
 
 
 def step_in(name: str) -> int | None:
@@ -108,18 +114,32 @@ class Remote:
             return []
         return [posixpath.basename(path.rstrip("/")) for path in paths]
 
-    def survey(self, since: int = 0) -> dict[str, Manifest | CheckpointError | None]:
-        """From that step on, by its folder's name: a manifest, a fault, or None if unfinished."""
-        found: dict[str, Manifest | CheckpointError | None] = {}
-        for name in self._names():
-            if (step := step_in(name)) is not None and step >= since:
-                try:
-                    found[name] = self._manifest(name)[1]
-                except FileNotFoundError:
-                    found[name] = None
-                except CheckpointError as fault:
-                    found[name] = fault
+    def survey(
+        self, since: int = 0, *, known: Held | None = None, with_newest: bool = False
+    ) -> Held:
+        """The checkpoints from that step on, and `with_newest` the latest whole one in any case.
+
+        Manifests that are `known` are not read again.
+        """
+        found: Held = {}
+        steps = {name: step for name in self._names() if (step := step_in(name)) is not None}
+        for name in sorted(steps, key=steps.__getitem__, reverse=True):
+            if steps[name] < since and not with_newest:
+                break
+            try:
+                found[name] = (known or {}).get(name) or self._manifest(name)[1]
+                with_newest = False
+            except FileNotFoundError:
+                found[name] = None
+            except CheckpointError as fault:
+                found[name] = fault
         return found
+
+    def of_another_run(self, manifest: Manifest) -> CheckpointError:
+        return CheckpointError(
+            f"The mirror {self.name} belongs to another run ({run_id(manifest)}, at step "
+            f"{manifest['step']}), which is left as it is. Give each run a remote of its own."
+        )
 
     def _manifest(self, name: str) -> tuple[bytes, Manifest]:
         content = self._fs.cat_file(self._path(name, MANIFEST))
@@ -153,7 +173,11 @@ class Remote:
             on_progress()
             self._make_folder(posixpath.dirname(self._path(name, file)))
             if _SILENT_UPLOADERS.isdisjoint(self._protocols()):
-                self._fs.put_file(str(folder / file), self._path(name, file), callback=progress)
+                options: dict[str, Any] = {"callback": progress}
+                if "s3" in self._protocols():
+                    size = (folder / file).stat().st_size
+                    options["chunksize"] = max(_SMALLEST_PART, size // _MOST_PARTS + 1)
+                self._fs.put_file(str(folder / file), self._path(name, file), **options)
                 continue
             with (
                 (folder / file).open("rb") as own,

@@ -11,9 +11,11 @@ from hookcore._contracts.errors import CheckpointError
 # A work_dir may hold the user's own files too, even the script, and those must stay.
 _OURS = re.compile(
     r"checkpoints|set-aside|run-config\.json|metrics\.csv|(metrics|events|fingerprints(-rank-\d+)?)\.jsonl"
-    r"|watchdog-rank-\d+\.txt|tensorboard|visualdl|safetensors|.+_probe"
+    r"|watchdog-rank-\d+\.txt|tensorboard|visualdl|wandb|(swa\.)?safetensors|.+_probe"
+    r"|tb_logs|tensorboard_output|best\.pth|epoch-\d{5}\.pth"  # of other systems' hooks
 )
-_SIGNS_OF_OURS = ("detail/step-*.json", "timings-*.json")
+_WRITTEN = ".written"
+_SIGNS_OF_OURS = ("detail/step-*.json", "timings-*.json", "step-*/*.pt.trace.json")
 
 
 def move_aside(work_dir: Path, remote: Remote | None) -> None:
@@ -29,10 +31,23 @@ def move_aside(work_dir: Path, remote: Remote | None) -> None:
             raise CheckpointError(
                 f"Cannot move the run in the mirror {remote.name} aside ({remote.describe(error)})."
             ) from None
-    entries = [it for it in work_dir.iterdir() if _is_ours(it)]
+    noted = _noted(work_dir)
+    entries = [it for it in work_dir.iterdir() if it.name in noted or _is_ours(it)]
     for entry in sorted(entries, key=lambda it: it.name == "checkpoints"):
         target.mkdir(exist_ok=True)
         os.rename(entry, target / entry.name)
+
+
+def note_written(work_dir: Path, path: Path) -> None:
+    """Have a file that the run writes under a name of the user's choice move with the run."""
+    if path.parent == work_dir and path.name not in _noted(work_dir):
+        with (work_dir / _WRITTEN).open("ab") as file:
+            file.write(os.fsencode(path.name) + b"/")
+
+
+def _noted(work_dir: Path) -> set[str]:
+    record = work_dir / _WRITTEN
+    return {_WRITTEN, *os.fsdecode(record.read_bytes()).split("/")} if record.is_file() else set()
 
 
 def _is_ours(entry: Path) -> bool:

@@ -1,53 +1,35 @@
-"""A run's `work_dir`: taking it, and choosing the checkpoint to start from."""
+"""A run's `work_dir` and its mirror, from taking them to letting them go."""
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
+import shutil
 import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any
 
+from hookcore._checkpoint.choice import Choice, Resume, check_resume, choose
 from hookcore._checkpoint.lock import is_held, locked
-from hookcore._checkpoint.manifest import read_manifest
 from hookcore._checkpoint.mirror import Mirror
-from hookcore._checkpoint.recovery import Recovery
+from hookcore._checkpoint.on_main import on_main
 from hookcore._checkpoint.remote import Remote
 from hookcore._checkpoint.restart import move_aside
-from hookcore._checkpoint.store import Store, locate
+from hookcore._checkpoint.retention import Retention, is_planned
+from hookcore._checkpoint.store import Store
+from hookcore._contracts.config import RUN_CONFIG, stored_config
 from hookcore._contracts.errors import CheckpointError, ConfigError, Preempted, warn
+from hookcore._contracts.files import place_aside
 
 if TYPE_CHECKING:
     from hookcore._contracts.options import CheckpointPolicy
     from hookcore._contracts.protocols import Communicator
 
-T = TypeVar("T")
-
-RUN_CONFIG = "run-config.json"
+TRIAL_PREFIX = ".trial-"
 _SECONDS_TO_APPEAR = 65  # NFS caches a listing for up to a minute
-
-Resume = str | os.PathLike[str] | bool
-
-
-def on_main(ranks: Communicator, action: Callable[[], T]) -> T:
-    """Do `action` on rank 0, and give every rank its result or its error."""
-    if ranks.rank != 0:
-        nothing: Any = None
-        result, failure = ranks.broadcast((nothing, nothing))
-        if failure is not None:
-            raise failure
-        return cast(T, result)
-    try:
-        outcome = action()
-    except Exception as error:
-        ours = isinstance(error, CheckpointError | ConfigError)
-        ranks.broadcast((None, error if ours else CheckpointError(f"On rank 0: {error!r}")))
-        raise
-    return ranks.broadcast((outcome, None))[0]
 
 
 class RunFolder:
@@ -58,35 +40,41 @@ class RunFolder:
         self._work_dir, self._ranks = work_dir, ranks
         self.store = Store(work_dir / "checkpoints") if work_dir and policy else None
         self._remote: Remote | None = None
-        self.origin: str | None = None
-        """A digest of the path outside `work_dir` from which this run was started."""
         self.mirror: Mirror | None = None
         """Only on rank 0, whichever rank commits."""
+        self.mirror_fault: str | None = None
+        """After `mirroring`: why the mirror lacks the run's result."""
         if self.store and policy and policy.remote:
             self._remote = Remote(policy.remote, policy.storage_options)
-            self.mirror = Mirror(self._remote, self.store, policy) if ranks.rank == 0 else None
+            if ranks.rank == 0:
+                self.mirror = Mirror(self._remote, self.store, policy.remote_timeout)
 
-    def open(self, resume: Resume, cleanup: ExitStack) -> Path | None:
-        """Take the folder until `cleanup` closes, and return the checkpoint that `resume` means."""
-        if not isinstance(resume, str | os.PathLike | bool):
-            raise ConfigError(
-                'resume must be "auto", "latest", "best", "restart", False or a path, '
-                f"not {resume!r}."
-            )
+    def open(self, resume: Resume, cleanup: ExitStack) -> Choice:
+        """Take the folder until `cleanup` closes, and find what `resume` means."""
+        check_resume(resume)
 
-        def take_and_choose() -> tuple[Path | None, str | None]:
+        def take_and_choose() -> Choice:
             self._take(cleanup)
-            checkpoint = self._choose(resume)
-            return checkpoint, read_manifest(checkpoint).get("origin") if checkpoint and self.holds(
-                checkpoint
-            ) else self.origin
+            return choose(resume, self._work_dir, self.store, self._remote)
 
         self._cleanup = cleanup
-        checkpoint, self.origin = on_main(self._ranks, take_and_choose)
+        choice = on_main(self._ranks, take_and_choose)
         self._check_is_shared()
         if self.store:
             cleanup.callback(setattr, self.store, "is_held", False)
-        return checkpoint
+        return choice
+
+    @contextmanager
+    def on_approval(self, choice: Choice) -> Iterator[None]:
+        """Surrounds the check that the chosen run is this script's. A refusal leaves no trace."""
+        try:
+            yield
+        except CheckpointError:
+            if choice.is_fetched and choice.checkpoint and self.store and self._ranks.rank == 0:
+                self.store.discard(choice.checkpoint)
+            raise
+        if choice.displaces and (folder := self._work_dir):
+            on_main(self._ranks, lambda: move_aside(folder, None))
 
     def holds(self, checkpoint: Path | None) -> bool:
         return bool(
@@ -128,48 +116,64 @@ class RunFolder:
                 "Checkpoints go on in a new one, but its logs are lost until the next fit."
             )
 
-    def note_config(self, config: dict[str, Any] | None) -> None:
-        if config is not None and self._work_dir and self._ranks.rank == 0:
-            (self._work_dir / RUN_CONFIG).write_text(json.dumps(config, indent=1) + "\n")
+    def note_config(self, config: dict[str, Any] | None, *, is_new_run: bool) -> None:
+        if self._work_dir is None or self._ranks.rank != 0:
+            return
+        path = self._work_dir / RUN_CONFIG
+        if is_new_run and path.exists() and stored_config(path) != config:
+            path.rename(place_aside(self._work_dir, RUN_CONFIG, None))
+        if config is not None:
+            path.write_text(json.dumps(config, indent=1) + "\n")
 
     @contextmanager
     def mirroring(
-        self, wake: Callable[[], None], is_impatient: Callable[[], bool]
+        self,
+        wake: Callable[[], None],
+        is_impatient: Callable[[], bool],
+        retention: Retention,
+        seen_step: int,
     ) -> Iterator[None]:
         """Upload while the block runs, and afterwards wait for the last upload."""
         if self._remote is None:
             yield
             return
-        if self.mirror:
-            self.mirror.start(wake)
-        is_agreed = True
+        mirror = self.mirror
+
+        def finish() -> str | None:
+            return mirror.finish() if mirror and not is_impatient() else None
+
         try:
-            yield
-        except BaseException as error:
-            is_agreed = isinstance(error, Preempted)
-            raise
-        finally:
+            if mirror:
+                mirror.start(wake, retention, seen_step)
             try:
-                if self.mirror and not is_impatient():
-                    self.mirror.finish()
-            finally:
-                if self.mirror:
-                    self.mirror.close()
-            if is_agreed:  # a launcher ends all ranks once one has exited
-                self._ranks.maximum([0.0])
+                yield
+            except BaseException as error:  # which stays the reason for the run's end
+                is_agreed = isinstance(error, Preempted)
+                if (fault := on_main(self._ranks, finish) if is_agreed else finish()) and mirror:
+                    warn(fault)
+                raise
+            # All wait, since a launcher ends all ranks once one has exited.
+            self.mirror_fault = on_main(self._ranks, finish)
+        finally:
+            if mirror:
+                mirror.close()
 
-    def newest_before(self, step: int, *, sets_aside: bool = True) -> Path:
-        """The newest good checkpoint of an earlier step than `step`."""
+    def newest_before(self, step: int, *, is_rollback: bool) -> Path:
+        """The newest good checkpoint of an earlier step than `step`. A rollback goes where the
+        unbroken run's would, so it takes one that was not planned only for want of another."""
 
-        def choose() -> Path:
-            earlier = [it for it in self.store.steps() if it < step] if self.store else []
+        def first_good() -> Path:
+            earlier = [it for it in self.store.steps()[::-1] if it < step] if self.store else []
             if self.store is None or not earlier:
                 raise CheckpointError(
                     f"There is no checkpoint from before step {step} to go back to."
                 )
-            return self.store.first_good(earlier[::-1], set_aside=sets_aside)
+            if is_rollback:
+                manifests = self.store.manifests()
+                earlier.sort(key=lambda it: not is_planned(manifests.get(it, {})))
+            return self.store.first_good(earlier, set_aside=is_rollback)
 
-        return on_main(self._ranks, choose)
+        return on_main(self._ranks, first_good)
 
     def _take(self, cleanup: ExitStack) -> None:
         if self._work_dir is None:
@@ -179,6 +183,7 @@ class RunFolder:
             cleanup.enter_context(locked(self._work_dir))
         except OSError as error:
             raise ConfigError(f"Cannot write to the work_dir {self._work_dir}: {error}") from error
+        remove_abandoned_trials(self._work_dir)
         if self.store:
             self.store.tidy()
         if self.store and self._remote:
@@ -186,56 +191,15 @@ class RunFolder:
             if self._remote.is_inside(self.store.root):
                 raise ConfigError(f"remote={self._remote.name!r} is this run's own folder.")
 
-    def _choose(self, resume: Resume) -> Path | None:
-        if resume in ("latest", "restart") and not os.path.isdir(resume):
-            if resume == "restart" and self._work_dir:
-                move_aside(self._work_dir, self._remote)
-            resume = resume == "latest"
-        if resume not in (False, True, "auto", "best"):
-            return self._choose_from(Path(resume).expanduser().absolute())  # type: ignore[arg-type]
-        steps = self.store.steps() if self.store else []
-        if resume is False:
-            _refuse_a_run(steps, self._work_dir, "work_dir")
-        if self._remote and self.store:
-            return _choose_with_mirror(resume, self._remote, self.store)
-        if resume is False:
-            return None
-        if resume != "best":
-            return (
-                self.store.first_good(steps[::-1], set_aside=True) if self.store and steps else None
-            )
-        if self.store is None:
-            raise ConfigError('resume="best" needs the work_dir of the run to resume.')
-        return self.store.best()
 
-    def _choose_from(self, path: Path) -> Path:
-        """A job that is started again must not go back to where it first came from."""
-        if self._work_dir is None or path.resolve().is_relative_to(self._work_dir.resolve()):
-            return locate(path)
-        self.origin = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
-        with suppress(CheckpointError):
-            if (own := self._choose("auto")) and read_manifest(own).get("origin") == self.origin:
-                return own
-        return locate(path)
+def remove_abandoned_trials(work_dir: Path) -> None:
+    """A trial holds the lock of its folder, so a free one is left from a process that has died."""
+    for trial in work_dir.glob(f"{TRIAL_PREFIX}*"):
+        with suppress(CheckpointError, OSError):
+            with locked(trial):
+                pass
+            shutil.rmtree(trial)
 
 
 def _lists(folder: Path | None, name: str) -> bool:
     return folder is not None and folder.is_dir() and name in os.listdir(folder)
-
-
-def _choose_with_mirror(resume: Resume, remote: Remote, store: Store) -> Path | None:
-    recovery = Recovery(remote, store)
-    if resume is False:
-        _refuse_a_run(recovery.mirrored_steps(), f"The mirror {remote.name}", "remote")
-        return None
-    if resume == "best":
-        return recovery.first_good(store.ranked(recovery.manifests()))
-    return recovery.newest_good()
-
-
-def _refuse_a_run(steps: list[int], where: object, option: str) -> None:
-    if steps:
-        raise CheckpointError(
-            f"{where} already holds a run, at step {steps[-1]}, and resume=False would "
-            f"overwrite it. Choose another {option}, or remove this one."
-        )

@@ -10,10 +10,10 @@ from pathlib import Path
 from hookcore._checkpoint.contents import Snapshot
 from hookcore._checkpoint.manifest import Manifest
 from hookcore._checkpoint.mirror import Mirror
+from hookcore._checkpoint.retention import Retention
 from hookcore._checkpoint.store import Store
 from hookcore._contracts.contents import Contents
 from hookcore._contracts.errors import CheckpointError, HookcoreError, NonFiniteError
-from hookcore._contracts.options import CheckpointPolicy
 from hookcore._contracts.protocols import Engine
 
 _PATIENCE = 30  # seconds for a write that may be waiting for a rank that has failed
@@ -60,11 +60,11 @@ class Saver:
         self,
         collect: Callable[[], Contents],
         facts: Manifest,
-        policy: CheckpointPolicy,
+        retention: Retention,
         add_files: Callable[[Path], None] | None = None,
     ) -> None:
         """Start a write. The one before it must have been waited for."""
-        self._serial, self._policy, step = self._serial + 1, policy, facts["step"]
+        self._serial, self._retention, step = self._serial + 1, retention, facts["step"]
         staging = self._store.staging(step, self._serial)
         try:
             staging.mkdir(parents=True, exist_ok=True)
@@ -81,8 +81,6 @@ class Saver:
             self._work, snapshot, staging, facts | {"weights": snapshot.weights_stem}
         )
         self._write.start()
-        if not policy.background:
-            self.wait()
 
     def _work(self, write: _Write) -> None:
         try:
@@ -117,7 +115,7 @@ class Saver:
             )
         self._store.commit(write.staging, write.facts)
         write.committed = True
-        self._store.prune(self._policy.keep, self._policy.keep_best)
+        self._store.prune(self._retention)
 
     def poll(self, any_busy: bool, any_failed: bool) -> bool:
         """Act on what the ranks have agreed about their `status`. True if a write has ended."""
@@ -134,6 +132,11 @@ class Saver:
             # Not for ever: a write that involves all ranks stalls if one of them has failed.
             self._write.join(0.05)
             self.poll(*map(bool, self._ranks.maximum(self.status())))
+
+    def join(self) -> None:
+        """Wait for this rank's write, and leave the rest to `poll`."""
+        if self._write is not None:
+            self._write.join()
 
     def wait_alone(self) -> None:
         """Finish writing while the run ends with an error, when other ranks cannot be asked."""

@@ -16,6 +16,7 @@ from hookcore._checkpoint.manifest import (
     sync_tree,
     verify,
 )
+from hookcore._checkpoint.retention import Retention, best_first
 from hookcore._contracts.errors import CheckpointError, warn
 from hookcore._contracts.files import sync
 
@@ -30,29 +31,6 @@ def folder_name(step: int) -> str:
 def step_of(name: str) -> int | None:
     match = _COMMITTED.fullmatch(name)
     return int(match[1]) if match else None
-
-
-def best_first(manifests: Mapping[int, Manifest]) -> list[int]:
-    """The steps that have a score, by the newest score's metric. The earlier wins a tie."""
-    scores = {step: it["score"] for step, it in sorted(manifests.items()) if it.get("score")}
-    if not scores:
-        return []
-    newest = scores[max(scores)]
-    sign = 1 if newest["mode"] == "min" else -1
-    comparable = [
-        step
-        for step, score in scores.items()
-        if all(score[it] == newest[it] for it in ("metric", "mode"))
-    ]
-    return sorted(comparable, key=lambda step: sign * scores[step]["value"])
-
-
-def surplus(manifests: Mapping[int, Manifest], keep: int | None, keep_best: int) -> list[int]:
-    """The steps that are neither among the `keep` newest nor the `keep_best` best."""
-    if keep is None:
-        return []
-    best = best_first(manifests)[:keep_best]
-    return [step for step in sorted(manifests)[:-keep] if step not in best]
 
 
 class Store:
@@ -111,7 +89,7 @@ class Store:
         for replaced in self._starting(".replaced-step-"):
             original = self.root / replaced.name.removeprefix(".replaced-")
             if original.exists():
-                self._discard(replaced)
+                self.discard(replaced)
             else:
                 os.rename(replaced, original)
         for leftover in self._starting((".partial-", ".trash-")):
@@ -136,17 +114,24 @@ class Store:
             raise
         sync(self.root)
         if replaced.exists():
-            self._discard(replaced)
+            self.discard(replaced)
         # Later steps belong to a course that the run has left, by a rollback or a chosen resume.
         for step in self.steps():
             if step > facts["step"]:
                 self.set_aside(step, "superseded")
         return final
 
-    def prune(self, keep: int | None, keep_best: int) -> None:
-        if keep is not None:
-            for step in surplus(self.manifests(), keep, keep_best):
-                self._discard(self.path(step))
+    def newest(self) -> Manifest | None:
+        """The latest manifest that can be read."""
+        for step in reversed(self.steps()):
+            with suppress(CheckpointError):
+                return read_manifest(self.path(step))
+        return None
+
+    def prune(self, retention: Retention) -> None:
+        if retention.keep is not None:
+            for step in retention.surplus(self.manifests()):
+                self.discard(self.path(step))
 
     def set_aside(self, step: int, reason: str) -> Path:
         first = self.root / f"{reason}-{folder_name(step)}"
@@ -174,7 +159,18 @@ class Store:
         raise CheckpointError(f"No checkpoint in {self.root} can be loaded. {faults}")
 
     def best(self) -> Path:
-        return self.first_good(self.ranked(self.manifests()), set_aside=False)
+        """No other checkpoint stands in for a damaged best, since it has other weights."""
+        manifests = self.manifests()
+        first, *others = self.ranked(manifests)
+        unread = [step for step in self.steps() if step not in manifests]  # any may be the best
+        try:
+            for step in (*unread, first):
+                verify(self.path(step))
+        except Damaged as fault:
+            rest = [first] if unread else others
+            instead = f" The next best is {self.path(rest[0])}; name it to use it." if rest else ""
+            raise CheckpointError(f"The best checkpoint cannot be had. {fault}{instead}") from None
+        return self.path(first)
 
     def ranked(self, manifests: Mapping[int, Manifest]) -> list[int]:
         """`best_first`, for when there must be a best."""
@@ -186,7 +182,7 @@ class Store:
             )
         return ranked
 
-    def _discard(self, folder: Path) -> None:
+    def discard(self, folder: Path) -> None:
         # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
         trash = self.root / f".trash-{os.urandom(4).hex()}"
         os.rename(folder, trash)

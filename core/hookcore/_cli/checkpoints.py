@@ -9,11 +9,13 @@ from typing import Any
 
 from hookcore._checkpoint.live import status_of
 from hookcore._checkpoint.manifest import MANIFEST, Manifest, read_manifest, verify
-from hookcore._checkpoint.store import best_first, step_of, store_at
+from hookcore._checkpoint.retention import best_first
+from hookcore._checkpoint.store import step_of, store_at
 from hookcore._checkpoint.weights import choose, weights_in, write_weights
 from hookcore._checkpoint.writers import writer_of
 from hookcore._contracts.config import flattened
 from hookcore._contracts.errors import CheckpointError, ConfigError
+from hookcore._contracts.secrets import without_secrets
 
 _RUN = "a run's work_dir, or one checkpoint"
 _SET_ASIDE = re.compile(r"(damaged|superseded)-step-.*")
@@ -76,7 +78,10 @@ def _inspect(options: argparse.Namespace) -> None:
         files = manifests[options.path]["files"]
         notes += [f"{_size(entry['size']):>10}  {name}" for name, entry in files.items()]
     if config := next(reversed(manifests.values()), {}).get("config"):
-        notes += ["Config:", *(f"  {key}: {it!r}" for key, it in flattened(config).items())]
+        notes += [
+            "Config:",
+            *(f"  {key}: {it!r}" for key, it in flattened(without_secrets(config)).items()),
+        ]
     if status is None and folders != [options.path]:
         notes.append("No run is alive here.")
     if notes:

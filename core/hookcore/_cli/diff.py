@@ -20,7 +20,7 @@ def _diff(options: argparse.Namespace) -> int:
 
     try:
         comparison = compare(*options.runs)
-    except HookcoreError as error:  # which is neither agreeing nor parting
+    except (HookcoreError, OSError) as error:  # which is neither agreeing nor parting
         print(f"hookcore: {error}", file=sys.stderr)
         return 2
     print(*comparison.lines(), sep="\n")

@@ -46,7 +46,9 @@ def _ask(command: str, options: argparse.Namespace) -> int:
     try:
         while True:
             is_alive = (status_of(folder) or {}).get("token") == status["token"]
-            with suppress(FileNotFoundError, ValueError):  # not yet written, or not yet whole
+            with suppress(
+                FileNotFoundError, ValueError, KeyError, TypeError
+            ):  # not yet written, or not yet whole
                 reply = json.loads(answer.read_bytes())
                 answer.unlink()
                 print(reply["text"])

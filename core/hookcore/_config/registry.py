@@ -15,11 +15,6 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 _GROUP = "hookcore.hooks"
-_ADDED_LATER = (
-    *("FingerprintHook", "FreezeHook", "LayerStatsHook", "MetricHook", "PredictionWriterHook"),
-    *("SwaHook", "SystemStatsHook", "TimeLimitHook", "VisualDLHook", "WatchdogHook"),
-)
-"""Built-in hooks whose names a released program may have given to its own, which then win."""
 _Class = TypeVar("_Class", bound=type | Hook)
 
 
@@ -42,8 +37,7 @@ class Registry:
             key = name or kind.__name__
             # The same class from a notebook's cell that is run again is no conflict.
             taken = (_built_in() | self._registered).get(key, kind)
-            is_free = key in _ADDED_LATER and key not in self._registered
-            if _origin(taken) != _origin(kind) and not (replace or is_free):
+            if _origin(taken) != _origin(kind) and not replace:
                 raise ConfigError(
                     f"The name {key!r} belongs to {_origin(taken)}. Register {_origin(kind)} "
                     "under another name, or pass replace=True."
@@ -60,13 +54,13 @@ class Registry:
     def get(self, name: str) -> type:
         """The class of this name, in any letter case. A plugin is imported when it is named."""
         own = _built_in() | self._registered
-        for later in set(_ADDED_LATER) - self._registered.keys():
-            if match(name, [later]) and later in _plugins():
-                del own[later]
-        if name in own:
-            return own[name]
         plugins = _plugins()
-        found = match(name, {*own, *plugins})
+        found = name if name in own else match(name, {*own, *plugins})
+        if found in own and found in plugins and found not in self._registered:
+            raise ConfigError(
+                f"The plugin {plugins[found][0].value} offers {found!r}, the name of a built-in "
+                "hook. Rename it, or choose one with HOOKS.register(replace=True)."
+            )
         if found is None:
             raise unknown("hook", name, self.names())
         return own[found] if found in own else _loaded(found, plugins[found])

@@ -5,24 +5,31 @@ import dataclasses
 import enum
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from hookcore._contracts.errors import ConfigError
+from hookcore._contracts.secrets import MASK, without_secrets
 
 Config = dict[str, Any]
+Key = tuple[str, ...]
+
+RUN_CONFIG = "run-config.json"
 
 
 def plain_config(config: Any) -> Config | None:
-    """A copy as JSON would give it back, so that it equals a checkpoint's."""
+    """A copy as JSON would give it back, so that it equals a checkpoint's, with secrets masked."""
     if config is None:
         return None
     try:
-        plain = json.loads(json.dumps(config, default=_plain))
+        plain = without_secrets(json.loads(json.dumps(config, default=_plain)))
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"config must be plain data: {error}.") from None
     if not isinstance(plain, dict):
-        raise ConfigError(f"config must be a dict of settings, not {config!r:.100}.")
+        raise ConfigError(f"config must be a dict of settings, not a {type(config).__name__}.")
     return plain
 
 
@@ -42,28 +49,50 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}; give its name or its numbers instead")
 
 
+def stored_config(path: Path) -> Config | None:
+    """What `run-config.json` holds; None if it is missing or damaged. Format 2 masked nothing."""
+    with suppress(OSError, ValueError, RecursionError):
+        return plain_config(json.loads(path.read_bytes()))
+    return None
+
+
+def _settings(config: Mapping[str, Any], path: Key = ()) -> Iterator[tuple[Key, Any]]:
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            yield from _settings(value, (*path, str(key)))
+        else:
+            yield (*path, str(key)), value
+
+
+def _names(paths: Iterable[Key]) -> dict[Key, str]:
+    """Dotted names. Where two would be alike, keys that have a dot of their own are quoted."""
+    names = {path: ".".join(path) for path in paths}
+    uses = Counter(names.values())
+    return {
+        path: name if uses[name] == 1 else ".".join(repr(it) if "." in it else it for it in path)
+        for path, name in names.items()
+    }
+
+
 def flattened(config: Mapping[str, Any], prefix: str = "") -> Config:
     """Nested settings under dotted names."""
-    flat: Config = {}
-    for key, value in config.items():
-        is_nested = isinstance(value, Mapping) and value
-        flat |= flattened(value, f"{prefix}{key}.") if is_nested else {f"{prefix}{key}": value}
-    return flat
+    settings = dict(_settings(config))
+    return {prefix + name: settings[path] for path, name in _names(settings).items()}
 
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    old, new = flattened(before), flattened(now)
+    """Secrets are neither compared nor shown."""
+    old, new = (dict(_settings(without_secrets(it))) for it in (before, now))
 
-    def shown(config: Config, key: str) -> str:
-        return f"{config[key]!r:.80}" if key in config else "not set"
+    def shown(config: dict[Key, Any], path: Key) -> str:
+        return f"{config[path]!r:.80}" if path in config else "not set"
 
-    def is_same(key: str) -> bool:  # as text too, for NaN
-        return (
-            key in old
-            and key in new
-            and (old[key] == new[key] or str(old[key]) == str(new[key]) == "nan")
-        )
+    def is_same(path: Key) -> bool:  # as text too, for NaN
+        one, other = old.get(path, ...), new.get(path, ...)
+        return MASK in (one, other) or one == other or repr(one) == repr(other)
 
     return [
-        f"{it} was {shown(old, it)} and is {shown(new, it)}" for it in old | new if not is_same(it)
+        f"{name} was {shown(old, path)} and is {shown(new, path)}"
+        for path, name in _names(old | new).items()
+        if not is_same(path)
     ]

@@ -8,6 +8,8 @@ LEFT_OUT = "left out"
 """A checksum for each frozen parameter that is not among the weights."""
 EVALUATION_WEIGHTS = "evaluation weights"
 """What `load_weights` takes in place of those on which a schedule-free optimizer trains."""
+UNNAMED = "unnamed"
+"""The id of each run that began in format 1 or 2, which had none."""
 
 
 class Members(dict[str, Any]):

@@ -46,6 +46,14 @@ def warn(message: str) -> None:
     warnings.warn(message, HookcoreWarning, stacklevel=2)
 
 
+def nowhere_to_write(name: str, option: str | None = None) -> ConfigError:
+    """The error for a hook that needs a `work_dir`, or else its own `option`, and has neither."""
+    own = f", give the hook a {option}," if option else ","
+    return ConfigError(
+        f"{name} has nowhere to write. Give the trainer a work_dir{own} or leave the hook out."
+    )
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Return " Did you mean ...?" for the nearest of `known`, or nothing."""
     nearest = difflib.get_close_matches(name, list(known), n=1)

@@ -1,8 +1,10 @@
-"""Two things that every writer of a run's files does alike."""
+"""What every writer of a run's files does alike."""
 
 import errno
 import itertools
 import os
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 SET_ASIDE = "set-aside"
@@ -16,6 +18,11 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        if sys.platform == "darwin":  # where fsync leaves the data in the drive's cache
+            import fcntl
+
+            with suppress(OSError):  # not every file system has it
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     except OSError as error:
         if error.errno not in _CANNOT_SYNC:  # as on some FUSE and SMB mounts
             raise

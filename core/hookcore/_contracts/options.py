@@ -25,13 +25,28 @@ class UpdateOptions(NamedTuple):
     global_batch: int | None = None
 
 
-class CheckpointPolicy(NamedTuple):
-    """`CheckpointHook` explains each."""
+class NotGiven(int):
+    """A default that yields to the number with which a resumed run was saved."""
 
-    keep: int | None = 3
-    keep_best: int = 1
+
+class CheckpointPolicy(NamedTuple):
+    """`CheckpointHook` explains each. With `rolls_back`, `keep` counts only the checkpoints that
+    an unbroken run would have, since a rollback goes to those."""
+
+    keep: int | None = NotGiven(3)
+    keep_best: int = NotGiven(1)
     background: bool = True
     remote: str | None = None
     storage_options: dict[str, Any] | None = None
     remote_timeout: float = 120.0
     save_frozen: bool = True
+    rolls_back: bool = False
+
+
+def given(options: UpdateOptions | CheckpointPolicy) -> dict[str, Any]:
+    """The fields that are not at their defaults."""
+    return {
+        name: value
+        for name, value, usual in zip(options._fields, options, type(options)(), strict=True)
+        if value != usual or isinstance(value, NotGiven) != isinstance(usual, NotGiven)
+    }

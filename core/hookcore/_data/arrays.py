@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hookcore._contracts.errors import ConfigError, whole_number
 from hookcore._contracts.protocols import Layout, Source
 from hookcore._data.batches import fingerprint, leaves, map_batch
+from hookcore._data.checksums import checksum_of
 
 if TYPE_CHECKING:
     from hookcore._contracts.protocols import Engine
@@ -67,18 +68,21 @@ def _count(loader: ArrayLoader, size: int) -> int:
     return _samples(loader) // size if loader.drop_last else -(-_samples(loader) // size)
 
 
-def _order(loader: ArrayLoader, epoch: int) -> Any:
+def _shuffle_seed(loader: ArrayLoader) -> int | None:
+    return loader.seed if loader.shuffle else None
+
+
+def _order(loader: ArrayLoader, epoch: int, seed: int | None) -> Any:
     import numpy as np
 
     order = np.arange(_samples(loader))
-    if loader.shuffle:  # RandomState, because NumPy promises never to change its stream
-        entropy = [loader.seed % 2**32, loader.seed >> 32 & 2**32 - 1, epoch]
-        np.random.RandomState(entropy).shuffle(order)
+    if seed is not None:  # RandomState, because NumPy promises never to change its stream
+        np.random.RandomState([seed % 2**32, seed >> 32 & 2**32 - 1, epoch]).shuffle(order)
     return order
 
 
 def _indices(loader: ArrayLoader, epoch: int, size: int, first: int, stride: int = 1) -> Any:
-    order = _order(loader, epoch)
+    order = _order(loader, epoch, _shuffle_seed(loader))
     return (order[at * size : (at + 1) * size] for at in range(first, _count(loader, size), stride))
 
 
@@ -114,6 +118,7 @@ class ArraySource(Source):
     def __init__(self, loader: ArrayLoader, engine: Engine, training: bool, shard: bool) -> None:
         self._loader, self._tensors, self._training = loader, engine.tensors, training
         self._rank, self._world_size = 0, 1
+        self._epochs_seed: int | None = None
         self._is_whole = engine.ranks.world_size == 1
         # Ranks that loaded different arrays have divided the data themselves.
         if shard and len(set(engine.ranks.all_gather((_samples(loader), self._contents())))) == 1:
@@ -134,7 +139,7 @@ class ArraySource(Source):
             indices = _indices(loader, epoch, loader.batch_size, self._rank, self._world_size)
             return map(partial(_take, loader), indices)
         width = loader.batch_size * self._world_size
-        units = _order(loader, epoch)[position * width : self.length() * width]
+        units = self.order(epoch, None, state)[position * width : self.length() * width]
         return self.read(epoch, position, units, None)
 
     def layout(self) -> Layout | None:
@@ -144,11 +149,20 @@ class ArraySource(Source):
         )
         return layout if self._is_whole else None
 
-    def can_repeat(self, state: Any, signature: dict[str, Any]) -> bool:
-        return bool(signature["shuffle seed"] == self.signature()["shuffle seed"])
+    def state(self) -> Any:
+        return {"seed": self._epochs_seed}
+
+    def state_between_passes(self) -> Any:
+        return None
 
     def order(self, epoch: int, origin: Any, state: Any) -> Any:
-        return _order(self._loader, epoch)
+        """An epoch ends in the order in which it began, even if the script now has another seed."""
+        self._epochs_seed = state["seed"] if state else _shuffle_seed(self._loader)
+        return _order(self._loader, epoch, self._epochs_seed)
+
+    def checksums(self) -> dict[str, str]:
+        found = (checksum_of(it, self._tensors) for it in leaves(self._loader.arrays))
+        return {f"array {at + 1}": it for at, it in enumerate(found) if it}
 
     def read(self, epoch: int, position: int, units: Any, state: Any) -> Iterator[Any]:
         rank, world_size = self._rank, self._world_size
@@ -164,7 +178,7 @@ class ArraySource(Source):
         return {
             "number of samples": _samples(loader),
             "batch size": loader.batch_size,
-            "shuffle seed": loader.seed if loader.shuffle else None,
+            "shuffle seed": _shuffle_seed(loader),
             "checksum of some samples": self._contents(),
         }
 

@@ -81,9 +81,12 @@ class Division:
         return saved.get("layout", in_format_1)
 
     def can_move(self, saved: dict[str, Any], signature: dict[str, Any], world_size: int) -> bool:
-        """Whether the layout differs from `saved`'s, and its epoch can be gone on with."""
+        """Whether the layout or the order differs from `saved`'s, and its epoch can be finished."""
         layout, before = self._source.layout(), self.saved_layout(saved, world_size)
-        if layout is None or before is None or before == [layout.size, layout.ranks]:
+        if layout is None or before is None:
+            return False
+        has_its_order = saved.get("cut") or self._source.has_the_order_of(saved["source"])
+        if before == [layout.size, layout.ranks] and has_its_order:
             return False
         theirs = saved["signature"]
         is_same = all(theirs.get(it, signature.get(it)) == signature.get(it) for it in _SAME_DATA)

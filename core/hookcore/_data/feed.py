@@ -12,9 +12,13 @@ from hookcore._contracts.errors import ConfigError, warn
 from hookcore._contracts.protocols import Engine, RepeatedLast
 from hookcore._data.division import Division
 from hookcore._data.draws import Draws
+from hookcore._data.parts import parts_of
 from hookcore._data.prefetch import Prefetcher
 from hookcore._data.random_state import RandomState
+from hookcore._data.replay import next_batches, shared_generators
 from hookcore._data.sources import is_one_shot, source_for, unwrapped
+
+_OF_THE_BATCHES = ("kind", "number of batches", "accumulate", "batch size", "sampler")
 
 
 class Feed:
@@ -217,23 +221,21 @@ class Feed:
             **self._source.signature(),
         }
 
+    def checksums(self) -> dict[str, str]:
+        return self._source.checksums()
+
     def differences(self, state: dict[str, Any], world_size: int) -> list[str]:
-        """How this data differs from that of the run which saved `state`. All ranks call it."""
+        """How the batches are cut otherwise than in the run that saved `state`. Whether the data
+        is the same is for the run's identity to say. All ranks call it."""
         before, now, ranks = state["signature"], self.signature(), self._ranks
         found = [
             f"the data's {fact} was {before[fact]} and is {now[fact]}"
-            for fact in now
-            if before.get(fact, now[fact]) != now[fact]
+            for fact in _OF_THE_BATCHES
+            if fact in now and before.get(fact, now[fact]) != now[fact]
         ]
         moves = self._state_to_move(state, world_size) is not None
         if world_size != ranks.world_size:
             found = [f"the world size was {world_size} and is {ranks.world_size}"]
-            if not moves:
-                used = state["position"] * world_size * (not state["ended"])
-                return [
-                    f"{found[0]}, and this {type(self.data).__name__} cannot be divided anew, so "
-                    f"it may repeat up to {used} batches of this epoch and miss as many"
-                ]
         if moves and found:
             same = (
                 "the same samples make each update"
@@ -243,15 +245,38 @@ class Feed:
             found[-1] += f" ({same}, but random draws and rounding change)"
         return found
 
+    def obstacle(self, state: dict[str, Any], world_size: int) -> str | None:
+        """Why the epoch of `state` cannot be finished with each sample once. All ranks call it."""
+        before, now, ranks = state["signature"], self.signature(), self._ranks
+        if self._state_to_move(state, world_size) is not None:
+            return None
+        position = state["position"] + state.get("skip", 0)
+        is_within = position not in (0, before["number of batches"]) and not state["ended"]
+        facts = {"world size": (world_size, ranks.world_size)}
+        for fact in ("batch size", "sampler"):
+            facts[fact] = before.get(fact), now.get(fact)
+        found = [
+            f"the {fact} was {old} and is {new}, and this {type(self.data).__name__} cannot be "
+            "divided anew, so some of this epoch's samples would be repeated and others missed"
+            for fact, (old, new) in facts.items()
+            if is_within and old and new and old != new
+        ]
+        return next((it[0] for it in ranks.all_gather(found) if it), None)
+
     def _state_to_move(self, state: dict[str, Any], world_size: int) -> dict[str, Any] | None:
         """Rank 0's, if the epoch is to go on with another layout."""
         can_move = self._division.can_move(state, self.signature(), world_size)
         return self._ranks.broadcast(state if can_move else None)
 
-    def load(self, state: dict[str, Any], world_size: int) -> None:
-        """Go back to `state`, which that many ranks saved. The global random state stays."""
+    def load(self, state: dict[str, Any], world_size: int) -> str | None:
+        """Go back to `state`, which that many ranks saved. The global RNG state stays.
+
+        Return why the epoch's remaining batches will not be the unbroken run's, if that shows.
+        """
         if self.is_at(state):
-            return
+            return None
+        if state["source"] is None and "shuffle seed" in state["signature"]:  # formats 1 and 2
+            state = {**state, "source": {"seed": state["signature"]["shuffle seed"]}}
         moved = self._state_to_move(state, world_size)
         state, before = moved or state, state["signature"]
         is_usable = world_size == self._ranks.world_size and before["kind"] == self._source.kind
@@ -266,24 +291,57 @@ class Feed:
         if self._random_at_start is None:
             if source_state is not None:
                 self._source.load(source_state)
-            return
+            return None
+        wanted = state["random before looking ahead"] or self._random.get()
         with self._random.forked():
-            self._random.set(self._random_at_start)
             if moved:
-                with self._random.forked():
-                    self.position = self._division.move(state, world_size)
+                self._random.set(self._random_at_start)
+                self.position = self._division.move(state, world_size)
             elif is_usable and before["number of batches"] == self._length:
                 self._division.cut = state.get("cut")
-            self._batches = self._limited(
-                self._division.reopen(self._epoch, self.position, source_state)
-            )
-            if state["random before looking ahead"] and not moved:
-                self._random.set(state["random before looking ahead"])
+            skip = 0 if moved else state.get("skip", 0)
+            self._batches, fault = self._reopened(source_state, skip, wanted if is_usable else None)
+            self.position += skip
+            if state["random before looking ahead"] and not (moved or skip):
+                self._random.set(wanted)
                 self._look_ahead(self._batches)
-            if (skip := state.get("skip", 0)) and not moved:
-                deque(islice(self._batches, skip - len(self._ahead)), maxlen=0)
-                self.position, self._ahead, self._before_ahead = self.position + skip, [], None
         self._batches = self._prefetched(self._batches)
+        return fault
+
+    def _reopened(
+        self, source_state: Any, skip: int, wanted: dict[str, Any] | None
+    ) -> tuple[Iterator[Any], str | None]:
+        """The batches from `skip` after the position on, where the RNG state was `wanted`."""
+        parts = [vars(it) for it in parts_of(unwrapped(self.data)) if hasattr(it, "__dict__")]
+        as_given, tensors = list(map(dict, parts)), self._engine.tensors
+
+        def after(position: int, skip: int, state: Any = source_state) -> Iterator[Any]:
+            for attributes, before in zip(parts, as_given, strict=True):  # it may count its passes
+                attributes.update(before)
+            self._random.set(self._random_at_start or {})
+            batches = self._limited(self._division.reopen(self._epoch, position, state))
+            deque(islice(batches, skip), maxlen=0)
+            return batches
+
+        batches, first = after(self.position, skip), self._source.random_after_first
+        shared = first and wanted and shared_generators(first, self._random.get(), wanted, tensors)
+        if not (shared and wanted) or is_one_shot(self.data):
+            return batches, None
+        # Once more, with other draws on the way. Its own generators end up as saved both times.
+        self._source.load(source_state)
+        usual, fault = next_batches(batches, wanted, self._random, tensors), None
+        batches = after(1, 0, {**source_state, "generators": {}})
+        self._random.set(self._random.get() | {name: wanted[name] for name in shared})
+        deque(islice(batches, self.position + skip - 1), maxlen=0)
+        self._source.load(source_state)
+        if usual != next_batches(batches, wanted, self._random, tensors):
+            fault = (
+                f"this {type(self.data).__name__} keeps what it has drawn, as a shuffle buffer "
+                "does, from a global generator that training draws from too, so some of this "
+                "epoch's samples would be repeated and others missed. Give it a generator of its "
+                "own, or state_dict and load_state_dict"
+            )
+        return after(self.position, skip), fault
 
     def is_at(self, state: dict[str, Any]) -> bool:
         """Whether a one-shot iterator, which cannot go back, is already at `state`."""

@@ -12,10 +12,13 @@ from hookcore._contracts.errors import ConfigError, warn
 from hookcore._contracts.protocols import Engine, Layout, Source
 from hookcore._data.arrays import ArrayLoader, ArraySource
 from hookcore._data.batches import fingerprint
+from hookcore._data.checksums import checksum_of, checksums_of
 from hookcore._data.generators import Generators
-from hookcore._data.identity import dataset_checksum
+from hookcore._data.hugging_face import has_shuffle_buffer
 from hookcore._data.parts import parts_of
+from hookcore._data.random_state import RandomState
 from hookcore._data.sizes import leading_size
+from hookcore._data.spot_checks import dataset_checksum
 from hookcore._data.workers import shield, unshield
 
 _log = logging.getLogger("hookcore")
@@ -76,6 +79,20 @@ def _check_is_batches(data: Any, what: str) -> None:
         )
 
 
+class Unread:
+    """Data that a host reads by itself, as far as the run's identity needs it."""
+
+    def __init__(self, data: Any, engine: Engine) -> None:
+        self._data, self._tensors = unwrapped(data), engine.tensors
+
+    def signature(self) -> dict[str, Any]:
+        return {}
+
+    def checksums(self) -> dict[str, str]:
+        parts = parts_of(self._data, _TO_SAMPLES)
+        return checksums_of([it for it in parts if not hasattr(it, "num_workers")], self._tensors)
+
+
 class _ListSource(Source):
     kind = "ListSource"
     exact = True
@@ -102,6 +119,10 @@ class _ListSource(Source):
 
     def signature(self) -> dict[str, Any]:
         return {"checksum of some batches": self._contents()}
+
+    def checksums(self) -> dict[str, str]:
+        checksum = checksum_of(list(self._batches), self._tensors)
+        return {"the batches": checksum} if checksum else {}
 
     def batch_size(self) -> int | None:
         return int(leading_size(self._batches[0])) if self._batches else None
@@ -134,6 +155,7 @@ class StreamSource(Source):
         self._generators = Generators(parts_of(data), engine)
         held = [] if self._has_state else parts_of(data, _TO_SAMPLES)
         self._checksum = dataset_checksum(held, engine.tensors)
+        self._has_state = self._has_state and not has_shuffle_buffer(data)
         self._iterator: Any = None
         self._at_start: dict[str, Any] = {}
         self._first_batch: int | None = None
@@ -169,6 +191,7 @@ class StreamSource(Source):
         state = state or {}
         self._at_start, self._first_batch = state.get("at start", {}), state.get("first batch")
         self._generators.set(self._at_start)
+        self.random_after_first = None
         if self._has_state and "loader" in state:
             self._data.load_state_dict(state["loader"])
             batches = self._start()
@@ -208,6 +231,9 @@ class StreamSource(Source):
     def signature(self) -> dict[str, Any]:
         return {} if self._checksum is None else {"checksum of some samples": self._checksum}
 
+    def checksums(self) -> dict[str, str]:
+        return Unread(self._data, self._engine).checksums()
+
     def batch_size(self) -> int | None:
         sizes = (getattr(it, "batch_size", None) for it in parts_of(self._data))
         return next((it for it in sizes if isinstance(it, int)), None)
@@ -240,4 +266,6 @@ class StreamSource(Source):
                 f"The resumed run will differ from an unbroken one: the data ({name}) does not "
                 "start this epoch with the batch that it did before."
             )
+        else:
+            self.random_after_first = RandomState(self._engine.random).get()
         deque(islice(batches, position - 1), maxlen=0)

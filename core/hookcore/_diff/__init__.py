@@ -1,13 +1,10 @@
 """Where two runs part, from their folders alone."""
 
-import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hookcore._checkpoint.run_folder import RUN_CONFIG
 from hookcore._checkpoint.store import store_at
-from hookcore._contracts.config import changes
+from hookcore._contracts.config import RUN_CONFIG, changes, stored_config
 from hookcore._contracts.errors import ConfigError, abridge
 from hookcore._diff import fingerprints, records
 from hookcore._diff.parting import Comparison, Parting
@@ -31,6 +28,6 @@ def compare(one: Path, other: Path, *, reads_weights: bool = True) -> Comparison
 
 
 def _config(folder: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((folder / RUN_CONFIG).read_bytes()))
+    if (config := stored_config(folder / RUN_CONFIG)) is not None:
+        return config
     return next(reversed(store_at(folder).manifests().values()), {}).get("config") or {}

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from hookcore._contracts.errors import abridge
@@ -52,11 +53,22 @@ def _first_parting(one: Path, other: Path, unlike: list[int]) -> tuple[Parting |
     return None, agreed_at
 
 
+def _sound_rows(path: Path) -> Iterator[Row]:
+    """Without those that damage has left as JSON, but not as a fingerprint."""
+    for row in rows_of(path):
+        with suppress(ValueError, TypeError, AttributeError):
+            for name in row.keys() & {"weights", "update"}:
+                base64.b64decode(row[name].partition(" ")[2], validate=True)
+            texts, numbers = row.get("names", []), row.get("random", [])
+            if {*map(type, texts)} <= {str} and {*map(type, numbers)} <= {int}:
+                yield row
+
+
 def _is_used(path: Path) -> list[bool]:
     """A generator that nothing draws from differs between any two runs without a seed."""
     first: dict[int, int] = {}
     flags = [False] * (_KEYS + 1)
-    for row in rows_of(path):
+    for row in _sound_rows(path):
         for at, state in _random_state(row).items():
             flags[at] |= first.setdefault(at, state) != state
     return flags
@@ -79,7 +91,7 @@ def _named(path: Path) -> Iterator[Row]:
     """A row has the names and the method only where they change."""
     names: list[str] = []
     method = None
-    for row in rows_of(path):
+    for row in _sound_rows(path):
         names, method = row.setdefault("names", names), row.setdefault("method", method)
         yield row
 

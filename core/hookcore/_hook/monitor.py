@@ -53,6 +53,7 @@ class MonitorHook(Hook):
         self.best: float | None = None
         self.wait = 0
         """How many values in a row have not improved on `best`."""
+        self._data_version = 0
 
     def on_value(self, trainer: BaseTrainer, value: float, improved: bool) -> None:
         """There is a new value; `best` and `wait` already count it."""
@@ -67,6 +68,7 @@ class MonitorHook(Hook):
     def before_run(self, trainer: BaseTrainer) -> None:
         if trainer.task == "fit" and self.monitor is not None:
             self.best, self.wait = None, 0
+            self._data_version = trainer.data_version(self.monitor)
             trainer.metrics.watch(self.name)
 
     def after_train_epoch(self, trainer: BaseTrainer) -> None:
@@ -103,12 +105,18 @@ class MonitorHook(Hook):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "wait": self.wait, "follows": [self.monitor, self.mode]}
+        return {
+            "best": self.best,
+            "wait": self.wait,
+            "follows": [self.monitor, self.mode],
+            "data version": self._data_version,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best, self.wait = state["best"], state["wait"]
         if not self.follows_the_same(state):
-            if self.best is not None and self.monitor is not None:
+            is_edited = state.get("follows") not in (None, [self.monitor, self.mode])
+            if is_edited and self.best is not None and self.monitor is not None:
                 monitor, mode = state["follows"]
                 warn(
                     f"{self.name} had the monitor {monitor!r} and the mode {mode!r} in the saved "
@@ -117,8 +125,9 @@ class MonitorHook(Hook):
             self.best, self.wait = None, 0
 
     def follows_the_same(self, state: dict[str, Any]) -> bool:
-        """Whether `state` was saved with this monitor and mode, so that its scores still count."""
-        return state.get("follows") in (None, [self.monitor, self.mode])
+        """Whether `state` was saved with this monitor, mode and data, so that its scores count."""
+        is_same_data = state.get("data version", 0) == self._data_version
+        return bool(is_same_data) and state.get("follows") in (None, [self.monitor, self.mode])
 
 
 def _is_overdue(trainer: BaseTrainer, metric: str) -> bool:

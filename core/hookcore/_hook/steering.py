@@ -18,6 +18,7 @@ from hookcore._contracts.errors import (
 from hookcore._contracts.patterns import Pattern, matching
 from hookcore._contracts.refusals import check_same_tensors
 from hookcore._data.batches import on_host
+from hookcore._data.checksums import checksum_of
 from hookcore._hook.summary import summary_of
 from hookcore._state.digests import Digests
 from hookcore._state.optimizers import MAIN
@@ -31,10 +32,14 @@ if TYPE_CHECKING:
     from hookcore._state.run_state import RunState
     from hookcore._state.weights import Parameter
 
+_OF_THE_RUN = ("checkpoints", "safetensors", "swa.safetensors")
+
 
 class Steering:
     """A `pattern` is a name, a parent's name, an fnmatch pattern for either, or a list of those.
     One that matches nothing is an error."""
+
+    work_dir: Path | None
 
     def __init__(self, state: RunState) -> None:
         self._state, self._engine, self._optimizers = state, state.engine, state.optimizers
@@ -78,6 +83,11 @@ class Steering:
             left_out = weights.left_out.names() if saved_only else set()
             return {name: self.to_numpy(it) for name, it in chosen.items() if name not in left_out}
 
+    def base_weights(self) -> dict[str, NDArray[Any]]:
+        """For each parameter that `CheckpointHook(save_frozen=False)` has left out and that has
+        since been thawed or overwritten, the values that it had until then."""
+        return self._state.weights.left_out.originals()
+
     def copy_weights(self, pattern: Pattern = None) -> dict[str, Any]:
         """Native copies of the parameters and buffers, which stay on the device."""
         return self._state.weights.copy(set(matching(self._engine.weights.tensors(), pattern)))
@@ -97,6 +107,8 @@ class Steering:
                 f"No optimizer holds {abridge(lost)}, so thawing would not train it. Build the "
                 "optimizer with all parameters, frozen ones too, or add them to it first."
             )
+        if flag:
+            self._state.weights.left_out.before_changing(names)
         weights.set_trainable(dict.fromkeys(names, bool(flag)))
 
     def evaluate_with(self, weights: Mapping[str, Any], *, owner: Hook | None = None) -> None:
@@ -116,6 +128,7 @@ class Steering:
         self, path: str | os.PathLike[str], weights: Mapping[str, Any] | None = None
     ) -> None:
         """Write the model's or the given native weights as safetensors. All ranks call it."""
+        from hookcore._checkpoint.restart import note_written
         from hookcore._checkpoint.weights import write_weights
 
         engine, state = self._engine, self._state
@@ -123,6 +136,8 @@ class Steering:
             if weights is None:
                 weights = engine.weights.tensors() | state.evaluation_weights()
             write_weights(dict(weights), None if engine.ranks.rank else Path(path), engine.writer)
+        if self.work_dir and not engine.ranks.rank and state.progress.step:
+            note_written(self.work_dir, Path(path).absolute())
 
     def load_weights(
         self,
@@ -146,6 +161,8 @@ class Steering:
         own = self._engine.weights.tensors()
         try:
             self._state.weights.left_out.check_state(left_out)
+            base = self.base_weights()
+            found |= {name: base[name] for name in left_out if name in base}
             own = {name: it for name, it in own.items() if name in found or name not in left_out}
         except Misfit as misfit:
             if strict:
@@ -158,6 +175,9 @@ class Steering:
         elif len(fitting) < len(shapes):
             warn(f"{path} has no fitting weights for {abridge(shapes.keys() - fitting.keys())}.")
         self.set_weights(fitting)
+        if not (self._state.identity.has_stated or _is_of_the_run(place, self.work_dir)):
+            values = [fitting[name] for name in sorted(fitting)]
+            self._state.identity.loaded.append(checksum_of(values, self._engine.tensors))
 
     def norms(self, of: str | Mapping[str, Any], pattern: Pattern = None) -> dict[str, float]:
         """The L2 norm of each parameter's "weights" or, in `before_update`, "gradients".
@@ -227,6 +247,14 @@ class Steering:
     def to_numpy(self, value: Any) -> Any:
         """Copy the native tensors in a nested value to NumPy arrays."""
         return on_host(value, self._engine.tensors)
+
+
+def _is_of_the_run(path: Path, work_dir: Path | None) -> bool:
+    """Such weights change as the run goes on, and so do not say which experiment it is."""
+    if work_dir is None:
+        return False
+    path, work_dir = path.resolve(), work_dir.resolve()
+    return path == work_dir or any(path.is_relative_to(work_dir / it) for it in _OF_THE_RUN)
 
 
 def _chosen(tensors: dict[str, Any], pattern: Pattern) -> dict[str, Any]:

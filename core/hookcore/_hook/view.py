@@ -9,18 +9,17 @@ from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from hookcore._checkpoint.store import Store, best_first
+from hookcore._checkpoint.retention import best_first
+from hookcore._checkpoint.store import Store
 from hookcore._contracts.errors import (
     ConfigError,
-    abridge,
     one_of,
     real_number,
-    warn,
     whole_number,
 )
-from hookcore._contracts.options import CheckpointPolicy, UpdateOptions
+from hookcore._contracts.options import CheckpointPolicy, UpdateOptions, given
+from hookcore._contracts.protocols import Replayable
 from hookcore._hook.dispatch import Dispatcher
-from hookcore._hook.idle import wake_all
 from hookcore._hook.steering import Steering
 from hookcore._state.optimizers import MAIN
 from hookcore._state.rates import NativeScheduler
@@ -34,19 +33,12 @@ if TYPE_CHECKING:
     from hookcore._state.run_state import RunState
 
 T = TypeVar("T")
+Options = TypeVar("Options", UpdateOptions, CheckpointPolicy)
 
 
 def _view(path: str, doc: str) -> Any:
     """An attribute that one of the owners holds. Reading it makes no Python call."""
-    owner, _, name = f"_state.{path}".rpartition(".")
-    read = attrgetter(f"{owner}.{name}")
-
-    def write(trainer: Any, value: Any) -> None:
-        setattr(attrgetter(owner)(trainer), name, value)
-        if name in ("step", "max_iters"):
-            wake_all()
-
-    return property(read, write, doc=doc)
+    return property(attrgetter(f"_state.{path}"), doc=doc)
 
 
 class TrainerView(Steering):
@@ -63,9 +55,7 @@ class TrainerView(Steering):
     resume_step: int | None = _view("progress.resume_step", "Where this `fit` went on from.")
     max_epochs: int | None = _view("progress.max_epochs", "As given to `fit`.")
     max_iters: int | None = _view("progress.max_iters", "As given to `fit`.")
-    iters_per_epoch: int | None = _view("progress.iters_per_epoch", "None if it is not known.")
     clock: Clock = _view("progress.clock", "The time that the run has taken.")
-    history: History = _view("progress.history", "What `fit` returns, so far.")
     task: str | None = _view("phase.task", 'The running call: "fit", "evaluate" or "predict".')
     mode: str = _view("phase.mode", 'What the current pass does: "train", "val" or "predict".')
     eval_name: str = _view("phase.eval_name", "The prefix of the current evaluation's metrics.")
@@ -81,7 +71,8 @@ class TrainerView(Steering):
     train_data: Any = _view("data.train", "As given to `fit`.")
     val_data: Any = _view("data.val", "As given to `fit`.")
     weights_version: int = _view("weights.version", "How often the weights have been overwritten.")
-    config: dict[str, Any] | None = _view("config", "As given to the trainer, as plain data.")
+    config: dict[str, Any] | None = _view("config", "As plain data, with secrets masked.")
+    run_id: str | None = _view("identity.run_id", "Made at step 0, and kept by every resume.")
     seed: int | None = _view("seed", "As given to the trainer.")
 
     def __init__(self, state: RunState, work_dir: Path | None, *, time_hooks: bool) -> None:
@@ -99,9 +90,23 @@ class TrainerView(Steering):
         phase = self._state.phase
         return self._state.progress.inner_iter if phase.mode == "train" else phase.index
 
-    @inner_iter.setter
-    def inner_iter(self, index: int) -> None:
-        self._state.progress.inner_iter = index
+    @property
+    def history(self) -> History:
+        """What `fit` returns, so far."""
+        return self._state.progress.history
+
+    @history.setter
+    def history(self, history: History) -> None:
+        self._state.progress.history = history
+
+    @property
+    def iters_per_epoch(self) -> int | None:
+        """None if it is not known. A loop that reads its own data may set it for each epoch."""
+        return self._state.progress.iters_per_epoch
+
+    @iters_per_epoch.setter
+    def iters_per_epoch(self, count: int | None) -> None:
+        self._state.progress.iters_per_epoch = count
 
     # What the run is working on
 
@@ -205,9 +210,13 @@ class TrainerView(Steering):
         self._note_request("request_eval")
         self._requests.evaluation = True
 
-    def request_checkpoint(self) -> None:
+    def request_checkpoint(self, *, planned: bool = True) -> None:
+        """Save this step. Pass `planned=False` if the unbroken run would not ask, as before a
+        time limit: a rollback then passes over that checkpoint."""
         self._note_request("request_checkpoint")
-        self._requests.checkpoint = True
+        if not self._requests.is_too_late:
+            self._requests.checkpoint = True
+            self._requests.is_planned |= bool(planned)
 
     def request_stop(self, reason: str = "a hook asked for it", *, pause: bool = False) -> None:
         """End the run normally. The first reason given becomes `stop_reason`.
@@ -228,7 +237,13 @@ class TrainerView(Steering):
     def _note_request(self, tool: str) -> None:
         self._requests.attention = True
         if self.task is None:
-            warn(f"trainer.{tool}() has no effect outside a run. Call it from before_run on.")
+            raise ConfigError(
+                f"trainer.{tool}() works only during a run, from before_run on. Outside one, use "
+                "trainer.save_weights or trainer.evaluate."
+            )
+        is_lost = self.task == "fit" and self._requests.is_too_late and self.mode == "train"
+        if is_lost and tool in ("request_checkpoint", "request_rollback"):
+            self._requests.too_late = tool
 
     def exclude_iteration(self, epoch: int, inner_iter: int) -> None:
         """Leave out the batches of one iteration, for the rest of this call of `fit`."""
@@ -243,9 +258,19 @@ class TrainerView(Steering):
             raise ConfigError(f"score_checkpoint's metric must be a name, not {metric!r}.")
         earlier = self._state.progress.score
         if earlier and earlier["step"] == self.step and earlier["metric"] != metric:
-            warn(f"A checkpoint has one score: {metric!r} replaces {earlier['metric']!r}.")
+            raise ConfigError(
+                f"A checkpoint has one score, and step {self.step} has been given "
+                f"{earlier['metric']!r} and {metric!r}. Let only one hook score checkpoints."
+            )
         score = {"metric": metric, "mode": mode, "value": float(value), "step": self.step}
+        if version := self.data_version(metric):
+            score["data version"] = version
         self._state.progress.score = score | self._state.weights.lender()
+
+    def data_version(self, metric: str) -> int:
+        """How often the run has gone on with other validation data for `metric`. Its values
+        compare only within one version."""
+        return self._state.identity.data_version(metric)
 
     @property
     def best_checkpoint(self) -> Path | None:
@@ -256,6 +281,11 @@ class TrainerView(Steering):
     def checkpoint_steps(self) -> list[int]:
         """The steps that have a committed checkpoint in `work_dir`, oldest first."""
         return [] if self.work_dir is None else Store(self.work_dir / "checkpoints").steps()
+
+    def wait_for_checkpoint(self) -> None:
+        """Wait until a save that is under way has been committed. All ranks call it."""
+        self._state.join_write()
+        self.barrier()
 
     # Metrics and probes
 
@@ -273,13 +303,12 @@ class TrainerView(Steering):
         """From `after_init`: set how updates are made, as `BackwardHook` does."""
         if self.task is not None:
             raise ConfigError("configure_update belongs in after_init, before any run.")
-        self._warn_of_two_owners("the update", self._optimizers.options, options)
-        self._optimizers.configure(options)
+        self._optimizers.configure(self._merged("the update", self._optimizers.options, options))
 
     def configure_checkpoints(self, policy: CheckpointPolicy) -> None:
         """From `after_init`: set how checkpoints are kept, as `CheckpointHook` does."""
-        self._warn_of_two_owners("the checkpoints", self._state.checkpoint_policy, policy)
-        self._state.checkpoint_policy = policy
+        state = self._state
+        state.checkpoint_policy = self._merged("the checkpoints", state.checkpoint_policy, policy)
 
     def configure_evaluation(self, *, max_batches: int | None) -> None:
         """From `after_init`: have `fit` evaluate only the first batches of each validation set,
@@ -289,17 +318,17 @@ class TrainerView(Steering):
         limit = None if max_batches is None else whole_number("max_batches", max_batches)
         self._state.data.max_val_batches = limit
 
-    def _warn_of_two_owners(self, what: str, before: Any, now: Any) -> None:
-        usual = type(now)()
-        lost = [
-            it
-            for it in now._fields
-            if getattr(before, it) not in (getattr(usual, it), getattr(now, it))
-        ]
-        if lost and self._dispatcher.is_building:
-            warn(
-                f"Two hooks configure {what}, and the later replaces the earlier's {abridge(lost)}."
-            )
+    def _merged(self, what: str, before: Options, now: Options) -> Options:
+        """While the trainer is built, each hook adds the options that it gives."""
+        if not self._dispatcher.is_building:
+            return now
+        earlier, own = given(before), given(now)
+        for name in earlier.keys() & own.keys():
+            if earlier[name] != own[name]:
+                raise ConfigError(
+                    f"Two hooks configure {what}, and give {name} two values. Set it in one."
+                )
+        return now._replace(**earlier)
 
     # Learning rates
 
@@ -327,8 +356,16 @@ class TrainerView(Steering):
     def set_base_lrs(self, rates: float | Sequence[float]) -> None:
         self._optimizers.main_rates().set_base(rates)
 
-    def adapt_scheduler(self, scheduler: Any = None) -> Scheduler | None:
-        """Wrap a native scheduler, or else the optimizer's own, to work on the base rates."""
+    def adapt_scheduler(
+        self, scheduler: Any = None, *, saves_only: bool = False
+    ) -> Scheduler | None:
+        """Wrap a native scheduler, or else the optimizer's own, to work on the base rates.
+
+        `saves_only` is for one that the caller steps itself; None if it is not the framework's.
+        """
+        if saves_only:
+            stateful: Any = self._engine.stateful(scheduler)
+            return stateful if isinstance(stateful, Replayable) else None  # type: ignore[return-value]
         if scheduler is None and MAIN not in self._optimizers.steps:
             return None
         adapted = self._optimizers.main().scheduler(scheduler)

@@ -89,7 +89,7 @@ def remove_after(parent: Path, prefix: str, last_step: int) -> None:
 def _read_meta(folder: Path) -> dict[str, Any]:
     try:
         return dict(json.loads((folder / "meta.json").read_bytes()))
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError, TypeError, RecursionError):
         return {}
 
 

@@ -1,15 +1,13 @@
 """Reading runs' folders, which a trainer may be writing at that moment."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hookcore import ConfigError
-from hookcore._checkpoint.run_folder import RUN_CONFIG
+from hookcore._contracts.config import RUN_CONFIG, stored_config
 from hookcore._report.logs import blocks, read_logs, rows_in
 from hookcore._report.rows import LARGEST_STEP, Row
 from hookcore._report.series import Series
@@ -48,8 +46,7 @@ def read_runs(given: Sequence[Path], meanwhile: Callable[[], object] = bool) -> 
             for name, series in part.series.items():
                 run.series[name].join(series)
         _read_events(run)
-        with suppress(OSError, ValueError, TypeError):  # it has none, or it is being written
-            run.config = dict(json.loads((run.folder / RUN_CONFIG).read_bytes()))
+        run.config = stored_config(run.folder / RUN_CONFIG) or {}
     return runs
 
 

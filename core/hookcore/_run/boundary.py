@@ -28,7 +28,7 @@ class Boundary:
         """True if the run is over."""
         state, session, requests = self._state, self._session, self._requests
         requests.attention = state.engine.ranks.world_size > 1  # they agree after every iteration
-        session.control.make_requests()
+        session.make_requests()
         self._agree()
         if requests.rollback_before is not None:
             session.roll_back(requests.rollback_before)
@@ -46,7 +46,7 @@ class Boundary:
             requests.stop_reason, requests.is_paused = None, False
         ending = at_limit or requests.stop_reason is not None
         if requests.checkpoint or ((ending or self._signal) and session.has_unsaved_work()):
-            session.save()
+            session.save(is_last=ending)
             self._agree()
         if ending:  # after_checkpoint may still ask for something
             session.wait()

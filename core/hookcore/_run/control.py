@@ -98,6 +98,12 @@ class Control:
             if command == "stop":
                 requests.stop(STOP_REASON)
 
+    def repeat_requests(self) -> None:
+        """Those that a rollback has dropped, and that are still waiting for their answer."""
+        for command, waiting in self._waiting.items():
+            self._arrived.extend((name, command) for name, _ in waiting)
+            waiting.clear()
+
     def evaluated(self) -> None:
         if self._waiting["eval"]:
             state = self._state

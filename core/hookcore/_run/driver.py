@@ -21,7 +21,7 @@ from hookcore._run.training import Training
 from hookcore.engine import Row, UpdateOptions, leading_size, make_row, named_outputs
 
 if TYPE_CHECKING:
-    from hookcore._checkpoint.run_folder import Resume
+    from hookcore._checkpoint.choice import Resume
     from hookcore._hook.view import TrainerView
 
 

@@ -13,7 +13,7 @@ from hookcore._contracts.protocols import Tensors
 from hookcore._state.metrics import MetricRecorder
 from hookcore._state.progress import Progress
 
-_FORMAT = 1
+_FORMAT = 3
 
 
 def packed(contents: Contents, tensors: Tensors) -> dict[str, Any]:
@@ -32,8 +32,13 @@ def _packed(parts: Mapping[str, Any], tensors: Tensors) -> dict[str, Any]:
     return {"json": json.dumps(tree), "arrays": encoder.arrays, "tensors": encoder.tensors}
 
 
-def parts_in(given: Mapping[str, Any], tensors: Tensors, world_size: int) -> dict[str, Any]:
-    """The named parts, from any of the forms that `drive` takes as `resume`."""
+def parts_in(
+    given: Mapping[str, Any], tensors: Tensors, world_size: int, only: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """The named parts, from any of the forms that `drive` takes as `resume`.
+
+    With `only`, others than those and the world size may be left out.
+    """
     if "position" in given:
         step, epochs, in_epoch = given["position"]
         return _only_counters(step, epochs, in_epoch, tensors) | {"world size": world_size}
@@ -41,14 +46,16 @@ def parts_in(given: Mapping[str, Any], tensors: Tensors, world_size: int) -> dic
         return dict(given)
     if given["format"] > _FORMAT:
         raise CheckpointError("The hooks' state was saved by a later hookcore. Upgrade it.")
-    return Contents(*(_unpacked(given[it], tensors) for it in ("shared", "own"))).merged()
+    return Contents(*(_unpacked(given[it], tensors, only) for it in ("shared", "own"))).merged()
 
 
-def _unpacked(half: Mapping[str, Any], tensors: Tensors) -> Any:
+def _unpacked(half: Mapping[str, Any], tensors: Tensors, only: tuple[str, ...]) -> Any:
     def tensor(key: str, placement: Any) -> Any:
         return tensors.place(half["tensors"][key], placement)
 
-    return decode(json.loads(half["json"]), half["arrays"], tensor)
+    tree = json.loads(half["json"])
+    wanted = {name: it for name, it in tree.items() if not only or name in (*only, "world size")}
+    return decode(wanted, half["arrays"], tensor)
 
 
 def _only_counters(step: int, epochs: int, in_epoch: int, tensors: Tensors) -> dict[str, Any]:

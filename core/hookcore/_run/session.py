@@ -8,19 +8,23 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from hookcore._checkpoint.choice import Resume
 from hookcore._checkpoint.contents import check_storable
-from hookcore._checkpoint.run_folder import Resume, RunFolder
+from hookcore._checkpoint.retention import Retention
+from hookcore._checkpoint.run_folder import RunFolder
 from hookcore._checkpoint.saver import Saver
 from hookcore._checkpoint.store import step_of
 from hookcore._contracts.contents import EVALUATION_WEIGHTS, LEFT_OUT, WEIGHTS, Contents
-from hookcore._contracts.errors import NonFiniteError, warn
+from hookcore._contracts.errors import CheckpointError, ConfigError, NonFiniteError
 from hookcore._data.marks import Marks
 from hookcore._hook.base import VAL_STAGES
+from hookcore._run.admission import Admission
 from hookcore._run.control import STOP_REASON, Control
 from hookcore._run.run import Run
 from hookcore._run.signals import Signals, exception_for
 from hookcore._run.start import Start
 from hookcore._state.data import TRAIN, VAL
+from hookcore._state.identity import IDENTITY
 from hookcore._state.registry import fixed
 
 _log = logging.getLogger("hookcore")
@@ -48,37 +52,41 @@ class Session:
             engine, folder.store, folder.mirror, wake, self.committed
         )
         self.signals = Signals(run.state.requests, is_alone=engine.ranks.world_size == 1)
-        self._start = Start(run, seeds=not host.seeding)
+        self._admission = Admission(run)
+        self._start = Start(run, self._admission, seeds=not host.seeding)
         self._saved_at: tuple[Any, ...] | None = None
         self._latest: object = "the host's checkpoint"
-        self.was_save_requested = False
+        self.was_save_requested = self._has_saved = self._has_ended = False
         self._save_began: float | None = None
 
     @contextmanager
     def open(self, resume: Resume | Mapping[str, Any]) -> Iterator[None]:
         """Everything from `before_run` to `teardown`, around the loop itself."""
-        state, signals, is_given = self._state, self.signals, isinstance(resume, Mapping)
+        state, signals, folder = self._state, self.signals, self._folder
         with ExitStack() as cleanup:
-            checkpoint = self._folder.open(isinstance(resume, Mapping) or resume, cleanup)
+            choice = folder.open("auto" if isinstance(resume, Mapping) else resume, cleanup)
             if not self._host.signals:
                 cleanup.enter_context(signals.deferred())
+            with folder.on_approval(choice):
+                self._admission.decide(resume, choice, is_saved=bool(self.saver))
+            run_id, self._lineage = state.identity.run_id or "", choice.lineage
+            self._retention = Retention.of(run_id, state.checkpoint_policy, choice.newest)
             cleanup.callback(state.data.close)
-            start = self._start.prepare(resume, checkpoint)
+            if self.saver:
+                state.join_write = self.saver.join
+                cleanup.callback(setattr, state, "join_write", bool)
+            start = self._start.prepare(resume, choice.checkpoint)
+            cleanup.push(self._mark_weights)
             cleanup.enter_context(state.training())
             cleanup.callback(state.engine.writer.release)
             with (
                 self._run.call("fit"),
-                self._folder.mirroring(state.requests.wake, signals.is_impatient),
+                folder.mirroring(
+                    state.requests.wake, signals.is_impatient, self._retention, choice.seen_step
+                ),
                 state.optimizers.training(),
             ):
-                leaves_out = bool(self.saver) and not state.checkpoint_policy.save_frozen
-                state.weights.begin_run(leaves_out=leaves_out)
-                start()
-                if is_given or self._folder.holds(checkpoint):
-                    self._saved_at = state.progress.place()
-                self._folder.note_start(checkpoint, state.progress.step)
-                self._folder.note_config(state.config)
-                self._try_saving()
+                self._begin(start, choice.checkpoint, is_given=isinstance(resume, Mapping))
                 cleanup.enter_context(self.control.listening())
                 try:
                     yield
@@ -88,11 +96,37 @@ class Session:
                     raise
                 self.wait()
                 self._comment()
-                state.requests.checkpoint = False
-            if state.requests.checkpoint or state.requests.rollback_before is not None:
-                warn("A hook has asked for a checkpoint or a rollback after the run's end.")
-            if self.saver:
-                state.weights.mark()
+                state.requests.is_too_late = True
+            # Only now, so that every hook has had its after_run.
+            self._has_ended = True
+            if folder.mirror_fault:
+                raise CheckpointError(folder.mirror_fault)
+            if state.requests.too_late:
+                raise ConfigError(
+                    f"A hook has called {state.requests.too_late}() after the run's last "
+                    "checkpoint, when nothing can serve it. To keep weights from after_run, call "
+                    "trainer.save_weights(path)."
+                )
+
+    def _begin(self, start: Callable[[], None], checkpoint: Path | None, *, is_given: bool) -> None:
+        state = self._state
+        leaves_out = bool(self.saver) and not state.checkpoint_policy.save_frozen
+        state.weights.begin_run(leaves_out=leaves_out)
+        start()
+        if state.requests.stop_reason and not state.requests.is_paused:
+            self._admission.refuse_unused_options()
+        self._admission.tell_of_options()
+        if is_given or self._folder.holds(checkpoint):
+            self._saved_at = state.progress.place()
+        self._folder.note_start(checkpoint, state.progress.step)
+        self._folder.note_config(state.config, is_new_run=state.progress.resume_step is None)
+        self._try_saving()
+
+    def _mark_weights(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """So that the next call can tell whether they have been edited."""
+        is_edit_unsaved = self._admission.keeps_weights and not self._has_saved
+        if self.saver and not (is_edit_unsaved or self._state.phase.is_trial):
+            self._state.weights.mark(has_failed=not self._has_ended)
 
     def _comment(self) -> None:
         """On a run that had nothing left to do."""
@@ -104,12 +138,14 @@ class Session:
                 if reason
                 else "it is at its limit. Raise that to train on"
             )
-            doubt = (
-                " Nothing shows whether it had this data. For another experiment choose another "
-                'work_dir, or pass resume="restart".'
-            )
-            message = "fit has made no update. The run is finished at step %d: %s.%s"
-            _log.warning(message, progress.step, why, doubt * self._start.is_unchecked)
+            message = "fit has made no update. The run is finished at step %d: %s."
+            _log.warning(message, progress.step, why)
+
+    def make_requests(self) -> None:
+        """Those that have come from outside, on rank 0."""
+        self.control.make_requests()
+        if self._folder.mirror and self._folder.mirror.conflict:
+            self._state.requests.stop(self._folder.mirror.conflict, pause=True)
 
     # Saving
 
@@ -122,33 +158,44 @@ class Session:
     def has_unsaved_work(self) -> bool:
         return self._saved_at != self._state.progress.place() and self._state.progress.step > 0
 
-    def save(self, earlier: Contents | None = None) -> None:
+    def save(self, earlier: Contents | None = None, *, is_last: bool = False) -> None:
         """`earlier` has parts that stand in for the present ones."""
-        state, progress = self._state, self._state.progress
+        state, progress, requests = self._state, self._state.progress, self._state.requests
         self.wait()
-        is_from_outside = state.requests.stop_reason == STOP_REASON
-        self.was_save_requested = state.requests.checkpoint or is_from_outside
-        state.requests.checkpoint, self._save_began = False, perf_counter()
+        is_from_outside = requests.stop_reason == STOP_REASON or requests.is_paused
+        self.was_save_requested = requests.checkpoint or is_from_outside
+        self._note_plan(is_planned=is_last and not is_from_outside)
+        requests.checkpoint = requests.is_planned = False
+        self._save_began = perf_counter()
         if self._host.save is not None:
             if path := self._host.save(self.state_for_host().merged()):
                 self.committed(Path(path))
             self.control.saved(progress.step, self._latest)
         elif self.saver:
+            if is_last or not self._has_saved:
+                state.identity.leave_out_changes()
             facts = {
+                "run": state.identity.run_id,
                 "backend": state.engine.name,
                 "step": progress.step,
                 "epoch": progress.epoch,
                 "world_size": state.engine.ranks.world_size,
                 "score": None if earlier else progress.score_of_this_step(),
                 "config": state.config,
-                "origin": self._folder.origin,
+                "planned": progress.planned_step == progress.step,
+                "keep": [self._retention.keep, self._retention.keep_best],
+                **self._lineage,
             }
             self._folder.check_is_there()
             add_files = self.add_files if self._run.hooks.calls["before_checkpoint"] else None
-            self.saver.save(
-                partial(self._collect, earlier), facts, state.checkpoint_policy, add_files
-            )
-        self._saved_at = progress.place()
+            self.saver.save(partial(self._collect, earlier), facts, self._retention, add_files)
+            if not state.checkpoint_policy.background:
+                self.wait()
+        self._saved_at, self._has_saved = progress.place(), True
+
+    def _note_plan(self, *, is_planned: bool = False) -> None:
+        if is_planned or self._state.requests.is_planned:
+            self._state.progress.planned_step = self._state.progress.step
 
     def committed(self, path: Path) -> None:
         step, self._latest = step_of(path.name), path
@@ -176,9 +223,10 @@ class Session:
         progress, before = state.progress, state.progress.evaluated_step
         reason = None if state.requests.is_paused else state.requests.stop_reason
         progress.owed = owed = "" if reason in (None, STOP_REASON) else str(reason)
+        self._note_plan()
         if self.saver and self.has_unsaved_work():
             takers = {hook.name for stage in VAL_STAGES for hook in run.hooks.takers(stage)}
-            parts = run.registry.collect([*_OF_THE_MODEL, TRAIN, "random"], hooks=takers)
+            parts = run.registry.collect([*_OF_THE_MODEL, TRAIN, IDENTITY, "random"], hooks=takers)
             earlier = fixed(parts, state.engine.tensors)
         progress.owed, progress.evaluated_step = None, progress.step
         try:
@@ -228,9 +276,10 @@ class Session:
         requests = self._state.requests
         with suppress(NonFiniteError):  # the trouble may have reached the pending save
             self.wait()
-        checkpoint = self._folder.newest_before(before_step)
-        requests.drop()
+        checkpoint = self._folder.newest_before(before_step, is_rollback=True)
+        requests.drop_for_rollback()
         requests.rolled_back_from = self._state.progress.step
         self._start.restore(checkpoint)
         self._folder.note_start(checkpoint, self._state.progress.step)
         self._saved_at, requests.rolled_back_from = self._state.progress.place(), None
+        self.control.repeat_requests()

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from hookcore._checkpoint.contents import read_contents
-from hookcore._checkpoint.manifest import read_manifest
-from hookcore._contracts.config import changes
-from hookcore._contracts.errors import CheckpointError, NonFiniteError, abridge, warn
+from hookcore._contracts.contents import LEFT_OUT, WEIGHTS
+from hookcore._contracts.errors import CheckpointError, NonFiniteError, warn
+from hookcore._run.admission import Admission
 from hookcore._run.portable import parts_in
 from hookcore._run.run import Run
 
@@ -19,22 +19,15 @@ _log = logging.getLogger("hookcore")
 
 
 class Start:
-    def __init__(self, run: Run, *, seeds: bool) -> None:
-        self._run, self._state, self._seeds = run, run.state, seeds
-        self._differences: list[str] = []
-        self.is_unchecked = False
-        """Whether a new trainer has taken up a run, with nothing to show that it is the same."""
+    def __init__(self, run: Run, admission: Admission, *, seeds: bool) -> None:
+        self._run, self._state, self._admission, self._seeds = run, run.state, admission, seeds
 
     def prepare(self, resume: object, checkpoint: Path | None) -> Callable[[], None]:
         """Make the state ready for `before_run`, and return what must follow that stage."""
         state = self._state
-        if checkpoint is not None:
-            self._compare_with(checkpoint, is_strict=resume in ("auto", True))
         state.requests.reset()
         state.metrics.excuse_all(state.optimizers.options.skip_nonfinite)
-        is_given = isinstance(resume, Mapping)
-        is_fresh = is_given or resume in (False, "restart")
-        if checkpoint is None and not is_fresh and state.progress.step:
+        if self._admission.is_from_memory:
             hooks = {name: it.save() for name, it in self._run.hooks.parts().items()}
             return partial(self._go_on, copy.deepcopy(hooks))
         state.progress.reset()
@@ -44,28 +37,9 @@ class Start:
             state.seed_random_state()
         if isinstance(resume, Mapping):
             return partial(self._restore_from_host, resume)
-        return partial(self.restore, checkpoint) if checkpoint else lambda: None
-
-    def _compare_with(self, checkpoint: Path, *, is_strict: bool) -> None:
-        state = self._state
-        before = read_manifest(checkpoint).get("config")
-        is_known = before is not None and state.config is not None
-        changed = abridge(changes(before or {}, state.config or {}), 10) if is_known else ""
-        if changed and is_strict:
-            raise CheckpointError(
-                f'{checkpoint} is of a run with another config: {changed}. Pass resume="latest" '
-                'to go on from it with the new config, or resume="restart" to move it aside and '
-                "start at step 0; or choose another work_dir."
-            )
-        if changed:
-            self._differences.append(f"in the config, {changed}")
-        is_edited = not state.phase.is_trial and state.weights.has_changed_since_mark()
-        if any(state.engine.ranks.all_gather(is_edited)):
-            self._differences.append(
-                "the weights have been changed since the last fit, and are now replaced by the "
-                'checkpoint\'s (resume="restart" trains the changed ones, from step 0)'
-            )
-        self.is_unchecked = not (is_known or state.progress.step or state.data.has_checksum())
+        if checkpoint is None:
+            return lambda: None
+        return partial(self.restore, checkpoint, keeps_weights=self._admission.keeps_weights)
 
     def _go_on(self, hook_states: dict[str, Any]) -> None:
         """From this trainer's earlier call, without a file."""
@@ -76,17 +50,20 @@ class Start:
             self._state.metrics.read()
         for name, hook in self._run.hooks.parts().items():
             hook.load(hook_states[name])
-        if differences := data.differences(world_size):
-            if progress.in_epoch:
-                warn(f"Going on in the middle of an epoch, but {'; '.join(differences)}.")
-            else:
-                data.positions = {}
+        differences = self._admission.take_notes() + data.differences(world_size)
+        if differences and progress.in_epoch:
+            warn(f"Going on in the middle of an epoch, but {'; '.join(differences)}.")
+        elif differences:
+            data.positions = {}
         self._tell_hooks()
-        data.go_back(progress.epoch, world_size)
+        self._go_back(world_size, "the last call of fit")
 
-    def restore(self, checkpoint: Path) -> None:
+    def restore(self, checkpoint: Path, *, keeps_weights: bool = False) -> None:
         contents, world_size = read_contents(checkpoint, self._state.engine)
-        self._load(contents.merged(), world_size, checkpoint)
+        parts = contents.merged()
+        for name in (WEIGHTS, LEFT_OUT, "reshaped") if keeps_weights else ():
+            parts.pop(name, None)
+        self._load(parts, world_size, checkpoint)
 
     def _restore_from_host(self, saved: Mapping[str, Any]) -> None:
         engine = self._state.engine
@@ -100,27 +77,35 @@ class Start:
         state, ranks = self._state, self._state.engine.ranks
         if ranks.rank >= world_size or not self._seeds:
             parts.pop("random", None)
-        differences, self._differences = self._differences, []
         if silent := self._run.hooks.silent:
             parts["hooks"] = {k: it for k, it in parts["hooks"].items() if k not in silent}
         late = state.hold_back(parts)
-        differences += self._run.registry.restore(parts, where)
-        differences[:0] = state.data.differences(world_size)
-        _warn_of(differences, where)
-        self.is_unchecked &= not differences
+        differences = self._admission.take_notes() + self._run.registry.restore(parts, where)
+        _warn_of(state.data.differences(world_size) + differences, where)
         if ranks.rank == 0 and not state.phase.is_trial:
             _log.info("Resumed at step %d from %s", state.progress.step, where)
         self._tell_hooks()
         _warn_of(self._run.registry.restore(late, where), where)
         # After the hooks, which give samplers their epoch.
-        state.data.go_back(state.progress.epoch, world_size)
+        self._go_back(world_size, where)
+
+    def _go_back(self, world_size: int, where: object) -> None:
+        if fault := self._state.data.go_back(self._state.progress.epoch, world_size):
+            if self._admission.is_strict:
+                raise CheckpointError(
+                    f'The run cannot go on from {where}: {fault}; or pass resume="latest" to '
+                    "accept that."
+                )
+            _warn_of([fault], where)
 
     def _tell_hooks(self) -> None:
         progress, requests = self._state.progress, self._state.requests
         progress.resume_step = progress.step
         # What before_run has asked for was meant for step 0.
         requests.evaluation = requests.checkpoint = progress.owed is not None
-        requests.stop_reason = requests.stop_reason or progress.owed or None
+        requests.is_planned = False
+        if progress.owed:
+            requests.stop(progress.owed)
         progress.owed = None
         with self._state.random.forked():  # the unbroken run makes no draws here
             self._run.hooks.fire("after_resume")

@@ -87,18 +87,18 @@ class Training:
     @may_be_given_up
     def next_batches(self) -> list[Any]:
         """The next iteration's window; empty if the epoch's data has ended."""
-        fetch, marks, started = self._fetch, self._marks, perf_counter()
-        try:
-            batches = fetch() if marks is None or started < marks.due else marks.fetch()
-        except BaseException as error:
-            if marks is not None:
-                self._save_before_the_read(marks, error)
-            raise
-        self._progress.clock.data_seconds += perf_counter() - started
-        if self._requests.excluded and batches and self.is_next_excluded():
+        while True:
+            fetch, marks, started = self._fetch, self._marks, perf_counter()
+            try:
+                batches = fetch() if marks is None or started < marks.due else marks.fetch()
+            except BaseException as error:
+                if marks is not None:
+                    self._save_before_the_read(marks, error)
+                raise
+            self._progress.clock.data_seconds += perf_counter() - started
+            if not (self._requests.excluded and batches and self.is_next_excluded()):
+                return batches
             self._progress.windows += 1
-            return self.next_batches()
-        return batches
 
     def is_next_excluded(self) -> bool:
         return (self._progress.epoch, self._progress.windows) in self._requests.excluded

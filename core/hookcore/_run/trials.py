@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from hookcore._checkpoint.codec import read_plain
-from hookcore._checkpoint.run_folder import RunFolder, on_main
-from hookcore._contracts.errors import CheckpointError, ConfigError, NonFiniteError, warn
+from hookcore._checkpoint.lock import locked
+from hookcore._checkpoint.on_main import on_main
+from hookcore._checkpoint.run_folder import TRIAL_PREFIX, RunFolder, remove_abandoned_trials
+from hookcore._contracts.errors import CheckpointError, ConfigError, NonFiniteError
 from hookcore._data.feed import Feed
 from hookcore._data.sources import PerRank, source_for
 from hookcore._hook.base import Hook
@@ -46,11 +48,17 @@ def _trial(
         raise ConfigError(f"A trial cannot start while the trainer is in {trainer.task}.")
     made = [it for it in (inside, *inside.parents) if not it.exists()] if inside else []
 
+    lock = ExitStack()
+
     def make_folder() -> Path:
         try:
             if inside is not None:
                 inside.mkdir(parents=True, exist_ok=True)
-            return Path(tempfile.mkdtemp(prefix=".trial-", dir=inside))
+                remove_abandoned_trials(inside)
+            held = Path(tempfile.mkdtemp(prefix=TRIAL_PREFIX, dir=inside))
+            lock.enter_context(locked(held))
+            (held / "run").mkdir()
+            return held / "run"
         except OSError as error:
             raise ConfigError(f"Cannot write to the work_dir {inside}: {error}") from error
 
@@ -63,7 +71,8 @@ def _trial(
     finally:
         trainer.work_dir, run.state.phase.is_trial = real, False
         if trainer.is_main:
-            shutil.rmtree(folder, ignore_errors=True)
+            lock.close()
+            shutil.rmtree(folder.parent, ignore_errors=True)
             with suppress(OSError):
                 for empty in made:
                     empty.rmdir()
@@ -90,7 +99,7 @@ def dry_run(trainer: TrainerView, train_data: Any, val_data: Any) -> dict[str, f
         for name, data in sets.items():
             with closing(source_for(data, "val_data", state.engine, training=False)) as source:
                 sets[name] = PerRank(list(islice(source.open(0), _DRY_ITERATIONS)))
-        for resume in (False, True):  # the second time only loads what the first has saved
+        for resume in (False, "auto"):  # the second time only loads what the first has saved
             training = Training(run, 1, None)
             state.data.take(train_data, val_data, None)
             training.read_from(short)
@@ -161,7 +170,7 @@ def _checkpoint_before(step: int, trainer: TrainerView) -> Path | None:
     if trainer.broadcast(any(it < step for it in trainer.checkpoint_steps())):
         policy = state.checkpoint_policy._replace(remote=None)
         return RunFolder(trainer.work_dir, state.engine.ranks, policy).newest_before(
-            step, sets_aside=False
+            step, is_rollback=False
         )
     if trainer.step:
         raise CheckpointError(
@@ -172,9 +181,16 @@ def _checkpoint_before(step: int, trainer: TrainerView) -> Path | None:
 
 
 def _instead_of_evaluating(trainer: TrainerView) -> Callable[[], None]:
-    def say() -> None:
-        names = [it.name for it in trainer.hooks if isinstance(it, MonitorHook) and it.monitor]
-        if names and run_of(trainer).state.data.had_val_data:
-            warn(f"{names[0]} follows the evaluation at step {trainer.step}. Pass val_data.")
+    def refuse() -> None:
+        monitors = [it for it in trainer.hooks if isinstance(it, MonitorHook) and it.monitor]
+        for hook in (it for it in monitors if it.owns != "the checkpoints"):  # that only saves
+            name, metrics = str(hook.monitor), trainer.metrics
+            if name.startswith("val/") or (
+                name in metrics and run_of(trainer).state.metrics.series(name).mode == "val"
+            ):
+                raise ConfigError(
+                    f"{hook.name} follows the evaluation at step {trainer.step}, so the replay "
+                    "needs it too. Pass val_data."
+                )
 
-    return say
+    return refuse

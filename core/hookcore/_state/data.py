@@ -9,7 +9,7 @@ from hookcore._contracts.options import UpdateOptions
 from hookcore._contracts.protocols import Engine, Source
 from hookcore._data.feed import Feed
 from hookcore._data.marks import Marks
-from hookcore._data.sources import is_one_shot, source_for, unwrapped
+from hookcore._data.sources import Unread, is_one_shot, source_for, unwrapped
 
 TRAIN, VAL = "train data", "val data"
 _SETS = "several sets"
@@ -26,22 +26,17 @@ def sets_in(val_data: Any) -> dict[str, Any]:
     return dict(val_data)
 
 
-def _checksum(signature: Mapping[str, Any]) -> tuple[str, int] | None:
-    known = [it for it in signature.items() if it[0].startswith("checksum") and it[1] is not None]
-    return known[0] if known else None
-
-
 class RunData:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.train: Any = None
         self.val: Any = None
         self.feed: Feed | None = None
-        self.had_val_data = False
+        self._earlier: tuple[Feed | None, dict[str, Any], dict[str, Source]] = None, {}, {}
+        """The feed, and the validation sets and their sources, of the call before this one."""
         self.max_val_batches: int | None = None
         self.marks: Marks | None = None
         self.val_sources: dict[str, Source] = {}
-        self._saved_checksums: dict[str, Any] = {}
         self.positions: dict[str, Any] = {}
         """Where `go_back` goes: what a checkpoint holds, or where the last call ended."""
 
@@ -56,8 +51,8 @@ class RunData:
                     f"after the first of {max_epochs} epochs. Pass something that can be "
                     "iterated again, such as a list or a loader."
                 )
+        self._earlier = self.feed, sets_in(self.val), self.val_sources
         self.train, self.val, self.val_sources = unwrapped(train), unwrapped(val), {}
-        self._saved_checksums = {}
 
     def read_training_data(self, data: Any, options: UpdateOptions) -> Feed:
         # A one-shot iterator keeps its feed, which may hold a batch that was read ahead.
@@ -82,49 +77,50 @@ class RunData:
         states = {name: it.state_between_passes() for name, it in self.val_sources.items()}
         return {_SETS: states} if states.keys() - {"val"} else states.get("val")
 
-    def has_checksum(self) -> bool:
-        return self.feed is None or _checksum(self.feed.signature()) is not None
+    def val_sets(self) -> Mapping[str, Source | Unread]:
+        return self.val_sources or {
+            k: Unread(it, self._engine) for k, it in sets_in(self.val).items()
+        }
 
-    def val_checksums(self) -> dict[str, Any]:
-        return {name: _checksum(it.signature()) for name, it in self.val_sources.items()}
-
-    def note_val_checksums(self, saved: dict[str, Any]) -> None:
-        self._saved_checksums, self.had_val_data = saved, bool(saved)
-
-    def compare_max_val_batches(self, saved: int | None) -> list[str]:
-        now = self.max_val_batches
-        text = f"max_batches was {saved} and is {now}, so the best scores no longer compare"
-        return [text] * (saved != now)
+    def exchanged(self, *, of_training: bool) -> tuple[bool, list[str]]:
+        """Whether this call has other training data than the one before, and which other sets."""
+        feed, sets, sources = self._earlier
+        now = sets_in(self.val)
+        names = [
+            name
+            for name, source in self.val_sources.items()
+            if name in sources and sets[name] is not now[name]
+            if sources[name].checksums() != source.checksums()
+        ]
+        is_other = False
+        if of_training and feed and self.feed and feed.data is not self.feed.data:
+            is_other = feed.checksums() != self.feed.checksums() or not feed.checksums()
+        everyone = self._engine.ranks.all_gather((is_other, names))
+        return any(it for it, _ in everyone), sorted({name for _, it in everyone for name in it})
 
     def aim_at(self, which: str, position: Any) -> None:
         self.positions[which] = position
 
     def differences(self, world_size: int) -> list[str]:
-        saved = self.positions.get(TRAIN)
-        before, self._saved_checksums = self._saved_checksums, {}
+        if self.feed and (saved := self.positions.get(TRAIN)):
+            return self.feed.differences(saved, world_size)
         now = self._engine.ranks.world_size
-        found = [f"the world size was {world_size} and is {now}"] * (world_size != now)
-        if self.feed and saved:
-            found = self.feed.differences(saved, world_size)
-        return found + [
-            f"the validation data ({name}) is other data, so its best scores no longer compare"
-            for name, own in self.val_checksums().items()
-            if own and before.get(name) and before[name][0] == own[0] and before[name] != own
-            if world_size == now
-        ]
+        return [f"the world size was {world_size} and is {now}"] * (world_size != now)
 
-    def go_back(self, epoch: int, world_size: int) -> None:
-        same_ranks = world_size == self._engine.ranks.world_size
+    def go_back(self, epoch: int, world_size: int) -> str | None:
+        """Return why the epoch's remaining batches will be wrong, if that shows on any rank."""
+        ranks, fault = self._engine.ranks, None
         if self.marks is not None:
             self.marks.forget()
         if self.feed is not None and self.positions.get(TRAIN):
-            self.feed.load(self.positions[TRAIN], world_size)
+            fault = self.feed.load(self.positions[TRAIN], world_size)
         elif self.feed is not None:
             self.feed.begin(epoch)
-        saved = self.positions.get(VAL) if same_ranks else None
+        saved = self.positions.get(VAL) if world_size == ranks.world_size else None
         for name, state in (saved.get(_SETS, {"val": saved}) if saved else {}).items():
             if state and name in self.val_sources:
                 self.val_sources[name].load(state)
+        return next(filter(None, ranks.all_gather(fault)), None)
 
     def close(self) -> None:
         self.positions, self.marks = {}, None

@@ -1,9 +1,9 @@
 """Small numbers that differ whenever a batch, a generator or a weight differs by one bit."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from hookcore._contracts.protocols import Engine, Step
+from hookcore._contracts.protocols import Engine, Step, Tensors
 from hookcore._data.batches import contents
 from hookcore._data.random_digests import RandomDigests
 
@@ -74,3 +74,9 @@ class Digests(RandomDigests):
     def read_losses(self, losses: Sequence[Any]) -> list[float]:
         rows = self._tensors.read([row for row, _ in losses])
         return [row[at] for row, (_, at) in zip(rows, losses, strict=True)]
+
+
+def digests_of(named: Mapping[str, Any], tensors: Tensors) -> dict[str, int]:
+    """Of this rank's part of each, without a message or a copy."""
+    [found] = tensors.read_digests([tensors.digests(list(named.values()))]) if named else [[]]
+    return dict(zip(named, found, strict=True))

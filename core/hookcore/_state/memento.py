@@ -31,6 +31,7 @@ def kept_as_it_is(state: RunState, registry: Registry) -> Iterator[None]:
         state.progress,
         state.requests,
         state.data,
+        state.identity,
         state.weights,
         state.weights.left_out,
         state,

@@ -1,12 +1,13 @@
 """A run's optimizers by name, their rates, and the update that is being made."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from hookcore._contracts.errors import CheckpointError, ConfigError
 from hookcore._contracts.options import UpdateOptions
 from hookcore._contracts.protocols import Step
+from hookcore._contracts.secrets import has_secret
 from hookcore._state.rates import Rates
 from hookcore._state.registry import Misfit
 
@@ -66,7 +67,15 @@ class Optimizers:
             _prefix(name) + key: value
             for name, step in self.steps.items()
             for key, value in step.settings().items()
+            if not has_secret(key, value)
         }
+
+    def script_options(self) -> dict[str, Any]:
+        """`settings`, with the base learning rates and the schedulers' settings."""
+        options = self.settings()
+        for name, rates in self.rates.items():
+            options |= _of_rates(name, rates.base(), rates.schedule())
+        return options
 
     def set_settings(self, settings: dict[str, Any]) -> None:
         for name, step in self.steps.items():
@@ -109,8 +118,26 @@ class Optimizers:
     def rates_state(self) -> dict[str, Any]:
         return {name: rates.state() for name, rates in self.rates.items()}
 
-    def load_rates(self, states: dict[str, Any], owners: Collection[str]) -> list[str]:
-        return [it for name, rates in self.rates.items() for it in rates.load(states[name], owners)]
+    def load_rates(self, states: dict[str, Any], owners: Collection[str]) -> None:
+        for name, rates in self.rates.items():
+            rates.load(states[name], owners)
+
+
+def _of_rates(name: str, base: list[float], schedule: Mapping[str, Any]) -> dict[str, Any]:
+    options = {f"{_prefix(name)}the scheduler's {key}": it for key, it in schedule.items()}
+    if base:
+        options[f"{_prefix(name)}the learning rate"] = base if base[1:] else base[0]
+    return options
+
+
+def saved_options(parts: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """For each of `script_options` in a checkpoint, its first value and its last."""
+    settings = parts.get("settings", {"at first": {}, "changed": {}})
+    first, last = dict(settings["at first"]), dict(settings["changed"])
+    for name, rates in parts.get("rates", {}).items():
+        first |= _of_rates(name, rates["built with"], rates.get("schedule", {}))
+        last |= _of_rates(name, rates["base"], {})
+    return {name: [it, last.get(name, it)] for name, it in first.items()}
 
 
 @contextmanager

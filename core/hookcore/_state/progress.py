@@ -64,6 +64,8 @@ class Progress:
         self.score: dict[str, Any] | None = None
         self.owed: str | None = None
         """In a checkpoint whose evaluation was cut short: the stop's reason, or else ""."""
+        self.planned_step: int | None = None
+        """The latest step whose checkpoint the unbroken run would have too."""
         self.resume_step: int | None = None
         self.history = History()
         self.start_clock(0.0)
@@ -101,10 +103,11 @@ class Progress:
     def state_dict(self) -> dict[str, Any]:
         saved = {name: getattr(self, name) for name in _SAVED}
         limits = [self.max_epochs, self.max_iters]  # for a replay; a resume has its own
+        saved["planned_step"] = self.planned_step
         return {**saved, "elapsed": self.clock.elapsed, "owed": self.owed, "limits": limits}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in _SAVED:
             setattr(self, name, state[name])
-        self.owed = state.get("owed")
+        self.owed, self.planned_step = state.get("owed"), state.get("planned_step", self.step)
         self.start_clock(state["elapsed"])

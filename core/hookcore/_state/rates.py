@@ -6,13 +6,26 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from hookcore._contracts.errors import ConfigError
+from hookcore._contracts.protocols import Replayable
 
 if TYPE_CHECKING:
     from hookcore._contracts.protocols import Scheduler, Step
 
 Factor = float | Sequence[float]
+
+
+_LEFT_AT: WeakKeyDictionary[Any, list[float]] = WeakKeyDictionary()
+
+
+def _left_at(optimizer: Any) -> list[float]:
+    """Where `fit` has left an optimizer's rates, which a new trainer must not take for an edit."""
+    try:
+        return _LEFT_AT.setdefault(optimizer, [])
+    except TypeError:  # a list, or an optax transformation, which has no state
+        return []
 
 
 class Rates:
@@ -27,7 +40,8 @@ class Rates:
         self._factors: dict[str, Factor] = {}
         self._base = self._applied = self._built_with = step.get_lrs()
         self._multipliers = [1.0] * len(self._base)
-        self._active = False
+        self._active = self._is_used = False
+        self._schedulers: list[Replayable] = []
 
     def base(self) -> list[float]:
         self._notice_changes()
@@ -79,9 +93,12 @@ class Rates:
     def begin_call(self) -> None:
         """A rate that the user has set since the last call outlasts the checkpoint's."""
         self._edited = None if self._left in (None, self.base()) else self.base()
+        if self._left is None:
+            self._built_with = self.base()
+            self._is_used = self._built_with == _left_at(self._step.optimizer)
 
     def end_call(self) -> None:
-        self._left = self.base()
+        self._left = _left_at(self._step.optimizer)[:] = self.base()
 
     def updates_at_zero(self, first_step: int) -> int:
         """How many of the latest had a rate of 0, unless the optimizer was simply built so."""
@@ -150,24 +167,63 @@ class Rates:
             self._multipliers = (self._multipliers + [1.0] * len(rates))[: len(rates)]
             self._applied = rates
 
-    def state(self) -> dict[str, Any]:
-        return {"base": self.base(), "factors": dict(self._factors), "built with": self._built_with}
+    def follow(self, scheduler: object) -> None:
+        """Have a resume heed the settings of `scheduler`, if it tells them."""
+        if isinstance(scheduler, Replayable) and scheduler not in self._schedulers:
+            self._schedulers.append(scheduler)
 
-    def load(self, state: dict[str, Any], owners: Collection[str]) -> list[str]:
-        """Restore `state`, and return what a user might not expect of it."""
+    def schedule(self) -> dict[str, Any]:
+        """The settings of this optimizer's schedulers."""
+        return {
+            f"{name} {at + 1}" if at else name: it
+            for at, scheduler in enumerate(self._schedulers)
+            for name, it in scheduler.settings().items()
+        }
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "base": self.base(),
+            "factors": dict(self._factors),
+            "built with": self._built_with,
+            "schedule": self.schedule(),
+        }
+
+    def load(self, state: dict[str, Any], owners: Collection[str]) -> None:
+        """Restore the progress in `state`, onto the rates and schedules that the script has."""
         self._factors = {name: it for name, it in state["factors"].items() if name in owners}
         self._applied = self._step.get_lrs()
         self._base = state["base"] if len(state["base"]) == len(self._applied) else self._applied
+        before, now = state["built with"], self._built_with
+        # An optimizer that has been used already starts at a rate that training has given it.
+        is_same = any(all(map(math.isclose, it, now)) for it in (before, state["base"]))
+        if self._is_used or is_same:
+            self._built_with = now = before
+        schedule, saved = self.schedule(), state.get("schedule", {})
+        is_changed = any(schedule.get(name, it) != it for name, it in saved.items())
+        if self._base and (is_changed or now != before):
+            self._base = self._replayed() or _scaled(self._base, before, now)
         self._base, self._edited, self._zero_since = self._edited or self._base, None, None
         self._apply()
-        before, now = state["built with"], self._built_with
-        # An optimizer that has been used already starts at the saved rate.
-        if any(all(map(math.isclose, rates, now)) for rates in (before, state["base"])):
-            return []
-        return [
-            f"the optimizer was built with the learning rate {before} and now with {now}, but the "
-            "saved rate is restored (LrHook(base_lr=...) changes it)"
-        ]
+
+    def _replayed(self) -> list[float] | None:
+        """The rates that the script's schedulers give at the saved count, if hookcore steps any."""
+        stepped = [it for it in self._schedulers if it.can_replay()]
+        if not stepped or len(self._built_with) != len(self._base):
+            return None
+        self._step.set_lrs(list(self._built_with))
+        for scheduler in stepped:
+            scheduler.replay()
+        self._applied = self._step.get_lrs()
+        return list(self._applied)
+
+
+def _scaled(rates: list[float], before: list[float], now: list[float]) -> list[float]:
+    """What training would have made of the rates `now`, if it has made `rates` of `before`."""
+    scaled = [
+        rate if old == new else new if rate == old or not old else rate * new / old
+        for rate, old, new in zip(rates, before, now, strict=False)
+    ]
+    return scaled + rates[len(scaled) :]
 
 
 class NativeScheduler:
@@ -175,6 +231,7 @@ class NativeScheduler:
 
     def __init__(self, scheduler: Scheduler, rates: Rates) -> None:
         self._scheduler, self._rates = scheduler, rates
+        rates.follow(scheduler)
 
     def step(self) -> None:
         with self._rates.active(False):

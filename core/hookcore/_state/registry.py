@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from hookcore._contracts.contents import Contents, Members
@@ -102,14 +102,26 @@ class Registry:
 
     def restore(self, saved: Mapping[str, Any], where: object, *, checks: bool = True) -> list[str]:
         """Put back the parts that `saved` has, and return all that is not as it was."""
-        try:
-            for name, fits in self._checks.items():
-                if checks and name in saved:
-                    fits(saved[name])
+        if checks:
+            self.verify(saved, where)
+        with _naming(where):
             found = [it.load(saved[name]) for name, it in self._parts.items() if name in saved]
-        except Misfit as misfit:
-            raise CheckpointError(f"{where} {misfit}") from None
         return [difference for some in found for difference in some or ()]
+
+    def verify(self, saved: Mapping[str, Any], where: object) -> None:
+        """Raise if a part of `saved` does not fit. Nothing changes."""
+        with _naming(where):
+            for name, fits in self._checks.items():
+                if name in saved:
+                    fits(saved[name])
+
+
+@contextmanager
+def _naming(where: object) -> Iterator[None]:
+    try:
+        yield
+    except Misfit as misfit:
+        raise CheckpointError(f"{where} {misfit}") from None
 
 
 _SMALL = 4096

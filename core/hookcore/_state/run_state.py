@@ -11,6 +11,7 @@ from hookcore._contracts.options import CheckpointPolicy
 from hookcore._contracts.protocols import Engine
 from hookcore._data.random_state import RandomState, derive_seed
 from hookcore._state.data import TRAIN, VAL, RunData
+from hookcore._state.identity import IDENTITY, Identity
 from hookcore._state.metrics import MetricRecorder
 from hookcore._state.optimizers import MAIN, Optimizers
 from hookcore._state.phase import Phase
@@ -29,14 +30,17 @@ class RunState:
         self.progress, self.requests, self.phase = Progress(), Requests(), Phase()
         self.optimizers, self.weights = Optimizers(lambda: self.progress.step), ModelWeights(engine)
         self.metrics, self.data = MetricRecorder(engine.tensors, self._has_weight), RunData(engine)
+        self.identity = Identity(engine, self.data, self.optimizers, config, seed)
         self.random = RandomState(engine.random)
         self.checkpoint_policy = CheckpointPolicy()
+        self.join_write: Callable[[], object] = bool
+        """Waits for this rank's part of the checkpoint that is being written."""
         self.registered: dict[str, Part] = {}
         """What `register_state` has been given."""
         self.values = values = Values(engine)
         model, optimizers = engine.weights, self.optimizers
         self.steered = {
-            "settings": Steered("the optimizer's {}", optimizers.settings, optimizers.set_settings),
+            "settings": Steered(None, optimizers.settings, optimizers.set_settings),
             "modes": Steered("training mode in {!r}", model.modes, model.set_modes),
             "trainable": Steered("trainable for {}", model.trainable, model.set_trainable),
             "values": Steered("the value {!r}", values.view.copy, values.update),  # type: ignore[attr-defined]
@@ -53,6 +57,7 @@ class RunState:
         owners: list[Steered | Rates] = [*self.steered.values(), *self.optimizers.rates.values()]
         with ExitStack() as entered:
             entered.enter_context(self.engine.weights.training())
+            entered.callback(self.identity.end_call)
             for owner in owners:
                 owner.begin_call()
                 entered.callback(owner.end_call)
@@ -68,13 +73,14 @@ class RunState:
         registry.check("optimizers", optimizers.check_state)
         # Before the weights: some optimizers find a misfit only when they make their state.
         registry.add("optimizers", _part(optimizers))
+        registry.add(LEFT_OUT, _part(self.weights.left_out))
         registry.add(WEIGHTS, _part(self.weights))
         registry.add("model", Part(model.extra_state, model.load_extra_state))
-        registry.add(LEFT_OUT, _part(self.weights.left_out))
         registry.add("reshaped", Part(self.weights.reshaped, _ignore))
         registry.add(EVALUATION_WEIGHTS, Part(self.evaluation_weights, _ignore))
         for name, steered in self.steered.items():
             registry.add(name, _part(steered))
+        registry.add(IDENTITY, Part(self.identity.state_dict, _ignore))
         registry.add("progress", _part(self.progress))
         registry.add("metrics", _part(self.metrics, per_rank=True))
         registry.add("hooks", Group(hooks, "hook", "the state of hook {}"))
@@ -85,10 +91,6 @@ class RunState:
         for which in (TRAIN, VAL):
             aim = partial(self.data.aim_at, which)
             registry.add(which, Part(partial(self.data.position, which), aim, per_rank=True))
-        checksums = Part(self.data.val_checksums, self.data.note_val_checksums, per_rank=True)
-        registry.add("val checksums", checksums)
-        limit = Part(lambda: self.data.max_val_batches, self.data.compare_max_val_batches)
-        registry.add("max val batches", limit)
         registry.add("random", Part(self.random.get, self.random.set, per_rank=True))
         return registry
 

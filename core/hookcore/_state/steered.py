@@ -14,9 +14,12 @@ class Steered:
     """
 
     def __init__(
-        self, what: str, get: Callable[[], Mapping[str, Any]], put: Callable[[dict[str, Any]], None]
+        self,
+        what: str | None,
+        get: Callable[[], Mapping[str, Any]],
+        put: Callable[[dict[str, Any]], None],
     ) -> None:
-        """`what` has a place for a name."""
+        """`what` has a place for a name. With None, the run's identity tells of edits."""
         self._what, self._get, self._put = what, get, put
         self._first: dict[str, Any] | None = None
         self._given: dict[str, Any] = {}
@@ -41,14 +44,15 @@ class Steered:
         edits = {
             name: it
             for name, it in self._given.items()
-            if _differs(expected, name, it) and not (is_new and name in state["changed"])
+            if _differs(expected, name, it)
+            and not (is_new and name in saved and name not in expected)
         }
         now = self._get()
         self._put({name: it for name, it in (saved | edits).items() if _differs(now, name, it)})
         differences = [
             f"{self._what.format(name)} was {saved[name]} and is {it}"
             for name, it in edits.items()
-            if is_new and name in saved
+            if is_new and name in saved and self._what and _differs(saved, name, it)
         ]
         return [abridge(differences, 3)] if differences else []
 

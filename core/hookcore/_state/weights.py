@@ -1,12 +1,13 @@
 """The model's weights, and those that stand in for them during one pass."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 from hookcore._contracts.errors import ConfigError, abridge, warn
 from hookcore._contracts.protocols import Engine
 from hookcore._contracts.refusals import check_same_tensors
+from hookcore._state.digests import digests_of
 from hookcore._state.frozen import LeftOut
 from hookcore._state.registry import Misfit
 
@@ -34,7 +35,7 @@ class ModelWeights:
         self._ranks, self._has_drifted = engine.ranks, False
         self._loans: list[_Loan] = []
         self._first_shapes: dict[str, list[int]] | None = None
-        self._left: str | None = None
+        self._left: dict[str, int] | None = None
         self._not_saved: Collection[str] = ()
         self._reshaped: Collection[str] = ()
         self.left_out = LeftOut(engine)
@@ -42,7 +43,6 @@ class ModelWeights:
 
     def begin_run(self, *, leaves_out: bool) -> None:
         self._first_shapes = self._first_shapes or self._shapes()
-        self._left = None
         self.left_out.begin(leaves_out=leaves_out)
 
     @property
@@ -78,6 +78,7 @@ class ModelWeights:
 
     def overwrite(self, weights: Mapping[str, Any]) -> None:
         with self.as_trained():
+            self.left_out.before_changing(weights)
             self._load(weights)
             self.left_out.overwritten(weights)
         self.version += 1
@@ -137,16 +138,20 @@ class ModelWeights:
 
     # Between two calls of fit
 
-    def mark(self) -> None:
-        self._left = self._outline()
+    def mark(self, *, has_failed: bool) -> None:
+        """After a failure, statistics that a stray forward pass moves must not pass for an edit."""
+        self._left = None
+        with suppress(Exception) if has_failed else nullcontext():  # the device may be lost
+            names = self._weights.parameter_names() if has_failed else self._weights.tensors()
+            self._left = self._digests(names)
 
     def has_changed_since_mark(self) -> bool:
-        return self._left is not None and self._left != self._outline()
+        return self._left is not None and self._left != self._digests(self._left)
 
-    def _outline(self) -> str:
+    def _digests(self, names: Collection[str]) -> dict[str, int]:
         with self._weights.as_in_training():
-            norms = self._tensors.norms(list(self._weights.tensors().values()))
-        return " ".join([str(self.version), *(f"{norm:.5g}" for norm in norms)])
+            named = {name: it for name, it in self._weights.tensors().items() if name in names}
+            return digests_of(named, self._tensors)
 
     # A set of tensors that changes during training
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from hookcore import BaseTrainer, CheckpointError
+from hookcore._checkpoint.restart import note_written
 from hookcore._run.run import run_of
 
 
@@ -70,6 +71,8 @@ def save_named(
         trainer.save_weights(path)
     elif trainer.is_main:
         save(contents(weights_of(trainer)), path)
+        if trainer.work_dir is not None:
+            note_written(trainer.work_dir, Path(path).absolute())
 
 
 def weights_of(trainer: BaseTrainer) -> dict[str, Any]:

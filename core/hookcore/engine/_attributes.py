@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from hookcore._contracts.errors import abridge, warn
+from hookcore._contracts.errors import CheckpointError, abridge
 from hookcore._contracts.protocols import Stateful
+from hookcore._contracts.secrets import has_secret
 from hookcore._data.generators import host_generator
 from hookcore.engine._eager import EagerTensors
+from hookcore.engine._given_text import with_given_text, without_given_text
+from hookcore.engine._iterators import Counted, Replace, read_by
 
 _PARAMETER, _TENSOR, _DEQUE = "$parameter", "$tensor", "$deque"
 _SCALARS = (type(None), bool, int, float, str, bytes)
 _SHARED = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger)
 _DEEPEST = 6
+_LONGEST_SETTING = 1000
 
 
 class _NotData(Exception):
@@ -34,7 +40,8 @@ class _Slot(NamedTuple):
 class Attributes:
     """The data in `thing` and in the objects that it holds. Functions and models are passed over.
 
-    A number that training has never changed is a setting, and stays as the new script has it.
+    Only what training has changed is saved. The rest is a setting, which may be a secret, and
+    stays as the new script has it.
 
     Args:
         parameters: The trained parameters by name. They are saved as references.
@@ -50,34 +57,41 @@ class Attributes:
     ) -> None:
         self._thing, self._tensors, self._parameters = thing, tensors, parameters
         self._is_saved_elsewhere = is_saved_elsewhere
-        self._has_warned = False
-        self._first = {
-            path: repr(it.stored) for path, it in self._slots().items() if not it.has_tensors
-        }
+        self._is_built = False
+        self._first = {path: it for path, it in self._slots().items() if not it.has_tensors}
+        self._first_constants, self._is_built = self._constants, True
+        self._changed: set[str] = set()
+        """What an earlier process has changed, even if it is now as this one has found it."""
 
     def state_dict(self) -> dict[str, Any]:
         slots = self._slots()
-        if self._lost and not self._has_warned:
-            self._has_warned = True
-            warn(
-                f"A resumed run will differ from an unbroken one: the {type(self._thing).__name__} "
-                f"keeps an iterator in {abridge(self._lost)}, which cannot be saved. Keep a count."
+        if self._lost:
+            raise CheckpointError(
+                f"Cannot save the {type(self._thing).__name__}: it keeps an iterator in "
+                f"{abridge(self._lost)}, which it has not had from the start, or holds in a tuple. "
+                "Keep a count instead."
             )
         return {
-            "values": {path: it.stored for path, it in slots.items()},
-            "unchanged": [path for path, it in slots.items() if self._is_as_built(path, it)],
+            "values": {
+                path: without_given_text(it.stored, self._as_built(path))
+                for path, it in slots.items()
+                if self._is_progress(path, it)
+            },
             "generators": {path: it.state_dict() for path, it in self._generators.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         slots, self._named = self._slots(), self._parameters()
-        for path, stored in state["values"].items():
-            if (
-                path in state["unchanged"]
-                and path in slots
-                and self._is_as_built(path, slots[path])
-            ):
-                continue
+        unchanged = set(state.get("unchanged", ()))  # format 2 has stored those too
+        saved = {path: it for path, it in state["values"].items() if path not in unchanged}
+        self._changed = set(saved)
+        values = {
+            path: it.stored
+            for path, it in self._first.items()
+            if path not in slots or self._is_progress(path, slots[path])
+        }
+        values |= {path: with_given_text(it, self._as_built(path)) for path, it in saved.items()}
+        for path, stored in values.items():
             parent, _, name = path.rpartition("/")
             if parent in self._holders:
                 attributes = vars(self._holders[parent])
@@ -85,37 +99,85 @@ class Attributes:
         for path in state["generators"].keys() & self._generators.keys():
             self._generators[path].load_state_dict(state["generators"][path])
 
-    def _is_as_built(self, path: str, slot: _Slot) -> bool:
-        return not slot.has_tensors and self._first.get(path) == repr(slot.stored)
+    def settings(self) -> dict[str, Any]:
+        """The numbers that are as they were built, of those that the code of `thing` names."""
+        slots = self._slots()
+        named = {
+            name
+            for it in self._holders.values()
+            if hasattr(it, "step")
+            for name in _names_in(type(it))
+        }
+        found = {
+            path: it.stored
+            for path, it in slots.items()
+            if it.name in named and not self._is_progress(path, it)
+        }
+        found |= {k: it for k, it in self._constants.items() if self._first_constants.get(k) == it}
+        return {path[1:]: it for path, it in found.items() if _is_numeric(it)}
+
+    def counts_at_first(self, paths: Iterable[str]) -> dict[str, int]:
+        return {it: self._as_built(it) for it in paths if type(self._as_built(it)) is int}
+
+    def _as_built(self, path: str) -> Any:
+        return self._first[path].stored if path in self._first else None
+
+    def _is_progress(self, path: str, slot: _Slot) -> bool:
+        is_known = path in self._first and path not in self._changed
+        return slot.has_tensors or not is_known or repr(self._as_built(path)) != repr(slot.stored)
 
     def _slots(self) -> dict[str, _Slot]:
         self._names = {id(it): name for name, it in self._parameters().items()}
         self._holders: dict[str, Any] = {}
         self._generators: dict[str, Stateful] = {}
+        self._constants: dict[str, Any] = {}
         self._lost: list[str] = []
-        return dict(self._walk(self._thing, "", 0))
+        return dict(self._walk(self._thing, "", 0, None))
 
-    def _walk(self, holder: Any, path: str, depth: int) -> Iterator[tuple[str, _Slot]]:
+    def _walk(
+        self, holder: Any, path: str, depth: int, replace: Replace | None
+    ) -> Iterator[tuple[str, _Slot]]:
         if (generator := host_generator(holder)) is not None:
             self._generators[path] = generator
         elif isinstance(holder, Iterator) and not hasattr(holder, "__dict__"):
-            self._lost.append(path[1:])
-        elif isinstance(holder, list | tuple | dict) and depth < _DEEPEST:
-            for key, item in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            self._follow_iterator(holder, path, replace)
+        elif depth >= _DEEPEST:
+            return
+        elif isinstance(holder, list | tuple | dict):
+            for key, item in list(
+                holder.items() if isinstance(holder, dict) else enumerate(holder)
+            ):
                 if type(key) in (int, str) and not self._is_saved_elsewhere(holder, "", item):
-                    yield from self._walk(item, f"{path}/{key}", depth + 1)
-        elif self._is_part(holder) and depth < _DEEPEST:
+                    put = None if isinstance(holder, tuple) else partial(holder.__setitem__, key)
+                    yield from self._walk(item, f"{path}/{key}", depth + 1, put)
+        elif isinstance(holder, types.FunctionType | partial):
+            for name, value, put in read_by(holder):
+                if isinstance(value, Iterator) and not hasattr(value, "__dict__"):
+                    self._follow_iterator(value, f"{path}/{name}", put)
+                elif _is_numeric(value) and not has_secret(name, value):
+                    self._constants[f"{path}/{name}"] = copy.deepcopy(value)
+        elif self._is_part(holder):
             self._holders[path] = holder
             for name, value in list(vars(holder).items()):
-                if self._is_saved_elsewhere(holder, name, value):
+                is_secret = isinstance(value, str | bytes) and has_secret(name, value)
+                if is_secret or self._is_saved_elsewhere(holder, name, value):
                     continue
                 self._has_tensors = False
                 try:
                     stored = self._stored(value, 0)
                 except _NotData:
-                    yield from self._walk(value, f"{path}/{name}", depth + 1)
+                    put = partial(vars(holder).__setitem__, name)
+                    yield from self._walk(value, f"{path}/{name}", depth + 1, put)
                 else:
                     yield f"{path}/{name}", _Slot(holder, name, stored, self._has_tensors)
+
+    def _follow_iterator(self, iterator: Iterator[Any], path: str, replace: Replace | None) -> None:
+        if not (isinstance(iterator, Counted) or self._is_built or replace is None):
+            replace(iterator := Counted(iterator))
+        if isinstance(iterator, Counted):
+            self._generators[path] = iterator
+        else:
+            self._lost.append(path[1:])
 
     def _is_part(self, value: Any) -> bool:
         is_foreign = hasattr(value, "named_parameters") or hasattr(value, "__hookcore_run__")
@@ -190,6 +252,22 @@ class Attributes:
             return tensors.place(tensors.clone(tensor), placement)
         tensors.copy_into(current, tensor)
         return current
+
+
+def _is_numeric(value: Any) -> bool:
+    items = value if type(value) in (list, tuple) else [value]
+    return 0 < len(items) <= _LONGEST_SETTING and all(
+        type(it) in (bool, int, float) for it in items
+    )
+
+
+@cache
+def _names_in(kind: type) -> frozenset[str]:
+    functions = (it for own in kind.__mro__ for it in vars(own).values())
+    codes = [it.__code__ for it in functions if isinstance(it, types.FunctionType)]
+    for code in codes:
+        codes += [it for it in code.co_consts if isinstance(it, types.CodeType)]
+    return frozenset(name for code in codes for name in code.co_names)
 
 
 def data_only(value: Any, is_tensor: Callable[[Any], bool]) -> Any:

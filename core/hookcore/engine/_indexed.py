@@ -55,6 +55,13 @@ class IndexedSource(SampledSource):
             return None if count is None else Layout(count, 1, world_size, splits=False)
         return Layout(count, sampler.batch_size, world_size, True, sampler.drop_last)
 
+    def has_the_order_of(self, state: Any) -> bool:
+        def order(maker: dict[str, Any]) -> Any:
+            return maker["sampler"], {**(maker["distributed"] or {}), "epoch": None}
+
+        saved = state and state.get("maker")
+        return not saved or order(saved) == order(self._own_maker())
+
     def can_repeat(self, state: Any, signature: dict[str, Any]) -> bool:
         maker, own = _maker_in(state, signature), self.signature()
         if maker["distributed"] or "Distributed" in maker["sampler"]:

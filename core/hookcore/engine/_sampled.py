@@ -13,10 +13,11 @@ from typing import Any
 from hookcore._contracts.protocols import Engine, Source
 from hookcore._data.arrays import share_of
 from hookcore._data.batches import fingerprint
+from hookcore._data.checksums import checksums_of
 from hookcore._data.generators import Generators
-from hookcore._data.identity import dataset_checksum
 from hookcore._data.parts import parts_of
 from hookcore._data.random_state import RandomState, derive_seed
+from hookcore._data.spot_checks import dataset_checksum
 
 _CHUNK = 16  # few enough for a sampler that reacts to training, enough to spread the cost
 REPLICA_COUNTS = ("num_replicas", "nranks")
@@ -56,7 +57,8 @@ class SampledSource(Source):
                 self._order.include(f"sampler {depth}", part)
         self.augmentation = Generators([*datasets, loader.collate_fn], engine)
         folds = [it for it in self._samplers if type(it).__name__ == "SubsetRandomSampler"]
-        self._checksum = dataset_checksum([*datasets, *folds], engine.tensors)
+        self._holders = [*datasets, *folds]
+        self._checksum = dataset_checksum(self._holders, engine.tensors)
         self.epoch = 0
         self._seed: int | None = None
         self._at_start: dict[str, Any] = {}
@@ -119,6 +121,12 @@ class SampledSource(Source):
             "sampler": type(self._samplers[-1]).__name__,
             **({} if self._checksum is None else {"checksum of some samples": self._checksum}),
         }
+
+    def checksums(self) -> dict[str, str]:
+        # A fold's indices may stand in the place of a sampler.
+        indices = getattr(self._sampler, "sampler", None)
+        is_fold = isinstance(indices, list) or hasattr(indices, "shape")
+        return checksums_of([*self._holders, *[indices] * is_fold], self._engine.tensors)
 
     def _order_state(self) -> dict[str, Any]:
         return {

@@ -1,43 +1,82 @@
 """PyTorch's and Paddle's schedulers, and those that people write in their likeness."""
 
+import copy
 import inspect
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from hookcore._contracts.errors import CheckpointError, ConfigError
-from hookcore._contracts.protocols import Scheduler
+from hookcore._contracts.protocols import Replayable, Scheduler
 from hookcore._contracts.refusals import plateau_scheduler
 from hookcore.engine._attributes import Attributes, data_only, with_objects
 from hookcore.engine._eager import EagerTensors
+from hookcore.engine._given_text import with_given_text, without_given_text
 
 _OURS = "kept by hookcore"
 
 
 class SchedulerState:
-    """All that a scheduler keeps, in its `state_dict` or outside it."""
+    """A scheduler's progress, in its `state_dict` or outside it. Its settings are the script's."""
 
     def __init__(self, native: Any, tensors: EagerTensors) -> None:
         self._native, self._is_tensor, self._count = native, tensors.is_tensor, 0
         self._attributes = Attributes(native, tensors, dict, _is_an_optimizer)
+        self._as_built: Any = None
+        self._counts_at_first: dict[str, int] = {}
+        with suppress(AttributeError):  # it has no state before its first step
+            self._as_built = copy.deepcopy(self._own())
+        self._attributes_as_built = self._attributes.state_dict()
+
+    def _own(self) -> Any:
+        return data_only(self._native.state_dict(), self._is_tensor)
 
     def state_dict(self) -> Any:
-        own = data_only(self._native.state_dict(), self._is_tensor)
-        ours = {"count": self._count, "attributes": self._attributes.state_dict()}
+        own, attributes = (
+            without_given_text(self._own(), self._as_built),
+            self._attributes.state_dict(),
+        )
+        counts = self._attributes.counts_at_first(attributes["values"]) | self._counts_at_first
+        ours = {"count": self._count, "attributes": attributes, "counts at first": counts}
         return {**own, _OURS: ours} if isinstance(own, dict) else {_OURS: {**ours, "own": own}}
 
     def load_state_dict(self, state: Any) -> None:
-        native, ours = self._native, None
-        if isinstance(state, dict) and _OURS in state:
-            ours, state = state[_OURS], {key: it for key, it in state.items() if key != _OURS}
-            state = ours.get("own", state)
+        if not (isinstance(state, dict) and _OURS in state):  # format 1
+            return self._load_own(state)
+        ours, own = state[_OURS], {key: it for key, it in state.items() if key != _OURS}
+        self._counts_at_first = ours.get("counts at first", {})
+        if not ours["count"] == self._count > 0:  # if it is there already, any edit of it stays
+            self._load_own(with_given_text(ours.get("own", own), self._as_built))
+            self._attributes.load_state_dict(ours["attributes"])
+            self._count = ours["count"]
+
+    def _load_own(self, state: Any) -> None:
+        native = self._native
         load = getattr(native, "load_state_dict", None) or native.set_state_dict
         with warnings.catch_warnings():  # Paddle's LinearWarmup gives this for its own state
             warnings.filterwarnings("ignore", "There are some unused values")
             load(with_objects(state, native.state_dict(), self._is_tensor))
-        if ours is not None:
-            self._count = ours["count"]
-            self._attributes.load_state_dict(ours["attributes"])
+
+    def settings(self) -> dict[str, Any]:
+        return self._attributes.settings()
+
+    def can_replay(self) -> bool:
+        """Not if someone else steps it, or had stepped it before it came to this trainer."""
+        counts = self._counts_at_first
+        return self._count > 0 and self._attributes.counts_at_first(counts) == counts
+
+    def replay(self) -> None:
+        count, self._count = self._count, 0
+        if self._as_built is not None:
+            self._load_own(copy.deepcopy(self._as_built))
+        self._attributes.load_state_dict(self._attributes_as_built)
+        with warnings.catch_warnings(action="ignore"):  # of steps without an update
+            for _ in range(count):
+                self.step()
+
+    def step(self) -> None:
+        self._native.step()
 
 
 class EagerScheduler(SchedulerState):
@@ -82,6 +121,24 @@ class Schedulers:
     def step(self) -> None:
         for scheduler in self._each:
             scheduler.step()
+
+    def _replayable(self) -> list[Replayable]:
+        return [it for it in self._each if isinstance(it, Replayable)]
+
+    def settings(self) -> dict[str, Any]:
+        each = enumerate(self._replayable())
+        return {
+            f"{name} of scheduler {at + 1}": it
+            for at, own in each
+            for name, it in own.settings().items()
+        }
+
+    def can_replay(self) -> bool:
+        return all(it.can_replay() for it in self._replayable())
+
+    def replay(self) -> None:
+        for scheduler in self._replayable():
+            scheduler.replay()
 
     def state_dict(self) -> Any:
         return [it.state_dict() for it in self._each]

@@ -12,7 +12,9 @@ from hookcore import (
     PeriodicHook,
     Priority,
 )
-from hookcore.checks import real_number, warn, whole_number
+from hookcore.checks import nowhere_to_write, real_number, whole_number
+
+_USUAL = CheckpointPolicy()
 
 
 class CheckpointHook(PeriodicHook, MonitorHook):
@@ -20,7 +22,8 @@ class CheckpointHook(PeriodicHook, MonitorHook):
 
     Args:
         every: How often to save; None for only at the end and on a signal.
-        keep: How many of the newest to keep; None for all.
+        keep: How many of the newest to keep; None for all. Unless it is given, a resumed run
+            keeps as many as it has kept so far.
         monitor: A metric by which the best are kept too. A step whose value is among the
             best is saved even if the interval has not come round.
         mode: "min" or "max": which direction is better.
@@ -43,10 +46,10 @@ class CheckpointHook(PeriodicHook, MonitorHook):
     def __init__(
         self,
         every: int | str | Every | None = "1 epoch",
-        keep: int | None = 3,
+        keep: int | None = _USUAL.keep,
         monitor: str | None = None,
         mode: str | None = None,
-        keep_best: int = 1,
+        keep_best: int = _USUAL.keep_best,
         background: bool = True,
         remote: str | os.PathLike[str] | None = None,
         *,
@@ -59,8 +62,11 @@ class CheckpointHook(PeriodicHook, MonitorHook):
     ) -> None:
         PeriodicHook.__init__(self, every, priority=priority, name=name)
         MonitorHook.__init__(self, monitor, mode, strict=strict)
-        self.keep = None if keep is None else whole_number(f"{self.name}'s keep", keep)
-        self.keep_best = whole_number(f"{self.name}'s keep_best", keep_best, minimum=0)
+        self.keep, self.keep_best = keep, keep_best  # the defaults are known by their type
+        if keep is not None and keep is not _USUAL.keep:
+            self.keep = whole_number(f"{self.name}'s keep", keep)
+        if keep_best is not _USUAL.keep_best:
+            self.keep_best = whole_number(f"{self.name}'s keep_best", keep_best, minimum=0)
         if remote is not None and not (isinstance(remote, str | os.PathLike) and remote):
             raise ConfigError(f"{self.name}'s remote must be a URL, such as 's3://bucket/run'.")
         self.remote = None if remote is None else os.fspath(remote)
@@ -70,15 +76,14 @@ class CheckpointHook(PeriodicHook, MonitorHook):
         self._kept_scores: list[float] = []
 
     def after_init(self, trainer: BaseTrainer) -> None:
-        if trainer.work_dir is None and not self.is_default:
-            warn(f"{self.name} will save nothing, because the trainer has no work_dir.")
-        policy = CheckpointPolicy(*(getattr(self, it) for it in CheckpointPolicy._fields))
-        if policy != CheckpointPolicy():  # the defaults must not undo what another hook has set
-            trainer.configure_checkpoints(policy)
+        names = (it for it in CheckpointPolicy._fields if it != "rolls_back")
+        trainer.configure_checkpoints(CheckpointPolicy(**{it: getattr(self, it) for it in names}))
 
     def before_run(self, trainer: BaseTrainer) -> None:
         super().before_run(trainer)
         if trainer.task == "fit":
+            if trainer.work_dir is None and not self.is_default:
+                raise nowhere_to_write(self.name)
             self._kept_scores = []
 
     def after_train_epoch(self, trainer: BaseTrainer) -> None:

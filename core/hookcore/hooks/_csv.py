@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from hookcore import BaseTrainer, ConfigError, Every
-from hookcore.checks import warn
 from hookcore.engine import sync
 from hookcore.hooks import _log_tail
 from hookcore.hooks._logger import LoggerHook, Row, place
@@ -46,8 +45,7 @@ class CsvLogHook(LoggerHook):
     def after_init(self, trainer: BaseTrainer) -> None:
         super().after_init(trainer)
         self._target = self.path or (trainer.work_dir and trainer.work_dir / "metrics.csv")
-        if self._target is None:
-            warn(f"{self.name} will write nothing: give it a path, or the trainer a work_dir.")
+        self._lacks = None if self._target else "path"
 
     def open(self, trainer: BaseTrainer, last_step: int | None) -> None:
         width, self._saved_width = self._saved_width, 0

@@ -3,7 +3,7 @@ from __future__ import annotations
 from typing import Any
 
 from hookcore import BaseTrainer, MonitorHook
-from hookcore.checks import abridge, warn, whole_number
+from hookcore.checks import whole_number
 
 
 class EarlyStopHook(MonitorHook):
@@ -57,13 +57,8 @@ class EarlyStopHook(MonitorHook):
         super().after_run(trainer)
         is_finished = trainer.task == "fit" and not trainer.is_paused
         if is_finished and self.restore_best and self._best_weights is not None:
-            trainer.set_weights(self._best_weights)
-            saved = {name for name, it in trainer.parameters().items() if it.saved}
-            if late := saved - self._best_weights.keys():
-                warn(
-                    f"{self.name} has no copy of {abridge(late)}, which was frozen and not saved "
-                    "at the best score, so it keeps its last values."
-                )
+            # What has been thawed since the best score was then still the base model's.
+            trainer.set_weights(trainer.base_weights() | self._best_weights)
 
     def _stop_if_out_of_patience(self, trainer: BaseTrainer) -> None:
         if self.wait >= max(self.patience, 1):

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from hookcore import BaseTrainer, ConfigError, Hook, Priority
@@ -81,7 +82,10 @@ class ModelEmaHook(Hook):
 
     def _start(self, trainer: BaseTrainer) -> None:
         self._average = None  # free the old one first
-        self._average = trainer.average_weights(include_buffers=self.buffers == "average")
+        self._new_average = partial(
+            trainer.average_weights, include_buffers=self.buffers == "average"
+        )
+        self._average = self._new_average()
         self._updates, self._was_loaded = trainer.updates, False
         if not trainer.is_trial:
             self._weights_version = None
@@ -100,5 +104,7 @@ class ModelEmaHook(Hook):
         if state["averaged weights"] is None:  # from before any fit
             self._average = None
         elif self._average is not None:
+            self._average = None  # a new one, since parameters may be thawed once more
+            self._average = self._new_average()
             self._average.load(state["averaged weights"])
             self._updates, self._was_loaded = state["updates"], True

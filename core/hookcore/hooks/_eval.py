@@ -14,10 +14,6 @@ class EvalHook(PeriodicHook):
         at_start: Also evaluate at step 0. Monitors take that as the score to beat.
     """
 
-    # Private, since a released subclass may have attributes of the options' names.
-    _max_batches: int | None = None
-    _at_start = False
-
     def __init__(
         self,
         every: int | str | Every | None = "1 epoch",
@@ -32,31 +28,23 @@ class EvalHook(PeriodicHook):
             max_batches = whole_number(f"{self.name}'s max_batches", max_batches)
         if at_start not in (True, False):
             raise ConfigError(f"{self.name}'s at_start must be True or False, not {at_start!r}.")
-        self._max_batches, self._at_start = max_batches, at_start
+        self.max_batches, self.at_start = max_batches, at_start
 
     def after_init(self, trainer: BaseTrainer) -> None:
-        if self._max_batches is None:
+        if self.max_batches is None:
             return
-        for other in (it._max_batches for it in trainer.hooks if isinstance(it, EvalHook)):  # noqa: SLF001
-            if other != self._max_batches:
+        for other in (it.max_batches for it in trainer.hooks if isinstance(it, EvalHook)):
+            if other != self.max_batches:
                 raise ConfigError(
-                    f"One EvalHook has max_batches={self._max_batches} and another "
+                    f"One EvalHook has max_batches={self.max_batches} and another "
                     f"{other}, so monitors would compare scores of different data. "
                     'Give both the same, or call trainer.evaluate(data, name="full") in a hook.'
                 )
-        trainer.configure_evaluation(max_batches=self._max_batches)
+        trainer.configure_evaluation(max_batches=self.max_batches)
 
     def before_run(self, trainer: BaseTrainer) -> None:
-        if self._at_start and trainer.task == "fit":
+        if self.at_start and trainer.task == "fit":
             trainer.request_eval()  # a resume drops what has been asked for here
 
     def on_interval(self, trainer: BaseTrainer) -> None:
         trainer.request_eval()
-
-    def get_triggered_stages(self) -> list[str]:
-        needed = {"after_init": self._max_batches is not None, "before_run": self._at_start}
-        return [
-            stage
-            for stage in super().get_triggered_stages()
-            if needed.get(stage, True) or getattr(type(self), stage) is not getattr(EvalHook, stage)
-        ]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from hookcore import BaseTrainer, Hook, Priority
-from hookcore.checks import warn, whole_number
+from hookcore.checks import nowhere_to_write, whole_number
 from hookcore.hooks import _jsonl, _log_tail
 
 if TYPE_CHECKING:
@@ -47,9 +47,9 @@ class FingerprintHook(Hook):
     def __hookcore_hook__(self, earlier: object) -> list[Hook]:
         return [self, _BeforeTheUpdate(self)]
 
-    def after_init(self, trainer: BaseTrainer) -> None:
-        if trainer.work_dir is None:
-            warn(f"{self.name} will write nothing, because the trainer has no work_dir.")
+    def before_run(self, trainer: BaseTrainer) -> None:
+        if trainer.task == "fit" and trainer.work_dir is None:
+            raise nowhere_to_write(self.name)
 
     def after_resume(self, trainer: BaseTrainer) -> None:
         self._write()

@@ -21,7 +21,7 @@ def held(trainer: BaseTrainer, scheduler: Any) -> Scheduler:
         if (adapted := trainer.adapt_scheduler(scheduler)) is not None:
             return adapted
     elif hasattr(scheduler, "state_dict"):
-        return _AsItIs(scheduler)
+        return trainer.adapt_scheduler(scheduler, saves_only=True) or _AsItIs(scheduler)
     raise ConfigError(
         'LrHook(by="manual") holds a scheduler that another hook steps, so it needs scheduler=..., '
         f"an object with a state_dict, not {scheduler!r:.100}."

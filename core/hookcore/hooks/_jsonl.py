@@ -28,5 +28,5 @@ def open_after(path: Path, last_step: float | None, resume_step: int | None = No
 def _step_of(line: bytes) -> float | None:
     try:
         return float(json.loads(line)["step"]) if line.endswith(b"\n") else None
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError, OverflowError):
         return None

@@ -1,14 +1,16 @@
 """The end of a log whose lines each belong to a step."""
 
+import math
+import mmap
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from hookcore.engine import place_aside
 
-_BLOCK = 1 << 16
+_SOUND_LINES = 8
 
 
 def append(file: BinaryIO, line: bytes) -> None:
@@ -36,20 +38,25 @@ def open_after(
     to `resume_step` are about to be written again, so those alone are not worth a file.
     """
     file = path.open("a+b", buffering=0)
-    end = start = file.seek(0, os.SEEK_END)
-    tail, is_worth_keeping = b"", False
-    while end > header:  # from the end, so that a long log is not read
-        cut = tail.rfind(b"\n", 0, len(tail) - 1) + 1
-        if cut == 0 and start > header:
-            size = min(start - header, _BLOCK)
-            start = file.seek(start - size)
-            tail = file.read(size) + tail
+    size, sound = file.seek(0, os.SEEK_END), 0
+    tail: list[tuple[int, float | None]] = []
+    for start, line in _lines_backwards(file, header, size):
+        tail.append((start + len(line), step := step_of(line)))
+        stays = step is not None and last_step is not None and step <= last_step
+        if (sound := sound + 1 if stays else 0) == _SOUND_LINES:  # a few may have wrong steps
+            break
+    end, highest, follows_later = header, -math.inf, False
+    for line_end, step in reversed(tail):
+        if step is None:
             continue
-        if (step := step_of(tail[cut:])) is not None:
-            if last_step is not None and step <= last_step:
-                break
-            is_worth_keeping |= resume_step is None or step > resume_step
-        end, tail = start + cut, tail[:cut]
+        if last_step is None or step > last_step:
+            follows_later = True
+        elif step > highest or not follows_later:
+            end, highest, follows_later = line_end, max(highest, step), False
+    is_worth_keeping = any(
+        step is not None and line_end > end and (resume_step is None or step > resume_step)
+        for line_end, step in tail
+    )
     if is_worth_keeping:
         with place_aside(path.parent, path.name, resume_step).open("xb") as aside:
             file.seek(0)
@@ -58,3 +65,13 @@ def open_after(
             shutil.copyfileobj(file, aside)
     file.truncate(end)
     return file
+
+
+def _lines_backwards(file: BinaryIO, first: int, end: int) -> Iterator[tuple[int, bytes]]:
+    """Each with its place. From the end, so that a long log is not read."""
+    if end > first:
+        with mmap.mmap(file.fileno(), end, access=mmap.ACCESS_READ) as content:
+            while end > first:
+                start = max(first, content.rfind(b"\n", first, end - 1) + 1)
+                yield start, content[start:end]
+                end = start

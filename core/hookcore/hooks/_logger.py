@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hookcore import BaseTrainer, ConfigError, Every, PeriodicHook, Priority
+from hookcore.checks import nowhere_to_write
 
 Row = dict[str, float]
 
@@ -28,6 +29,8 @@ class LoggerHook(PeriodicHook):
 
     priority = Priority.LOWEST
     skips_trials = True
+    _lacks: str | None = None
+    """The option that would give it a place to write, if it has none."""
 
     def __init__(
         self,
@@ -73,6 +76,8 @@ class LoggerHook(PeriodicHook):
     def before_run(self, trainer: BaseTrainer) -> None:
         trainer.metrics.watch(self.name)
         if trainer.task == "fit":
+            if self._lacks is not None:
+                raise nowhere_to_write(self.name, self._lacks)
             self._start_afresh()
             self._is_fitting, self._mark = True, _mark(trainer)
             # An earlier hook may have evaluated in its own before_run.

@@ -60,6 +60,8 @@ class LrHook(Hook):
         self._pace: int | None = None
         self._saved_pace: int | None = None
         self._warmup_ends: list[list[float]] | None = None
+        self._own_ends: list[list[float]] | None = None
+        """As this script's settings give them, which count in place of the saved ones."""
         if by == "manual" and self.warmup.length:
             raise ConfigError(
                 f'With by="manual" another hook sets the rate, so {self.name} takes no warmup.'
@@ -76,6 +78,7 @@ class LrHook(Hook):
                 )
 
     def after_init(self, trainer: BaseTrainer) -> None:
+        self._own_ends = None
         adapt = held if self.by == "manual" else BaseTrainer.adapt_scheduler
         self._scheduler = adapt(trainer, self.scheduler)
         if self._scheduler is not None:
@@ -103,6 +106,8 @@ class LrHook(Hook):
             self._factor = self.factor.over(self._run_length(trainer))
             self._factor(0)  # raises now if the length is unknown
         self._override_base(trainer)
+        if self._warms_by_rates() and self._own_ends is None:  # before the scheduler has moved
+            self._own_ends = self._rates_at_warmup_ends(trainer)
 
     def after_resume(self, trainer: BaseTrainer) -> None:
         if self._pace and self._saved_pace:
@@ -208,6 +213,7 @@ class LrHook(Hook):
             "stepped": self._stepped,
             "pace": [self._pace, self._shift],
             "warmup ends": self._warmup_ends,
+            "own ends": self._own_ends,
             "scheduler": None if scheduler is None else scheduler.state_dict(),
         }
 
@@ -215,6 +221,11 @@ class LrHook(Hook):
         if self._pace:
             self._saved_pace, self._shift = state.get("pace", [None, 0])
         self._warmup_ends = state["warmup ends"] if self._warms_by_rates() else None
+        if (
+            self._warmup_ends is not None
+            and state.get("own ends", self._own_ends) != self._own_ends
+        ):
+            self._warmup_ends = self._own_ends
         if self._scheduler is not None and state["scheduler"] is not None:
             self._stepped = state["stepped"]
             self._scheduler.load_state_dict(state["scheduler"])

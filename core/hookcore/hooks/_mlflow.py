@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hookcore import BaseTrainer, ConfigError, Every
-from hookcore.checks import flattened, warn
+from hookcore.checks import flattened, warn, without_secrets
 from hookcore.engine import missing_framework
 from hookcore.hooks._logger import Row
 from hookcore.hooks._tracker import TrackerHook, mapping, random_state_kept, safe_name
@@ -25,7 +25,8 @@ class MlflowHook(TrackerHook):
         every: How often to report training metrics. Evaluations are always reported.
         tracking_uri: The server or database. By default the one that MLflow has been set to,
             or else `work_dir/mlflow.db`.
-        experiment: The experiment's name. By default MLFLOW_EXPERIMENT_NAME, or "Default".
+        experiment: The experiment's name. By default the one that MLflow has been set to, by
+            `mlflow.set_experiment` or its variables, or else "Default".
         run_name: The name shown for the run; by default that of the `work_dir`.
         params: Hyperparameters to record when the run is created, beside the trainer's `config`.
         tags: Tags to set when the run is created.
@@ -45,8 +46,8 @@ class MlflowHook(TrackerHook):
     ) -> None:
         super().__init__(every, priority=priority, name=name)
         self.tracking_uri, self.experiment, self.run_name = tracking_uri, experiment, run_name
-        self.params = mapping(f"{self.name}'s params", params)
-        self.tags = mapping(f"{self.name}'s tags", tags)
+        self.params = without_secrets(mapping(f"{self.name}'s params", params))
+        self.tags = without_secrets(mapping(f"{self.name}'s tags", tags))
         self._client: Any = None
         self._uri: str | None = None
 
@@ -66,10 +67,7 @@ class MlflowHook(TrackerHook):
         except ModuleNotFoundError as error:
             raise missing_framework("mlflow", error) from error
         self._has_place = self._uri is not None
-        if not self._has_place:
-            warn(
-                f"{self.name} will send nothing: give it a tracking_uri, or the trainer a work_dir."
-            )
+        self._lacks = None if self._has_place else "tracking_uri"
 
     def _connect(self, trainer: BaseTrainer, run_id: str | None) -> str:
         from mlflow import MlflowClient
@@ -88,8 +86,9 @@ class MlflowHook(TrackerHook):
                     self._client.set_tag(run_id, f"now {key}"[:_LONGEST_NAME], str(value))
         except MlflowException as error:
             raise ConfigError(
-                f"{self.name} cannot start its run. Check tracking_uri and experiment: {error}"
-            ) from error
+                f"{self.name} cannot start its run. Check tracking_uri and experiment: "
+                + without_secrets(str(error))
+            ) from None
         # The tracker knows best: a kill may have come between sending and recording.
         self._record["last steps"] = {it.key: it.step for it in run.data.to_proto().metrics}
         return str(run_id)
@@ -123,6 +122,9 @@ class MlflowHook(TrackerHook):
     def _experiment_id(self) -> str:
         from mlflow.exceptions import MlflowException
 
+        # `mlflow.set_experiment` sets this, which then counts before a name from the shell.
+        if self.experiment is None and (chosen := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+            return str(self._client.get_experiment(chosen).experiment_id)
         name = self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default"
         if self._client.get_experiment_by_name(name) is None:
             try:

@@ -11,7 +11,7 @@ from hookcore import BaseTrainer, ConfigError, Every, PeriodicHook
 from hookcore._probes.data import ProbeData, Report
 from hookcore._probes.files import safe_name
 from hookcore._probes.folder import link_last, remove_after, write_step
-from hookcore.checks import one_of, suggest, warn
+from hookcore.checks import nowhere_to_write, one_of, suggest, warn
 from hookcore.engine import map_batch
 
 Counts = dict[str, Counter[str]]
@@ -77,6 +77,7 @@ class ProbeDataHook(PeriodicHook):
         self._counts_outputs = any(it.get("view_distribute") for it in self._styles.values())
         self._active_modes: tuple[str, ...] = self.modes
         self._seen_outputs: set[str] = set()
+        self._has_begun = False
         # By folder, since a hook may start one pass within another.
         self._passes: dict[str, tuple[dict[str, Any], Counts]] = {}
         self._start_afresh()
@@ -95,8 +96,6 @@ class ProbeDataHook(PeriodicHook):
         return bool(modes) and other.prefix.lower() == self.prefix.lower()
 
     def after_init(self, trainer: BaseTrainer) -> None:
-        if trainer.work_dir is None:
-            warn(f"{self.name} will write nothing, because the trainer has no work_dir.")
         modes = [it for it in self.modes if it != "train" or self.every is not None]
         self._active_modes = tuple(modes) if trainer.work_dir else ()
         alike = [hook for hook in trainer.hooks if isinstance(hook, ProbeDataHook)]
@@ -113,12 +112,24 @@ class ProbeDataHook(PeriodicHook):
 
     def before_run(self, trainer: BaseTrainer) -> None:
         if trainer.task == "fit":
+            if trainer.work_dir is None:
+                raise nowhere_to_write(self.name)
+            self._has_begun = False
             self._start_afresh()
             self._rank, self._seen_outputs = trainer.rank, set()
 
     def after_resume(self, trainer: BaseTrainer) -> None:
         if self._rank != trainer.rank:  # a new rank has been given rank 0's state
             self._rank, self._own_counts, self._reports = trainer.rank, {}, {}
+        self._set_later_folders_aside(trainer)
+
+    def before_train_epoch(self, trainer: BaseTrainer) -> None:
+        if not self._has_begun:  # at step 0, all later ones are an earlier run's
+            self._set_later_folders_aside(trainer)
+        super().before_train_epoch(trainer)
+
+    def _set_later_folders_aside(self, trainer: BaseTrainer) -> None:
+        self._has_begun = True
         if trainer.is_main and trainer.work_dir is not None:
             for parent in trainer.work_dir.glob("*_probe"):
                 mode = parent.name.removesuffix("_probe")

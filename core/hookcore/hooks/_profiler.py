@@ -2,14 +2,13 @@ from __future__ import annotations
 
 import json
 import logging
-import shutil
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
 from hookcore import BaseTrainer, ConfigError, Hook, Priority
-from hookcore.checks import warn, whole_number
-from hookcore.engine import Profiler
+from hookcore.checks import nowhere_to_write, warn, whole_number
+from hookcore.engine import Profiler, place_aside
 
 _log = logging.getLogger("hookcore")
 
@@ -67,12 +66,10 @@ class ProfilerHook(Hook):
         self._opened: _Mark | None = None
         self._reader_seconds = 0.0
 
-    def after_init(self, trainer: BaseTrainer) -> None:
-        if trainer.work_dir is None and not self.timer_only:
-            warn(f"{self.name} will write no trace, because the trainer has no work_dir.")
-
     def before_run(self, trainer: BaseTrainer) -> None:
         if trainer.task == "fit":
+            if trainer.work_dir is None and not self.timer_only:
+                raise nowhere_to_write(self.name)
             self.timings, self._reader_seconds = {}, trainer.clock.data_seconds
 
     def after_resume(self, trainer: BaseTrainer) -> None:
@@ -115,7 +112,9 @@ class ProfilerHook(Hook):
         if writes and trainer.work_dir is not None and not self.timer_only:
             suffix = f"-rank-{trainer.rank}" if trainer.rank else ""
             folder = trainer.work_dir / self.folder / f"step-{trainer.step + 1}{suffix}"
-            shutil.rmtree(folder, ignore_errors=True)  # from before a resume
+            if folder.exists():  # from before a resume, or of an earlier run
+                name = f"{self.folder.name}-{folder.name}"
+                folder.rename(place_aside(trainer.work_dir, name, trainer.resume_step))
             folder.mkdir(parents=True, exist_ok=True)
             profiler = trainer.profiler(folder)
             profiler.start()

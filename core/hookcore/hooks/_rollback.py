@@ -5,7 +5,7 @@ import statistics
 from collections import deque
 from typing import Any
 
-from hookcore import BaseTrainer, ConfigError, Hook, NonFiniteError, Priority
+from hookcore import BaseTrainer, CheckpointPolicy, ConfigError, Hook, NonFiniteError, Priority
 from hookcore.checks import real_number, whole_number
 
 _log = logging.getLogger("hookcore")
@@ -69,6 +69,7 @@ class RollbackHook(Hook):
     def after_init(self, trainer: BaseTrainer) -> None:
         if trainer.work_dir is None:
             raise ConfigError(f"{self.name} goes back to checkpoints, so it needs a work_dir.")
+        trainer.configure_checkpoints(CheckpointPolicy(rolls_back=True))
 
     def before_run(self, trainer: BaseTrainer) -> None:
         if trainer.task == "fit":
@@ -121,6 +122,7 @@ class RollbackHook(Hook):
         if done and step <= done[-1]["step"]:  # it has got no further than last time
             width = min(4 * len(done[-1]["left out"]), len(self._places))
         # Only so far back as the oldest checkpoint that is left.
+        trainer.wait_for_checkpoint()  # whose commit may prune one
         oldest = trainer.broadcast(min(trainer.checkpoint_steps(), default=0))
         width = max(1, min(width, step - oldest))
         left_out = list(self._places)[-width:]

@@ -4,7 +4,7 @@ import re
 
 from hookcore import BaseTrainer, ConfigError, Every, NonFiniteError, PeriodicHook, Priority
 from hookcore._probes.files import by_step
-from hookcore.checks import abridge, warn, whole_number
+from hookcore.checks import abridge, nowhere_to_write, whole_number
 from hookcore.engine import place_aside
 from hookcore.hooks._ema import ModelEmaHook
 
@@ -38,25 +38,35 @@ class SafetensorsHook(PeriodicHook):
         self.ema, self.prefix = ema, prefix
         self._written_step: int | None = None
         self._masks: set[str] = set()
+        self._has_begun = False
 
     def after_init(self, trainer: BaseTrainer) -> None:
-        if trainer.work_dir is None:
-            warn(f"{self.name} will write nothing, because the trainer has no work_dir.")
         if self.ema and _ema_hook(trainer) is None:
             raise ConfigError(f"{self.name}(ema=True) needs a ModelEmaHook among the hooks.")
 
     def before_run(self, trainer: BaseTrainer) -> None:
         if trainer.task == "fit":
-            self._written_step = None
+            if trainer.work_dir is None:
+                raise nowhere_to_write(self.name)
+            self._written_step, self._has_begun = None, False
             # An attention mask may hold infinities from the start.
             self._masks = set() if self.keep is None else _nonfinite(trainer)
 
     def after_resume(self, trainer: BaseTrainer) -> None:
         self._written_step = None
+        self._set_later_files_aside(trainer)
+
+    def before_train_epoch(self, trainer: BaseTrainer) -> None:
+        if not self._has_begun:  # at step 0, all are an earlier run's
+            self._set_later_files_aside(trainer)
+        super().before_train_epoch(trainer)
+
+    def _set_later_files_aside(self, trainer: BaseTrainer) -> None:
+        self._has_begun = True
         if trainer.is_main and trainer.work_dir and (trainer.work_dir / "safetensors").is_dir():
             files = by_step(trainer.work_dir / "safetensors", self.prefix, ".safetensors")
             for path in (it for step, it in files.items() if step > trainer.step):
-                path.rename(place_aside(trainer.work_dir, path.name, trainer.step))
+                path.rename(place_aside(trainer.work_dir, path.name, trainer.resume_step))
 
     def on_interval(self, trainer: BaseTrainer) -> None:
         if trainer.work_dir is None or trainer.rollback_before is not None:
@@ -80,7 +90,7 @@ class SafetensorsHook(PeriodicHook):
                 files[old].unlink()
 
     def after_run(self, trainer: BaseTrainer) -> None:
-        if trainer.task == "fit" and self._written_step != trainer.step:
+        if trainer.task == "fit" and not trainer.is_paused and self._written_step != trainer.step:
             self.on_interval(trainer)
 
 

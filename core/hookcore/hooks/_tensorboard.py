@@ -51,8 +51,7 @@ class TensorboardLogHook(LoggerHook):
         except ModuleNotFoundError as error:
             raise missing_framework("tensorboard", error) from error
         self._folder = self.log_dir or (trainer.work_dir and trainer.work_dir / "tensorboard")
-        if self._folder is None:
-            warn(f"{self.name} will write nothing: give it a log_dir, or the trainer a work_dir.")
+        self._lacks = None if self._folder else "log_dir"
 
     def open(self, trainer: BaseTrainer, last_step: int | None) -> None:
         from hookcore.hooks._event_file import EventFile

@@ -62,12 +62,11 @@ class TimeLimitHook(Hook):
         # A save that is due may still be under way when the last one has to begin.
         needed = times.iteration + times.evaluation + 2 * times.save + self.margin
         if times.iterations and used + needed >= self.seconds:
-            trainer.request_checkpoint()  # a host does not save unasked
             reason = f"{self.name}: the limit of {self.seconds:g} s is near; the next fit goes on"
             trainer.request_stop(reason, pause=True)
         elif used > self.seconds / 2 and not (times.save or times.has_asked):
             times.has_asked = True
-            trainer.request_checkpoint()  # to learn how long one takes
+            trainer.request_checkpoint(planned=False)  # to learn how long one takes
 
 
 class _Times:

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from hookcore import BaseTrainer, ConfigError, Every
-from hookcore.checks import warn
+from hookcore.checks import warn, without_secrets
+from hookcore.engine import place_aside
 from hookcore.hooks._courier import Courier
 from hookcore.hooks._logger import LoggerHook, Row
 
@@ -69,7 +70,7 @@ class TrackerHook(LoggerHook):
                 self._record = self._earlier_record(trainer)
                 self.run_id = self._connect(trainer, self._record["run id"])
                 self._is_connected, self._outcome = True, "failed"
-                self._record.update({"run id": self.run_id, "finished": False})
+                self._record.update({"run id": self.run_id, "of run": trainer.run_id})
                 self._queued_step = max(self._record["last steps"].values(), default=0)
                 self._save_record(trainer)
                 self._courier = Courier(partial(self._save_record, trainer))
@@ -106,12 +107,14 @@ class TrackerHook(LoggerHook):
 
     def _finish(self, trainer: BaseTrainer) -> None:
         self._is_connected, courier = False, self._courier
-        self._record["finished"] = self._outcome == "finished"
         courier.add(partial(self._disconnect, self._outcome))
         self._warn_of_an_outage()
         courier.catch_up(_PATIENCE_AT_THE_END, tries_again=True)
         if lost := courier.close():
-            why = courier.fault or f"no answer for {_PATIENCE_AT_THE_END:g} s"
+            why = (
+                without_secrets(str(courier.fault or ""))
+                or f"no answer for {_PATIENCE_AT_THE_END:g} s"
+            )
             warn(f"{self.name} could not end the tracked run, and lost {lost - 1} rows: {why}")
 
     def _send_what_is_new(self, step: int, row: Row) -> None:
@@ -124,7 +127,8 @@ class TrackerHook(LoggerHook):
         fault, had_warned = self._courier.fault, self._has_warned
         self._has_warned = fault is not None
         if fault is not None and not had_warned:
-            warn(f"{self.name} cannot send, so it keeps the rows to try again later: {fault}")
+            why = without_secrets(str(fault))
+            warn(f"{self.name} cannot send, so it keeps the rows to try again later: {why}")
 
     def _explain_overlap(self, trainer: BaseTrainer) -> None:
         first, last = trainer.step + 1, self._queued_step
@@ -141,19 +145,23 @@ class TrackerHook(LoggerHook):
         return None if trainer.work_dir is None else trainer.work_dir / f"{name}.json"
 
     def _earlier_record(self, trainer: BaseTrainer) -> dict[str, Any]:
-        path = self._record_path(trainer)
-        if path is None:
-            return _new_record() if trainer.resume_step is None else self._record
+        """A new one for another run, and for a start from step 0, whose values may be others."""
+        path, record = self._record_path(trainer), self._record
         try:
-            record = _new_record() | json.loads(path.read_bytes())
+            record = record if path is None else _new_record() | json.loads(path.read_bytes())
+            record["last steps"] = {k: int(it) for k, it in record["last steps"].items()}
+            record["rolled back"] = list(map(str, record["rolled back"]))
         except FileNotFoundError:
             return _new_record()
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise ConfigError(
                 f"{self.name} cannot read {path} ({error}). Remove it to start a new tracked run."
             ) from error
-        # Starting from nothing repeats a run that was cut short, but follows one that finished.
-        return _new_record() if record["finished"] and trainer.resume_step is None else record
+        if trainer.resume_step and record["of run"] == trainer.run_id:
+            return record
+        if path is not None:
+            path.rename(place_aside(path.parent, path.name, None))
+        return _new_record()
 
     def _save_record(self, trainer: BaseTrainer) -> None:
         if path := self._record_path(trainer):
@@ -163,7 +171,7 @@ class TrackerHook(LoggerHook):
 
 
 def _new_record() -> dict[str, Any]:
-    return {"run id": None, "finished": False, "last steps": {}, "rolled back": []}
+    return {"run id": None, "of run": "unnamed", "last steps": {}, "rolled back": []}
 
 
 def safe_name(name: str, rejected: str, longest: int) -> str:

@@ -91,22 +91,29 @@ class ValLossHook(PeriodicHook):
             self._summary = {}
 
     def after_resume(self, trainer: BaseTrainer) -> None:
+        self._set_later_files_aside(trainer)
+
+    def _set_later_files_aside(self, trainer: BaseTrainer) -> None:
         folder = self._folder(trainer)
         if folder is not None and folder.exists():
             for path in folder.glob("detail/step-*.json"):
                 step = path.stem.removeprefix("step-")
-                if step.isdecimal() and int(step) > trainer.step:
+                if step.isdecimal() and (int(step) > trainer.step or trainer.resume_step is None):
                     path.rename(
-                        place_aside(folder.parent, f"{folder.name}-{path.name}", trainer.step)
+                        place_aside(
+                            folder.parent, f"{folder.name}-{path.name}", trainer.resume_step
+                        )
                     )
             self._write_history(folder)
 
     def before_train_epoch(self, trainer: BaseTrainer) -> None:
+        if trainer.step == 0 and not self._summary:  # any are an earlier run's
+            self._set_later_files_aside(trainer)
         if self.at_start and trainer.step == 0:
             self.on_interval(trainer)
 
     def after_run(self, trainer: BaseTrainer) -> None:
-        if trainer.task == "fit":
+        if trainer.task == "fit" and not trainer.is_paused:
             self.on_interval(trainer)
 
     def on_interval(self, trainer: BaseTrainer) -> None:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from hookcore import BaseTrainer, Every
-from hookcore.checks import warn
 from hookcore.engine import missing_framework, place_aside
 from hookcore.hooks._logger import LoggerHook, Row, place
 
@@ -43,8 +42,7 @@ class VisualDLHook(LoggerHook):
         super().after_init(trainer)
         _record_class()
         self._folder = self.log_dir or (trainer.work_dir and trainer.work_dir / "visualdl")
-        if self._folder is None:
-            warn(f"{self.name} will write nothing: give it a log_dir, or the trainer a work_dir.")
+        self._lacks = None if self._folder else "log_dir"
 
     def open(self, trainer: BaseTrainer, last_step: int | None) -> None:
         if self._folder is not None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hookcore import BaseTrainer, ConfigError, Every
-from hookcore.checks import one_of, warn
+from hookcore.checks import one_of, without_secrets
 from hookcore.engine import missing_framework
 from hookcore.hooks._logger import Row, place
 from hookcore.hooks._tracker import TrackerHook, mapping, random_state_kept, safe_name
@@ -68,8 +68,7 @@ class WandbHook(TrackerHook):
         except ModuleNotFoundError as error:
             raise missing_framework("wandb", error) from error
         self._has_place = bool(trainer.work_dir or self.log_dir or self.project)
-        if not self._has_place:
-            warn(f"{self.name} will send nothing: give it a project, or the trainer a work_dir.")
+        self._lacks = None if self._has_place else "project"
 
     def _connect(self, trainer: BaseTrainer, run_id: str | None) -> str:
         import wandb
@@ -82,6 +81,7 @@ class WandbHook(TrackerHook):
             "dir": self.log_dir or trainer.work_dir,
             **self.options,
         }
+        arguments["config"] = without_secrets(arguments["config"])
         # A sweep's agent sets the run's id for the whole trial, so there can be no second run.
         self._is_borrowed = "WANDB_SWEEP_ID" in os.environ and wandb.run is not None
         if self._is_borrowed:

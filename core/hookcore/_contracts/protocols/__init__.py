@@ -3,7 +3,7 @@
 from hookcore._contracts.protocols.engine import Engine, Profiler
 from hookcore._contracts.protocols.ranks import Communicator
 from hookcore._contracts.protocols.source import Layout, Source, Stateful
-from hookcore._contracts.protocols.step import RepeatedLast, Scheduler, Step
+from hookcore._contracts.protocols.step import RepeatedLast, Replayable, Scheduler, Step
 from hookcore._contracts.protocols.tensors import SAMPLED, Random, Row, Tensors
 from hookcore._contracts.protocols.weights import Average, Weights
 from hookcore._contracts.protocols.writer import PendingWrite, Writer
@@ -18,6 +18,7 @@ __all__ = [
     "Profiler",
     "Random",
     "RepeatedLast",
+    "Replayable",
     "Row",
     "Scheduler",
     "Source",

@@ -40,6 +40,9 @@ class Source(ABC):
     repeats_last_batch = False
     """Whether every rank was given the whole of the last batch, as it was too small to divide."""
 
+    random_after_first: dict[str, Any] | None = None
+    """If `reopen` has read the epoch's batches again: the global RNG state after the first."""
+
     def __init_subclass__(cls) -> None:
         cls.kind = vars(cls).get("kind", cls.__name__.lstrip("_"))
 
@@ -68,6 +71,10 @@ class Source(ABC):
         """Facts that must stay the same for a resume to be exact."""
         return {}
 
+    def checksums(self) -> dict[str, str]:
+        """Of each array or list of samples that the data holds, for the run's identity."""
+        return {}
+
     def batch_size(self) -> int | None:
         """The samples in a full batch of one rank."""
         return self.signature().get("batch size")
@@ -76,6 +83,10 @@ class Source(ABC):
 
     def layout(self) -> Layout | None:
         return None
+
+    def has_the_order_of(self, state: Any) -> bool:
+        """Whether `reopen` goes on in the order of the source that saved `state`."""
+        return True
 
     def can_repeat(self, state: Any, signature: dict[str, Any]) -> bool:
         """Whether `origin` can describe the epoch of the source that saved these."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from hookcore._contracts.errors import ConfigError, UnsupportedError
 from hookcore._contracts.options import UpdateOptions
@@ -22,6 +22,19 @@ class Scheduler(Protocol):
     def step(self) -> None: ...
     def state_dict(self) -> Any: ...
     def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+@runtime_checkable
+class Replayable(Protocol):
+    """A scheduler that can follow a script whose settings have been edited."""
+
+    def settings(self) -> dict[str, Any]:
+        """As plain data, without anything that stepping changes."""
+
+    def can_replay(self) -> bool: ...
+
+    def replay(self) -> None:
+        """Go back to how it was built, and step up to the present count."""
 
 
 class Step(ABC):

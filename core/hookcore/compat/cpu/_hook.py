@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hookcore import BaseTrainer, ConfigError, Hook
-from hookcore._contracts.errors import suggest, warn
+from hookcore._contracts.errors import nowhere_to_write, suggest
 from hookcore._run.run import run_of
 from hookcore.compat._adapter import Adapter, Routes, hooks_as_given
 from hookcore.compat._named_files import link, save_named, states_of
@@ -229,7 +229,7 @@ class _CpuView(View):
         if file_name is None:
             return
         if native.work_dir is None:
-            return warn(f"{file_name} is not saved, because the trainer has no work_dir.")
+            raise nowhere_to_write(f"The hook that saves {file_name}")
         path = Path(self.ckpt_dir, file_name)
         save_named(native, path, self._checkpoint)
         if native.is_main and path.name != "latest.pth":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from hookcore import BaseTrainer, Every, Hook, MonitorHook, Priority, hooks
-from hookcore._contracts.errors import warn
+from hookcore._contracts.errors import nowhere_to_write
 from hookcore.compat._named_files import save_named
 from hookcore.compat.modelscope._files import file_names
 from hookcore.compat.modelscope._hook import evaluation_is_coming
@@ -54,7 +54,7 @@ class NamedBest(MonitorHook):
 
     def after_init(self, trainer: BaseTrainer) -> None:
         if trainer.work_dir is None:
-            warn(f"{self.file_name} will not be saved, because the trainer has no work_dir.")
+            raise nowhere_to_write(self.name)
 
     def on_value(self, trainer: BaseTrainer, value: float, improved: bool) -> None:
         if improved and trainer.work_dir is not None:

@@ -1,4 +1,7 @@
-"""Telling one dataset from another by what it holds, since reading a sample has effects."""
+"""A quick checksum of a few of the samples that a dataset holds.
+
+It tells whether ranks have the same dataset, and is all that formats 1 and 2 know of theirs.
+"""
 
 import os
 import zlib

@@ -1,0 +1,79 @@
+"""Telling secrets from settings: by whole words of a name, and by the form of a text."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+MASK = "***"
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_PASSWORDS = ("password", "passwords", "passwd", "pwd", "passphrase")
+_ANYWHERE = re.compile(
+    r"\b(\w*(password|passwd|secret)s?|pwd|passphrase|credentials?|creds|authorization|cookies?"
+    r"|bearer|webhook|dsn|connection string"
+    r"|(api|access|auth|private|secret|license|account|session|signing|encryption|client|service"
+    r"|subscription|ssh|app|master) ?(key|token)s?"
+    r"|(hf|hub|huggingface|wandb|openai|anthropic|github|gh|aws|comet|kaggle|db|smtp) ?"
+    r"(key|token|pass))\b|\b(auth|sas|jwt|pat)$"
+)
+_OF_A_TOKENIZER = re.compile(
+    r"\b(eos|bos|eot|eod|pad|padding|unk|sep|cls|class|mask|start|end|stop|special|blank|image"
+    r"|video|audio|placeholder|initializer|instance|prefix|suffix|delimiter|first|last|next|per)"
+    r" token$"
+)
+_LOOKS_DRAWN = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+/=_-]{20,}")
+_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]|.{0,2}", re.DOTALL)
+
+_ISSUED = re.compile(
+    r"\b(hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}"
+    r"|xox[a-z]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)"
+    r"|(?<=\bBearer )\S+|(?<=hooks\.slack\.com/)\S+"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*(-----END [A-Z ]*-----)?"
+)
+# Up to the last @, since a secret key may hold / and @. A port and a path are no password.
+_URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)(?!\d+/)\S{1,500}@")
+_URL_USER = re.compile(r"(?<=://)[^\s/:@]+(?=@)")
+# A signed URL's dates are renewed with its signature.
+_SIGNED_QUERY = re.compile(r"\?(?=\S{0,2000}?(?<![a-z])(sig|signature)=)\S+", re.IGNORECASE)
+_ASSIGNMENT = re.compile(r"((?<![\w-])[\w-]{1,64}=|(?<!\S)--[\w-]{1,64} )(?!-)([^\s&;=]+=*)")
+
+
+def is_secret(name: object, value: object) -> bool:
+    """Whether a setting of this name and value is a secret as a whole."""
+    if not isinstance(name, str) or value is None or isinstance(value, bool):
+        return False
+    words = " ".join(_WORD.findall(name)).lower()
+    last = words.rpartition(" ")[2]
+    if isinstance(value, int | float):
+        return last in _PASSWORDS
+    if _ANYWHERE.search(words):
+        return True
+    if not isinstance(value, str):
+        return False
+    if last == "token":
+        return not (_OF_A_TOKENIZER.search(words) or _SPECIAL_TOKEN.fullmatch(value))
+    return last in ("key", "pass") and bool(_LOOKS_DRAWN.fullmatch(value))
+
+
+def without_secrets(value: Any, name: object = None) -> Any:
+    """A text, or plain data, with `***` in the place of each secret. `name` is the value's own."""
+    if is_secret(name, value):
+        return MASK
+    if isinstance(value, Mapping):
+        return {without_secrets(key): without_secrets(it, key) for key, it in value.items()}
+    if type(value) in (list, tuple):  # in a command line, a value follows its option
+        options = [it if isinstance(it, str) and it.startswith("--") else name for it in value]
+        names = [name, *(None if "=" in str(it) else it for it in options)]
+        return type(value)(map(without_secrets, value, names))
+    return _masked_text(value) if isinstance(value, str) else value
+
+
+def has_secret(name: object, value: object) -> bool:
+    return is_secret(name, value) or (isinstance(value, str) and _masked_text(value) != value)
+
+
+def _masked_text(text: str) -> str:
+    text = _URL_PASSWORD.sub(rf"\1{MASK}@", _SIGNED_QUERY.sub(f"?{MASK}", text))
+    text = _URL_USER.sub(lambda it: MASK if _LOOKS_DRAWN.fullmatch(it[0]) else it[0], text)
+    text = _ASSIGNMENT.sub(lambda it: it[1] + MASK if is_secret(it[1], it[2]) else it[0], text)
+    return _ISSUED.sub(MASK, text)
