@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hookcore import CheckpointError
+from hookcore.backends.torch import _private
 from hookcore.backends.torch._sharding import like
 from hookcore.backends.torch._tensors import TorchTensors
 from hookcore.engine import Attributes
@@ -96,10 +97,27 @@ class OptimizerState:
         )
 
     def check(self, saved: dict[str, Any]) -> None:
-        self._must_regroup(saved)
+        self._must_regroup(self._renamed(saved))
+
+    def _renamed(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """With this model's names, whose layers may be wrapped otherwise than the saved one's."""
+        own = {_private.without_wrappers(name): name for name in self._by_name()}
+
+        def renamed(name: Any) -> Any:
+            return own.get(_private.without_wrappers(name), name) if isinstance(name, str) else name
+
+        first, state = saved.get("groups at first"), saved["state"]
+        return {
+            **saved,
+            "state": state and {renamed(name): it for name, it in state.items()},
+            "groups": [
+                {**it, "params": list(map(renamed, it["params"]))} for it in saved["groups"]
+            ],
+            "groups at first": first and [list(map(renamed, it)) for it in first],
+        }
 
     def load(self, saved: dict[str, Any]) -> None:
-        optimizer, by_name = self._optimizer, self._by_name()
+        optimizer, by_name, saved = self._optimizer, self._by_name(), self._renamed(saved)
         if self._must_regroup(saved):
             held = optimizer.param_groups + [{} for _ in saved["groups"]]
             for group, own in zip(held, saved["groups"], strict=False):

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import nn
 
 from hookcore import ArrayLoader, PerRank, UnsupportedError
+from hookcore._checkpoint.remote import Remote
 from hookcore.conformance._fixtures import at_step, dot_trainer, ones, samples, squared_error
-from hookcore.hooks import ModelEmaHook
+from hookcore.hooks import CheckpointHook, ModelEmaHook
 
 
 def network():
@@ -96,3 +97,17 @@ def resume_in_shards(kit, rank, folder):
     finally:
         hf_storage.HuggingFaceStorageReader._process_read_request = process
     return trainer.resume_step, sum(read)
+
+
+def fit_with_a_slow_mirror(kit, rank, folder):
+    """The look at the mirror at the start, and the last upload, each outlast the time-out."""
+    if kit.name == "torch":
+        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+        dist.barrier()
+        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=4))
+    os.environ["PADDLE_PG_TIMEOUT"] = "4000"
+    for name in ("probe", "upload"):
+        transfer = getattr(Remote, name)
+        setattr(Remote, name, lambda *it, transfer=transfer: (time.sleep(5), transfer(*it)))
+    hook = CheckpointHook(remote=folder / "mirror")
+    dot_trainer(kit, hook, work_dir=folder / "run").fit(ones(2), max_epochs=1)

@@ -61,6 +61,14 @@ def test_a_rank_waits_as_long_as_the_user_has_said(clustered, backend, stage):
     assert "4000ms" in error or "4 s" in error
 
 
+@pytest.mark.parametrize("backend", ["torch", "paddle"])
+def test_a_transfer_may_take_longer_than_the_ranks_wait_for_a_message(clustered, backend, tmp_path):
+    with closing(Ranks(load_kit(backend))) as ranks:
+        ranks.send(clustered.fit_with_a_slow_mirror, [tmp_path], False)
+        assert ranks.results() == [None, None]
+    assert os.listdir(tmp_path / "mirror") == ["step-00000001"]
+
+
 @on_torch
 def test_each_rank_reads_only_its_shards(clustered, tmp_path):
     half_of_weight_moments_and_average, count = 4 * 64 * 64 // 2, 1

@@ -19,8 +19,8 @@ from hookcore import CheckpointError, ConfigError, HookcoreWarning
 from hookcore._checkpoint.manifest import parse_manifest, verify
 from hookcore._checkpoint.mirror import Mirror
 from hookcore._checkpoint.remote import Remote
+from hookcore._checkpoint.retention import Retention
 from hookcore._checkpoint.store import Store
-from hookcore._contracts.options import CheckpointPolicy
 from hookcore.conformance._fixtures import On, at_step, dot_trainer, ones, scores, w_of
 from hookcore.hooks import CheckpointHook, EvalHook, LrHook
 
@@ -171,13 +171,50 @@ def test_an_outage_is_reported_once_and_retried(any_kit, s3, tmp_path):
 
 def test_the_last_wait_is_bounded_and_the_next_fit_catches_up(any_kit, s3, tmp_path):
     outage = at_step(1, lambda _: setattr(s3, "is_down", True))
-    with pytest.warns(HookcoreWarning) as caught:
-        trainer = fit(any_kit, tmp_path, 2, s3.hook(remote_timeout=0.3), outage)
-    assert "is not up to date" in str(caught[-1].message)
-    assert trainer.checkpoint_steps() == [1, 2]
+    ended = On(after_run=lambda it: it.checkpoint_steps())
+    with (
+        pytest.warns(HookcoreWarning, match="Cannot upload"),
+        pytest.raises(CheckpointError, match="is not up to date"),
+    ):
+        fit(any_kit, tmp_path, 2, s3.hook(remote_timeout=0.3), outage, ended)
+    assert ended.seen == [[1, 2]]
     s3.is_down = False
     fit(any_kit, tmp_path, 2, s3.hook())
     assert s3.names() == [name(1), name(2)]
+
+
+def test_a_step_that_the_start_could_not_see_is_not_displaced(any_kit, s3, tmp_path):
+    fit(any_kit, tmp_path / "a", 4, s3.hook(4))
+    fit(any_kit, tmp_path / "b", 16, s3.hook(4))
+    before, s3.is_down = s3.names(), True
+    back = On(before_run=lambda _: setattr(s3, "is_down", False))
+    with (
+        pytest.warns(HookcoreWarning, match="Only the checkpoints in"),
+        pytest.raises(CheckpointError, match="has step 16 of this run"),
+    ):
+        fit(any_kit, tmp_path / "a", 8, s3.hook(4), back)
+    assert s3.names() == before
+    trainer = fit(any_kit, tmp_path / "a", 20, s3.hook(4))
+    assert (trainer.resume_step, w_of(trainer)) == (16, pytest.approx(-2))
+
+
+def test_of_two_runs_that_start_on_an_empty_mirror_the_later_ends(any_kit, s3, tmp_path):
+    def the_other_run(trainer):
+        fit(any_kit, tmp_path / "a", 3, s3.hook())
+        uploads.extend(s3.uploads)
+
+    uploads = []
+    with pytest.raises(CheckpointError, match=r"belongs to another run.*has been saved"):
+        fit(any_kit, tmp_path / "b", 9, s3.hook(), at_step(0, the_other_run, "before_train_iter"))
+    assert (s3.names(), s3.uploads) == ([name(1), name(2), name(3)], uploads)
+    assert Store(tmp_path / "b" / "checkpoints").steps()
+
+
+def test_a_large_file_goes_up_in_parts_of_5_mib(s3, tmp_path):
+    (tmp_path / "state.json").write_bytes(bytes(12 * 2**20))
+    (tmp_path / "manifest.json").touch()
+    Remote(s3.url, s3.options).upload(tmp_path, {"files": ["state.json"]}, name(1), bool)
+    assert s3.uploads.count(f"{name(1)}/state.json") == 3
 
 
 def test_an_unreachable_mirror_never_means_a_fresh_start(any_kit, s3, tmp_path):
@@ -280,11 +317,11 @@ def test_the_mirror_is_loadable_between_any_two_operations(steps, tmp_path, monk
         (staging / "state.json").write_text(str(serial))
         facts = {"backend": "none", "step": step, "epoch": 0, "world_size": 1, "score": None}
         store.commit(staging, facts)
-        store.prune(1, 0)
-        mirror = Mirror(Remote(str(root), None), store, CheckpointPolicy(keep=1))
+        store.prune(retention := Retention("unnamed", 1, 0, is_given=True, rolls_back=False))
+        mirror = Mirror(Remote(str(root), None), store, 120)
         mirror.committed(facts)
-        mirror.start(lambda: None)
-        mirror.finish()
+        mirror.start(lambda: None, retention, max(steps))
+        assert mirror.finish() is None
         assert [it.name for it in root.glob("step-*")] == [name(step)]
         assert (root / name(step) / "state.json").read_text() == str(serial)
         for method in ("put_file", "rm_file", "rm", "mv") if serial == 0 else ():

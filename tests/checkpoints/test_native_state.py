@@ -265,7 +265,7 @@ def test_paddle_optimizer_with_other_options_leaves_the_model_untouched(tmp_path
     mlp_trainer(kit, work_dir=tmp_path).fit(batches(), max_iters=2)
     model = kit.mlp(layers(4, 8, 2))
     optimizer = paddle.optimizer.AdamW(parameters=model.parameters(), amsgrad=True)
-    trainer = kit.trainer(model, optimizer, squared_error, work_dir=tmp_path)
+    trainer = kit.trainer(model, optimizer, squared_error, work_dir=tmp_path, seed=0)
     before = trainer.get_weights()
     with pytest.raises(CheckpointError, match=r"another optimizer.*moment2_max"):
         trainer.fit(batches(), max_iters=4)
@@ -277,7 +277,7 @@ def test_a_model_of_another_type_resumes_with_a_warning(any_kit, tmp_path):
     model = any_kit.mlp(layers(4, 8, 2)).double()
     optimizer = any_kit.optimizer(model, "adamw", 0.01)
     with pytest.warns(HookcoreWarning, match="data type of 0.bias"):
-        any_kit.trainer(model, optimizer, squared_error, work_dir=tmp_path).fit(
+        any_kit.trainer(model, optimizer, squared_error, work_dir=tmp_path, seed=0).fit(
             batches(), max_iters=2
         )
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from hookcore import Every, PeriodicHook
 from hookcore.conformance import load_kit
-from hookcore.conformance._fixtures import On, at_step, dot_trainer, ones
+from hookcore.conformance._fixtures import On, dot_trainer, ones
 from hookcore.hooks import CheckpointHook, EvalHook, LoggerHook
 
 
@@ -90,11 +90,10 @@ def test_a_subclass_that_decides_for_itself_is_asked_each_time(any_kit):
         assert hook.steps == wanted
 
 
-def test_a_limit_that_is_lowered_within_an_iteration_holds(any_kit):
-    lower = at_step(3, lambda it: setattr(it, "max_iters", 6), "before_train_iter")
-    trainer = dot_trainer(any_kit, lower)
-    trainer.fit(ones(40), max_iters=30)
-    assert trainer.step == 6
+@pytest.mark.parametrize("name", ["step", "max_iters", "epoch", "stop_reason"])
+def test_counters_are_for_reading(any_kit, name):
+    with pytest.raises(AttributeError, match=name):
+        setattr(dot_trainer(any_kit), name, 6)
 
 
 def test_an_evaluations_row_is_written_by_the_next_step(any_kit):

@@ -64,7 +64,11 @@ def test_triggered_stages_include_those_reached_by_falling_through():
     wanted = ["after_train_iter", "after_val_iter", "after_predict_iter", "teardown", "after_iter"]
     assert hook.get_triggered_stages() == wanted
     assert Hook().get_triggered_stages() == []
-    assert EvalHook("2 epochs").get_triggered_stages() == ["after_train_epoch"]
+    assert EvalHook("2 epochs").get_triggered_stages() == [
+        "after_init",
+        "before_run",
+        "after_train_epoch",
+    ]
 
 
 def test_a_subclass_replaces_the_default(any_kit):

@@ -106,12 +106,11 @@ def test_a_configuration_names_each(any_kit, registry, tmp_path):
     assert isinstance(note, Hook) and note.name == "note"
 
 
-@pytest.mark.parametrize(
-    "name", ["Freeze", "LayerStats", "PredictionWriter", "Swa", "SystemStats", "TimeLimit"]
-)
-def test_a_users_own_class_keeps_its_name(registry, name):
-    own = HOOKS.register()(type(f"{name}Hook", (Hook,), {}))
-    assert HOOKS.get(f"{name}Hook") is own
+def test_a_built_in_hooks_name_is_taken_only_on_purpose(registry):
+    own = type("FreezeHook", (Hook,), {})
+    with pytest.raises(ConfigError, match="replace=True"):
+        HOOKS.register()(own)
+    assert HOOKS.register(replace=True)(own) is HOOKS.get("FreezeHook") is own
 
 
 def test_a_function_may_take_the_stages_further_arguments(any_kit, tmp_path):

@@ -178,9 +178,8 @@ def test_someone_elses_table_is_refused_before_training(any_kit, tmp_path):
 )
 def test_without_a_work_dir_it_needs_a_place(any_kit, tmp_path, monkeypatch, kind, option):
     monkeypatch.chdir(tmp_path)
-    with pytest.warns(HookcoreWarning, match=f"give it a {option}"):
-        trainer = dot_trainer(any_kit, kind())
-    trainer.fit(ones(1), max_epochs=1)
+    with pytest.raises(ConfigError, match=f"give the hook a {option}"):
+        dot_trainer(any_kit, kind()).fit(ones(1), max_epochs=1)
     assert not list(tmp_path.iterdir())
     dot_trainer(any_kit, kind(**{option: "new/place"})).fit(ones(1), max_epochs=1)
     assert (tmp_path / "new" / "place").exists()

@@ -207,7 +207,7 @@ def test_probe_data_cannot_vanish_in_jit():
 
 
 def test_mistakes_in_setting_up(any_kit, tmp_path):
-    with pytest.warns(HookcoreWarning, match="no work_dir"):
+    with pytest.raises(ConfigError, match="nowhere to write"):
         dot_trainer(any_kit, ProbeDataHook(every=1)).fit(ones(1), ones(1), max_epochs=1)
     with pytest.warns(HookcoreWarning, match="no output named 'los'.*'loss'"):
         hook = ProbeDataHook(every=1, outputs={"los": "array"})

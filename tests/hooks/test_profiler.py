@@ -57,7 +57,7 @@ def test_mistakes(any_kit, tmp_path):
         ProfilerHook(0, 1)
     with pytest.raises(ConfigError, match="both control the framework's profiler"):
         dot_trainer(any_kit, ProfilerHook(), ProfilerHook(), work_dir=tmp_path)
-    with pytest.warns(HookcoreWarning, match="no work_dir"):
-        dot_trainer(any_kit, ProfilerHook())
+    with pytest.raises(ConfigError, match="nowhere to write"):
+        dot_trainer(any_kit, ProfilerHook()).fit(ones(1), max_epochs=1)
     with pytest.warns(HookcoreWarning, match="starts at step 5, and the run ended at step 2"):
         dot_trainer(any_kit, ProfilerHook(), work_dir=tmp_path).fit(ones(2), max_epochs=1)

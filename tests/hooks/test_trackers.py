@@ -1,8 +1,11 @@
 import json
 import math
+import os
 import random
 import shutil
 import threading
+from contextlib import suppress
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ from hookcore.conformance._fixtures import (
     Crash,
     On,
     at_step,
+    contents_of,
     crash,
     crash_after,
     dot_trainer,
@@ -61,20 +65,58 @@ def steps_in(client, hook, name="train/loss"):
     return sorted(it.step for it in client.get_metric_history(hook.run_id, name))
 
 
-def test_mlflow_goes_on_without_a_checkpoint_but_not_after_the_end(any_kit, client, tmp_path):
-    def fit(*hooks):
-        trainer = dot_trainer(any_kit, hook, *hooks, default_hooks=False, work_dir=tmp_path)
-        trainer.fit(ones(4), max_epochs=1)
+@pytest.mark.parametrize("saves_step_0", [False, True])
+def test_a_start_from_step_0_opens_a_new_tracked_run(any_kit, client, tmp_path, saves_step_0):
+    def fit(lr, *hooks):
+        hooks += (hook := mlflow_hook(client), *[RollbackHook(spike_factor=None)] * saves_step_0)
+        with suppress(Crash):
+            dot_trainer(any_kit, *hooks, lr=lr, work_dir=tmp_path).fit(ones(4), max_epochs=1)
         return hook.run_id
 
-    hook = mlflow_hook(client)
-    with pytest.raises(Crash):
-        fit(crash_after(2))
-    first, hook = hook.run_id, mlflow_hook(client)
-    assert client.get_run(first).info.status == "FAILED"
-    assert (fit(), steps_in(client, hook)) == (first, [1, 2, 3, 4])
+    first, second = fit(1000, crash_after(3)), fit(0.25)
+    assert [client.get_run(it).info.status for it in (first, second)] == ["FAILED", "FINISHED"]
+    losses = client.get_metric_history(second, "train/loss")
+    assert sorted((it.step, it.value) for it in losses) == [
+        (1, 0),
+        (2, -0.25),
+        (3, -0.5),
+        (4, -0.75),
+    ]
     shutil.rmtree(tmp_path / "checkpoints")
-    assert fit() != first and steps_in(client, hook) == [1, 2, 3, 4]
+    assert fit(0.25) not in (first, second)
+
+
+def test_steps_that_are_trained_again_with_another_rate_are_marked(any_kit, client, tmp_path):
+    for lr, more in ((1000, [crash_after(5)]), (0.25, [])):
+        hooks = hook, *_ = mlflow_hook(client), CheckpointHook(3), *more
+        with suppress(Crash):
+            dot_trainer(any_kit, *hooks, lr=lr, work_dir=tmp_path).fit(ones(6), max_epochs=1)
+    assert client.get_run(hook.run_id).data.tags["rolled_back_steps"] == "4-5"
+
+
+def test_mlflow_follows_set_experiment(any_kit, client, monkeypatch):
+    import mlflow
+
+    monkeypatch.setattr(mlflow.tracking.fluent, "_active_experiment_id", None)
+    with mock.patch.dict(os.environ, MLFLOW_TRACKING_URI=client.tracking_uri):
+        chosen = mlflow.set_experiment("/Users/me/chosen")
+        dot_trainer(any_kit, hook := MlflowHook()).fit(ones(1), max_epochs=1)
+    assert client.get_run(hook.run_id).info.experiment_id == chosen.experiment_id
+
+
+def test_no_secret_reaches_a_tracker(any_kit, tmp_path):
+    given = {"hf_token": "s3cret", "db": "mysql://me:s3cret@host/x", "max_tokens": 77}
+    hooks = [
+        MlflowHook(params={"api_key": "s3cret"}, tags={"password": "s3cret"}),
+        WandbHook(config={"wandb_key": "s3cret"}, options=QUIET_WANDB),
+        TensorboardLogHook(),
+    ]
+    dot_trainer(any_kit, *hooks, work_dir=tmp_path, config=given).fit(ones(1), max_epochs=1)
+    files = contents_of(tmp_path)
+    assert {"mlflow.db", "wandb", "tensorboard"} <= {
+        name.partition("/")[0] for name, it in files.items() if b"max_tokens" in it
+    }
+    assert [name for name, it in files.items() if b"s3cret" in it] == []
 
 
 def test_mlflow_continues_a_second_fit_without_a_work_dir(any_kit, client):
@@ -118,9 +160,10 @@ def test_mlflow_notes_the_steps_from_before_a_rollback(any_kit, client, tmp_path
 def test_an_outage_neither_ends_the_run_nor_loses_rows(any_kit, client):
     hook = mlflow_hook(client)
     down = at_step(2, lambda _: client.delete_run(hook.run_id))
-    up = at_step(5, lambda _: client.restore_run(hook.run_id))
+    noticed = at_step(4, lambda _: hook._courier.catch_up(60, tries_again=False))
+    up = at_step(6, lambda _: client.restore_run(hook.run_id))
     with pytest.warns(HookcoreWarning, match="cannot send") as caught:
-        dot_trainer(any_kit, hook, down, up).fit(ones(6), max_epochs=1)
+        dot_trainer(any_kit, hook, down, noticed, up).fit(ones(6), max_epochs=1)
     assert [it.category for it in caught].count(HookcoreWarning) == 1
     assert steps_in(client, hook) == [1, 2, 3, 4, 5, 6]
 
@@ -142,11 +185,11 @@ def test_wandb_adds_to_a_step_and_takes_odd_names(any_kit, tmp_path):
     def fit(*hooks):
         hook = WandbHook(1, project="odd", config={"width": 8}, options=QUIET_WANDB)
         logs = On(after_train_iter=lambda trainer: trainer.log(ODD))
-        trainer = dot_trainer(any_kit, hook, logs, *hooks, work_dir=tmp_path)
+        trainer = dot_trainer(any_kit, hook, logs, CheckpointHook(1), *hooks, work_dir=tmp_path)
         trainer.fit(ones(2), ones(1), max_epochs=2)
 
     before = random.getstate()
-    with pytest.raises(Crash):  # before the first checkpoint, and the evaluation of step 2
+    with pytest.raises(Crash):  # before the evaluation of step 2
         fit(On(after_train_epoch=crash))
     fit()
     assert random.getstate() == before
@@ -161,11 +204,12 @@ def test_wandb_adds_to_a_step_and_takes_odd_names(any_kit, tmp_path):
     assert {it.key: it.value_json for it in run.config.update}["width"] == "8"
 
 
-@pytest.mark.parametrize("surviving", [0, 2])
+@pytest.mark.parametrize("surviving", [1, 3])
 def test_wandb_is_sent_again_what_a_kill_lost(any_kit, tmp_path, surviving):
     def fit(*hooks):
         hook = WandbHook(1, options=QUIET_WANDB)
-        dot_trainer(any_kit, hook, *hooks, work_dir=tmp_path).fit(ones(5), max_epochs=1)
+        saves = at_step(1, lambda it: it.request_checkpoint())
+        dot_trainer(any_kit, hook, saves, *hooks, work_dir=tmp_path).fit(ones(5), max_epochs=1)
 
     with pytest.raises(Crash):
         fit(crash_after(surviving))
@@ -180,9 +224,8 @@ def test_wandb_is_sent_again_what_a_kill_lost(any_kit, tmp_path, surviving):
 @pytest.mark.parametrize("kind", [MlflowHook, WandbHook])
 def test_without_a_place_nothing_is_written(any_kit, tmp_path, monkeypatch, kind):
     monkeypatch.chdir(tmp_path)
-    with pytest.warns(HookcoreWarning, match="will send nothing"):
-        trainer = dot_trainer(any_kit, kind())
-    trainer.fit(ones(1), max_epochs=1)
+    with pytest.raises(ConfigError, match="nowhere to write"):
+        dot_trainer(any_kit, kind()).fit(ones(1), max_epochs=1)
     assert not list(tmp_path.iterdir())
 
 

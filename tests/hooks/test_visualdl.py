@@ -1,6 +1,6 @@
 import pytest
 
-from hookcore import HOOKS, Hook, HookcoreWarning
+from hookcore import ConfigError
 from hookcore.conformance._fixtures import Crash, crash_after, dot_trainer, ones
 from hookcore.hooks import CheckpointHook, VisualDLHook
 
@@ -36,11 +36,5 @@ def test_a_resumed_run_has_each_step_once(kit, tmp_path):
 def test_its_own_folder_or_none(any_kit, tmp_path):
     dot_trainer(any_kit, VisualDLHook(2, log_dir=tmp_path / "own")).fit(ones(2), max_epochs=1)
     assert points(tmp_path / "own", "lr") == [(2, 0.1)]
-    with pytest.warns(HookcoreWarning, match="will write nothing"):
-        dot_trainer(any_kit, VisualDLHook())
-
-
-def test_a_hook_of_ones_own_keeps_the_name():
-    registry, own = type(HOOKS)(), type("VisualDLHook", (Hook,), {})
-    assert registry.get("VisualDLHook") is VisualDLHook
-    assert registry.register()(own) is registry.get("VisualDLHook") is own
+    with pytest.raises(ConfigError, match="nowhere to write"):
+        dot_trainer(any_kit, VisualDLHook()).fit(ones(1), max_epochs=1)

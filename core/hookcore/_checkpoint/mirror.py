@@ -51,7 +51,7 @@ class Mirror:
         self._unsound: list[Manifest] = []
         self._settled: dict[int, Manifest] = {}
         """What the last round has left in both places, which the next need not look at."""
-        self._changed_from = math.inf
+        self._changed_from, self._seen_step = math.inf, -1
 
     # On the training thread
 

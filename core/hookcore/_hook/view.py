@@ -53,6 +53,9 @@ class TrainerView(Steering):
     finished_epochs: int = _view("progress.finished_epochs", "Those that have had their end.")
     epoch_start_step: int = _view("progress.epoch_start_step", "`step` when this epoch began.")
     resume_step: int | None = _view("progress.resume_step", "Where this `fit` went on from.")
+    has_new_course: bool = _view(
+        "progress.has_new_course", "Whether the script has changed what follows `resume_step`."
+    )
     max_epochs: int | None = _view("progress.max_epochs", "As given to `fit`.")
     max_iters: int | None = _view("progress.max_iters", "As given to `fit`.")
     clock: Clock = _view("progress.clock", "The time that the run has taken.")

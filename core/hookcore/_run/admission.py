@@ -26,7 +26,7 @@ _WAYS_ON = 'resume="restart" to move it aside and start at step 0, or choose ano
 class Admission:
     def __init__(self, run: Run) -> None:
         self._run, self._state = run, run.state
-        self.is_strict = self.is_from_memory = self.keeps_weights = False
+        self.is_strict = self.is_from_memory = self.keeps_weights = self.has_new_course = False
         self._notes: list[str] = []
         self._new_options: list[str] = []
         self._where: object = None
@@ -88,6 +88,7 @@ class Admission:
         # In a script that is started again, an edit between two calls may have been made already.
         is_edited = any(ranks.all_gather(state.weights.has_changed_since_mark()))
         self.keeps_weights = is_edited and resume == "auto" and not follows_earlier_call
+        self.has_new_course = bool(self._notes or self._new_options or self.keeps_weights)
         self._accept(run_id(manifest) if continues else None, saved, found)
 
     def _admit_hosts(self, given: Mapping[str, Any]) -> None:

@@ -100,7 +100,10 @@ class Start:
 
     def _tell_hooks(self) -> None:
         progress, requests = self._state.progress, self._state.requests
-        progress.resume_step = progress.step
+        progress.resume_step, progress.has_new_course = (
+            progress.step,
+            self._admission.has_new_course,
+        )
         # What before_run has asked for was meant for step 0.
         requests.evaluation = requests.checkpoint = progress.owed is not None
         requests.is_planned = False

@@ -67,6 +67,7 @@ class Progress:
         self.planned_step: int | None = None
         """The latest step whose checkpoint the unbroken run would have too."""
         self.resume_step: int | None = None
+        self.has_new_course = False
         self.history = History()
         self.start_clock(0.0)
 

@@ -208,7 +208,7 @@ class Rates:
     def _replayed(self) -> list[float] | None:
         """The rates that the script's schedulers give at the saved count, if hookcore steps any."""
         stepped = [it for it in self._schedulers if it.can_replay()]
-        if not stepped or len(self._built_with) != len(self._base):
+        if self._is_used or not stepped or len(self._built_with) != len(self._base):
             return None
         self._step.set_lrs(list(self._built_with))
         for scheduler in stepped:

@@ -7,7 +7,7 @@ import logging
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -115,9 +115,6 @@ class Attributes:
         }
         found |= {k: it for k, it in self._constants.items() if self._first_constants.get(k) == it}
         return {path[1:]: it for path, it in found.items() if _is_numeric(it)}
-
-    def counts_at_first(self, paths: Iterable[str]) -> dict[str, int]:
-        return {it: self._as_built(it) for it in paths if type(self._as_built(it)) is int}
 
     def _as_built(self, path: str) -> Any:
         return self._first[path].stored if path in self._first else None
@@ -256,6 +253,7 @@ class Attributes:
 
 def _is_numeric(value: Any) -> bool:
     items = value if type(value) in (list, tuple) else [value]
+    items = [*value, *value.values()] if type(value) is dict else items
     return 0 < len(items) <= _LONGEST_SETTING and all(
         type(it) in (bool, int, float) for it in items
     )

@@ -24,7 +24,6 @@ class SchedulerState:
         self._native, self._is_tensor, self._count = native, tensors.is_tensor, 0
         self._attributes = Attributes(native, tensors, dict, _is_an_optimizer)
         self._as_built: Any = None
-        self._counts_at_first: dict[str, int] = {}
         with suppress(AttributeError):  # it has no state before its first step
             self._as_built = copy.deepcopy(self._own())
         self._attributes_as_built = self._attributes.state_dict()
@@ -37,15 +36,13 @@ class SchedulerState:
             without_given_text(self._own(), self._as_built),
             self._attributes.state_dict(),
         )
-        counts = self._attributes.counts_at_first(attributes["values"]) | self._counts_at_first
-        ours = {"count": self._count, "attributes": attributes, "counts at first": counts}
+        ours = {"count": self._count, "attributes": attributes}
         return {**own, _OURS: ours} if isinstance(own, dict) else {_OURS: {**ours, "own": own}}
 
     def load_state_dict(self, state: Any) -> None:
         if not (isinstance(state, dict) and _OURS in state):  # format 1
             return self._load_own(state)
         ours, own = state[_OURS], {key: it for key, it in state.items() if key != _OURS}
-        self._counts_at_first = ours.get("counts at first", {})
         if not ours["count"] == self._count > 0:  # if it is there already, any edit of it stays
             self._load_own(with_given_text(ours.get("own", own), self._as_built))
             self._attributes.load_state_dict(ours["attributes"])
@@ -62,9 +59,8 @@ class SchedulerState:
         return self._attributes.settings()
 
     def can_replay(self) -> bool:
-        """Not if someone else steps it, or had stepped it before it came to this trainer."""
-        counts = self._counts_at_first
-        return self._count > 0 and self._attributes.counts_at_first(counts) == counts
+        """Not if someone else steps it."""
+        return self._count > 0
 
     def replay(self) -> None:
         count, self._count = self._count, 0

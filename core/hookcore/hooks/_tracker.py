@@ -135,7 +135,8 @@ class TrackerHook(LoggerHook):
         if last < first:
             return
         _log.info("%s has sent up to step %d already, and goes on from there.", self.name, last)
-        if trainer.rolled_back_from is not None:  # after a resume the values come out the same
+        # After a plain resume the values come out the same.
+        if trainer.rolled_back_from is not None or trainer.has_new_course:
             self._record["rolled back"].append(f"{first}-{last}")
             steps = ", ".join(self._record["rolled back"])
             self._courier.add(partial(self._note, "rolled_back_steps", steps))

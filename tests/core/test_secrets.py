@@ -1,0 +1,111 @@
+"""Which settings are masked."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from hookcore._cli import main
+from hookcore.checks import flattened, without_secrets
+
+DRAWN = "a1B2" * 8
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "token",
+        "hf_token",
+        "HF_TOKEN",
+        "hub-token",
+        "use_auth_token",
+        "accessToken",
+        "slack_token",
+        "api_key",
+        "apiKey",
+        "APIKey",
+        "apikey",
+        "OPENAI_API_KEY",
+        "wandb_key",
+        "aws_secret_access_key",
+        "aws_access_key_id",
+        "client_secret",
+        "password",
+        "db.passwd",
+        "pwd",
+        "private_key",
+        "credentials",
+        "Authorization",
+        "auth",
+        "connection_string",
+    ],
+)
+def test_a_secret_is_known_by_its_name(name):
+    assert without_secrets({"a": [{name: "hunter2"}]}) == {"a": [{name: "***"}]}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[(it, "gpt2") for it in ("tokenizer", "tokenizer_name", "author", "monkey", "keyword")],
+        *[(it, "EOS") for it in ("eos_token", "pad_token", "token_type", "label_key", "key")],
+        ("max_tokens", 512),
+        ("eos_token_id", 2),
+        ("think_token", "<think>"),
+        ("use_auth_token", True),
+        ("hf_token", None),
+        ("special_tokens", ["<a>", "b"]),
+        ("commit", DRAWN),
+        ("data", "abfs://container@account/path"),
+        ("data", "http://host:8080/users/me@home"),
+        ("url", "https://host/x?split=train&max_tokens=5"),
+    ],
+)
+def test_a_setting_stays(name, value):
+    assert without_secrets({name: value}) == {name: value}
+
+
+@pytest.mark.parametrize(
+    ("given", "masked"),
+    [
+        ("s3://key:a/b@c@bucket/run", "s3://key:***@bucket/run"),
+        ("redis://:pw@host", "redis://:***@host"),
+        (f"https://{DRAWN}@github.com/x", "https://***@github.com/x"),
+        ("https://host/x?api_key=pw&n=1", "https://host/x?api_key=***&n=1"),
+        ("https://host/x?X-Amz-Date=1&X-Amz-Signature=pw", "https://host/x?***"),
+        ("host=db password=pw", "host=db password=***"),
+        (
+            "train.py --lr 1 --hf-token pw --api_key=pw",
+            "train.py --lr 1 --hf-token *** --api_key=***",
+        ),
+        (["--hf_token", "pw", "--lr", "1"], ["--hf_token", "***", "--lr", "1"]),
+        (f"use hf_{DRAWN}", "use ***"),
+        ("Bearer pw", "Bearer ***"),
+        ({"mapbox_key": DRAWN, "password": 1234}, {"mapbox_key": "***", "password": "***"}),
+    ],
+)
+def test_a_secret_is_known_by_its_form(given, masked):
+    assert without_secrets({"x": given}) == {"x": masked}
+
+
+def test_two_settings_never_share_a_flat_name():
+    assert flattened({"a": {"b": 1, "c": 2}, "a.b": 3, "d.e": 4}) == {
+        "a.b": 1,
+        "a.c": 2,
+        "'a.b'": 3,
+        "d.e": 4,
+    }
+
+
+def test_no_command_shows_what_format_2_has_stored(tmp_path, capsys):
+    old = Path(__file__).parents[1] / "checkpoints/format_2_elsewhere/torch/mirror"
+    for name in "ab":
+        shutil.copytree(old, tmp_path / name / "checkpoints")
+        (tmp_path / name / "metrics.jsonl").write_text('{"step": 1, "train/loss": 1}\n')
+        (tmp_path / name / "run-config.json").write_text(json.dumps({"api_key": f"old-key-{name}"}))
+    runs, page = [str(tmp_path / it) for it in "ab"], tmp_path / "report.html"
+    commands = ["inspect", runs[0]], ["diff", *runs], ["report", *runs, "-o", str(page)]
+    assert list(map(main, commands)) == [0, 0, 0]
+    shown = capsys.readouterr().out + page.read_text()
+    assert shown.count("api_key") == 2 and "old-key" not in shown
