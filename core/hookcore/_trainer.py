@@ -48,7 +48,8 @@ class BaseTrainer(TrainerView):
         hooks: Hook instances.
         default_hooks: Add each default hook of whose class `hooks` has none.
         work_dir: Where logs and checkpoints go. Without it nothing is written.
-        seed: Seeds Python, NumPy and the framework, differently on each rank.
+        seed: Seeds Python, NumPy and the framework: alike on all ranks at once, and
+            differently on each when `fit` starts.
         device: "auto", or a device as the framework names it.
         precision: "fp32", "bf16" or "fp16"; the weights keep their own type.
         compile: Compile the loss function with the framework's compiler. JAX always does.
@@ -62,6 +63,8 @@ class BaseTrainer(TrainerView):
             secrets masked, and a checkpoint with another is not resumed unasked.
         fuse: On JAX, queue up to this many iterations and run them as one compiled call. Hooks
             see each iteration as always. The other backends accept it, to no effect.
+        local_sgd: The ranks' weights are meant to differ, so they are not compared, and each
+            rank's weights and optimizer are saved.
     """
 
     def __init__(
@@ -84,6 +87,7 @@ class BaseTrainer(TrainerView):
         state: Any = None,
         config: Any = None,
         fuse: int | None = None,
+        local_sgd: bool = False,
     ) -> None:
         from hookcore.hooks._defaults import with_defaults
 
@@ -99,9 +103,9 @@ class BaseTrainer(TrainerView):
         config = plain_config(config)
         fuse = 1 if fuse is None else whole_number("fuse", fuse)
         engine = self.make_engine(model, EngineOptions(device, precision, compile, state, fuse))
-        owners = RunState(engine, seed, config)
+        owners = RunState(engine, seed, config, local_sgd=bool(local_sgd))
         super().__init__(owners, folder, time_hooks=time_hooks)
-        owners.seed_random_state()
+        owners.seed_random_state(by_rank=False)  # so that a split of the data is the same on all
         self._run = Run(
             owners,
             self._dispatcher,

@@ -22,8 +22,6 @@ _PATIENCE = 30  # seconds for a write that may be waiting for a rank that has fa
 class _WriteError(CheckpointError, OSError):
     """Both, so that a handler for a full disk and a handler for checkpoints each see it."""
 
-    __str__ = Exception.__str__
-
 
 class _Write(threading.Thread):
     def __init__(

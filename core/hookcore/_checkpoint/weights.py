@@ -17,6 +17,8 @@ from hookcore._contracts.protocols import Engine, Writer
 AVERAGE_KEY = "averaged weights"
 """The key under which a hook's state offers weights to `ema=True` and `export --ema`."""
 
+_FORMATS = {"pt": "torch", "paddle": "paddle", "pd": "paddle", "flax": "jax"}
+
 
 class Found(NamedTuple):
     weights: dict[str, Any]
@@ -36,12 +38,49 @@ def read_weights(path: Path, engine: Engine, *, ema: bool, best: bool) -> Found:
         if foreign:
             return Found(read_foreign(foreign, engine.name, engine.weights.tensors()), {})
         try:
-            return Found(engine.writer.from_safetensors(path), {})
+            weights, maker = engine.writer.from_safetensors(path), _backend_of(path)
         except Exception as error:  # the library has no common base class for its errors
             raise CheckpointError(f"{path} cannot be read as safetensors: {error}") from error
+        return Found(
+            weights if maker in (None, engine.name) else _adapted(weights, maker, engine, path), {}
+        )
     folder = choose(path, best=best)
     check_backend(folder, engine)
     return weights_in(folder, engine.writer, ema=ema, best=best)
+
+
+def _backend_of(path: Path) -> str | None:
+    """None if the file does not say. "format" is what Hugging Face's libraries write."""
+    from safetensors import safe_open
+
+    with safe_open(str(path), "numpy") as file:
+        return _FORMATS.get((file.metadata() or {}).get("format", ""))
+
+
+def _adapted(
+    weights: dict[str, Any], maker: str | None, engine: Engine, path: Path
+) -> dict[str, Any]:
+    """Paddle's linear layers hold (inputs, outputs), and PyTorch's and Equinox's the reverse."""
+    own = engine.weights.tensors()
+    for layer_name, layer in engine.weights.layers().items():
+        name = f"{layer_name}.weight".lstrip(".")
+        is_linear = any(it.__name__ == "Linear" for it in type(layer).__mro__)
+        if not (is_linear and name in weights and name in own and len(weights[name].shape) == 2):
+            continue
+        rows, columns = weights[name].shape
+        if maker == "jax" and rows == columns > 1:
+            raise CheckpointError(
+                f"{path} is from JAX, where a matrix may have its inputs on either axis, and "
+                f"{name} is square. Read the file yourself, and use trainer.set_weights."
+            )
+        is_other_way = (
+            (rows, columns) != tuple(own[name].shape)
+            if maker == "jax"
+            else "paddle" in (maker, engine.name)
+        )
+        if is_other_way:
+            weights[name] = engine.tensors.to_numpy(weights[name]).T.copy()
+    return weights
 
 
 def choose(path: Path, *, best: bool) -> Path:

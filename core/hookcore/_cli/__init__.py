@@ -2,11 +2,25 @@
 
 import argparse
 import importlib
+import io
 import pkgutil
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import TextIO
 
 from hookcore import HookcoreError, __version__
+from hookcore.checks import printable
+
+
+class _AsText(io.TextIOBase):
+    """What a run's files hold may be any text."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return self._stream.write(printable(text))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -17,7 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         importlib.import_module(f"{__name__}.{module.name}").add_commands(commands)
     options = parser.parse_args(arguments)
     try:
-        return int(options.run(options) or 0)
+        with redirect_stdout(_AsText(sys.stdout)):
+            return int(options.run(options) or 0)
     except (HookcoreError, OSError, ModuleNotFoundError) as error:
-        print(f"hookcore: {error}", file=sys.stderr)
+        print(printable(f"hookcore: {error}"), file=sys.stderr)
         return 1

@@ -8,6 +8,8 @@ import functools
 import logging
 import sys
 
+from hookcore._contracts.errors import printable
+
 _PADDLE_FORMAT = "[%(asctime)-15s] [%(levelname)8s] %(filename)s:%(lineno)s - %(message)s"
 
 _log = logging.getLogger("hookcore")
@@ -16,7 +18,15 @@ _log = logging.getLogger("hookcore")
 def print_lines() -> None:
     """From now on, print hookcore's lines whenever the program has no handler for them."""
     _log.addHandler(_CONSOLE)
+    _log.addFilter(_as_text)
     filter_framework_handlers()
+
+
+def _as_text(record: logging.LogRecord) -> bool:
+    """A line may hold a user's text, such as a metric's name."""
+    if not (message := record.getMessage()).isprintable():
+        record.msg, record.args = printable(message), ()
+    return True
 
 
 def filter_framework_handlers() -> list[logging.Handler]:

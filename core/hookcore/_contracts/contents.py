@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 WEIGHTS = "weights"
 """The shared part that gets a file of its own, which the framework alone can read."""
+OWN_WEIGHTS = "own weights"
+"""With `local_sgd`, each rank's."""
 LEFT_OUT = "left out"
 """A checksum for each frozen parameter that is not among the weights."""
 EVALUATION_WEIGHTS = "evaluation weights"

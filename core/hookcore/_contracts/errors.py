@@ -3,12 +3,16 @@
 import difflib
 import math
 import numbers
+import re
 import warnings
 from collections.abc import Iterable
 
 
 class HookcoreError(Exception):
     """Base class of hookcore's errors."""
+
+    def __str__(self) -> str:
+        return printable(Exception.__str__(self))
 
 
 class ConfigError(HookcoreError, ValueError):
@@ -42,8 +46,16 @@ class HookcoreWarning(UserWarning):
     """The run goes on, but not quite as its author may expect."""
 
 
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` with an escape for each character that a terminal would obey, but for line breaks."""
+    return _CONTROL.sub(lambda it: ascii(it[0])[1:-1], text)
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, HookcoreWarning, stacklevel=2)
+    warnings.warn(printable(message), HookcoreWarning, stacklevel=2)
 
 
 def nowhere_to_write(name: str, option: str | None = None) -> ConfigError:

@@ -113,7 +113,7 @@ def share_of(indices: Sequence[Any], rank: int, world_size: int) -> Sequence[Any
 
 class ArraySource(Source):
     kind = "ArraySource"
-    exact = True
+    exact, may_draw = True, False
 
     def __init__(self, loader: ArrayLoader, engine: Engine, training: bool, shard: bool) -> None:
         self._loader, self._tensors, self._training = loader, engine.tensors, training

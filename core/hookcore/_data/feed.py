@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
-from hookcore._contracts.errors import ConfigError, warn
-from hookcore._contracts.protocols import Engine, RepeatedLast
+from hookcore._contracts.errors import ConfigError
+from hookcore._contracts.protocols import Borrowed, Engine, RepeatedLast
+from hookcore._data.batches import on_host
 from hookcore._data.division import Division
 from hookcore._data.draws import Draws
 from hookcore._data.parts import parts_of
@@ -33,7 +35,6 @@ class Feed:
         self._division = Division(self._source, engine.ranks, global_batch)
         self.window = self._division.window(window, data)
         self._has_peers = engine.ranks.world_size > 1
-        self._warned = False
         self._engine, self._depth = engine, 0
         self._draws: Draws | None = None
         self._prefetcher: Prefetcher | None = None
@@ -50,12 +51,10 @@ class Feed:
         own = self._division.length()
         everyone = self._ranks.all_gather((own, self._source.exact))
         lengths = [length for length, _ in everyone if length is not None]
-        self._length = min(lengths) if len(lengths) == len(everyone) else None
+        self._length = max(lengths) if len(lengths) == len(everyone) else None
+        self._shortest = min(lengths, default=0)
         self._exact = all(exact for _, exact in everyone)
-        self._surplus = self._exact and own != self._length
         self._agrees = self._has_peers and not self._exact
-        if self._exact and len(set(lengths)) > 1:
-            self._warn_of_uneven_ranks()
 
     @property
     def iters_per_epoch(self) -> int | None:
@@ -88,7 +87,8 @@ class Feed:
         self._stop_prefetching()
         self._epoch, self.position, self._division.cut = epoch, 0, None
         self._batches = self._one_by_one = None
-        self._ended = False
+        self._ended = self._is_spent = False
+        """The epoch's data, and this rank's own."""
         self._ahead: list[Any] = []
         self._before_ahead: dict[str, Any] | None = None
         self._random_at_start: dict[str, Any] | None = None
@@ -111,7 +111,9 @@ class Feed:
             self._take_verdict()
         if self._ended:
             return []
-        batches = self._open() if self._batches is None else self._batches
+        batches = (
+            iter(()) if self._is_spent else self._open() if self._batches is None else self._batches
+        )
         if self.window == 1 and not (self._ahead or self._has_peers):
             self._one_by_one = batches
             return self.fetch()
@@ -130,59 +132,77 @@ class Feed:
         self._take_verdict()
         if self._exact:
             return self._ended or self.position == self._length
-        if not (self._ended or self._ahead or self._batches is None):
+        if not (self._ended or self._is_spent or self._ahead or self._batches is None):
             self._look_ahead(self._batches)
         return self._ended
 
     def _open(self) -> Iterator[Any]:
         self._random_at_start = self._random.get()
-        self._batches = self._prefetched(self._limited(self._division.open(self._epoch)))
+        self._batches = self._prefetched(self._division.open(self._epoch))
         return self._batches
-
-    def _limited(self, batches: Iterator[Any]) -> Iterator[Any]:
-        if self._surplus and self._length is not None:
-            return islice(batches, max(0, self._length - self.position))
-        return batches
 
     def _look_ahead(self, batches: Iterator[Any]) -> None:
         # A checkpoint may fall before this batch is used; it must then be read again.
         before = {"random": self._random.get(), "source": copy.deepcopy(self._source_state())}
         self._one_by_one, self._ahead = None, list(islice(batches, 1))
         self._before_ahead = before if self._ahead else None
-        self._ended = not self._ahead
+        self._is_spent = not self._ahead
+        self._ended = self._is_spent and not self._has_peers
 
     def _maybe_last(self, window: list[Any]) -> list[Any]:
-        self._ended = len(window) < self.window
-        if self._agrees:
-            available = len(window) + (not self.exhausted())
-            self._verdict = self._ranks.maximum_later([available, -available])
-            # A window that every rank is known to have need not wait for the answer.
-            if not (self.window == 1 and self._all_have_more):
-                kept = window[: self._take_verdict()]
-                self.position, window = self.position - len(window) + len(kept), kept
+        self._is_spent |= len(window) < self.window
+        if self._has_peers:
+            window = self._with_peers(window)
+        else:
+            self._ended = self._is_spent
         if self.position == 0:
             raise self._empty()
         if window and self._source.repeats_last_batch and self.exhausted():
             return RepeatedLast(window)
         return window
 
-    def _take_verdict(self) -> int | None:
-        """How many batches all ranks have, from the present window on, up to one beyond it."""
+    def _with_peers(self, window: list[Any]) -> list[Any]:
+        """The epoch lasts until the longest rank's data has ended."""
+        start = self.position - len(window)
+        if self._agrees:
+            if not self._is_spent and self._batches is not None:
+                self._look_ahead(self._batches)
+            available = len(window) + len(self._ahead)
+            self._verdict = self._ranks.maximum_later([available, -available])
+            # A window that every rank is known to have need not wait for the answer.
+            if self.window == 1 and self._all_have_more:
+                return window
+            most, least = self._take_verdict()
+        else:
+            most, least = (self._length or 0) - start, self._shortest - start
+            self._ended = most < self.window
+        count = max(0, min(most, self.window))
+        self.position = start + count
+        return window if least >= count or not count else self._filled(window, count)
+
+    def _filled(self, window: list[Any], count: int) -> list[Any]:
+        ranks = self._ranks
+        lender = int(ranks.maximum([ranks.rank if len(window) == count else -1])[0])
+        lent = on_host(window, self._engine.tensors) if ranks.rank == lender else []
+        lent = ranks.all_gather(lent)[lender]
+        if len(window) == count:
+            return window
+        filled = Borrowed([*window, *lent[len(window) :]])
+        filled.own = len(window)
+        return filled
+
+    def _take_verdict(self) -> tuple[int, int]:
+        """The most and the fewest batches that a rank has, from this window to one beyond it."""
         verdict, self._verdict = self._verdict, None
         if verdict is None:
-            return None
-        most, negated_least = verdict()
-        least = int(-negated_least)
-        self._all_have_more = least > self.window
-        if not self._all_have_more:
-            self._ended, self._ahead, self._before_ahead = True, [], None
-        if most != least:
-            self._warn_of_uneven_ranks()
-        return least
+            return 0, 0
+        most, negated_least = map(int, verdict())
+        self._all_have_more, self._ended = -negated_least > self.window, most <= self.window
+        return most, -negated_least
 
     def _empty(self) -> ConfigError:
         if self._has_peers:
-            return ConfigError("train_data is empty on at least one rank. Give each a batch.")
+            return ConfigError("train_data is empty on all ranks. Check its size and filters.")
         if self._epoch == 0:
             return ConfigError("train_data is empty: it gave no batch. Check its size and filters.")
         cause = "It is a one-shot iterator" if is_one_shot(self.data) else "It is empty now"
@@ -191,14 +211,6 @@ class Feed:
             "can be iterated again, such as a list or a loader."
         )
 
-    def _warn_of_uneven_ranks(self) -> None:
-        if not self._warned:
-            self._warned = True
-            warn(
-                "The ranks have different numbers of training batches. Each epoch ends with the "
-                "shortest, and the other ranks' remaining batches are left out."
-            )
-
     def state(self) -> dict[str, Any]:
         self._take_verdict()
         ahead = self._before_ahead
@@ -206,7 +218,10 @@ class Feed:
             "epoch": self._epoch,
             "position": self.position,
             "ended": self._ended,
-            "random at start": None if self._ended else self._random_at_start,
+            "spent": self._is_spent and self._agrees,
+            "random at start": None
+            if self._ended or (self._is_spent and self._agrees)
+            else self._random_at_start,
             "random before looking ahead": ahead and ahead["random"],
             "source": ahead["source"] if ahead else self._source_state(),
             "signature": self.signature(),
@@ -220,6 +235,10 @@ class Feed:
             "accumulate": self.window,
             **self._source.signature(),
         }
+
+    @property
+    def may_draw(self) -> bool:
+        return self._source.may_draw
 
     def checksums(self) -> dict[str, str]:
         return self._source.checksums()
@@ -285,7 +304,13 @@ class Feed:
             source_state = {**source_state, "augmentation": {}}
         self.begin(state["epoch"])
         self.position, self._ended = state["position"], state["ended"]
-        if self._length and before["number of batches"] and not moved:  # the same fraction
+        self._is_spent = state.get("spent", False) and is_usable
+        # Formats 1 and 2 have counted the shortest rank's batches.
+        if (
+            self._length
+            and before["number of batches"] not in (None, 0, self._shortest)
+            and not moved
+        ):
             self.position = self.position * self._length // before["number of batches"]
         self._random_at_start = state["random at start"]
         if self._random_at_start is None:
@@ -319,21 +344,28 @@ class Feed:
             for attributes, before in zip(parts, as_given, strict=True):  # it may count its passes
                 attributes.update(before)
             self._random.set(self._random_at_start or {})
-            batches = self._limited(self._division.reopen(self._epoch, position, state))
+            batches = self._division.reopen(self._epoch, position, state)
             deque(islice(batches, skip), maxlen=0)
             return batches
 
-        batches, first = after(self.position, skip), self._source.random_after_first
-        shared = first and wanted and shared_generators(first, self._random.get(), wanted, tensors)
+        batches = after(self.position, 0)
+        is_replayed = self._source.random_after_first is not None
+        first = self._source.random_after_first or self._random.get()
+        deque(islice(batches, skip), maxlen=0)
+        shared = wanted and shared_generators(first, self._random.get(), wanted, tensors)
         if not (shared and wanted) or is_one_shot(self.data):
             return batches, None
         # Once more, with other draws on the way. Its own generators end up as saved both times.
-        self._source.load(source_state)
+        settle = partial(self._source.load, source_state) if is_replayed else bool
+        settle()
         usual, fault = next_batches(batches, wanted, self._random, tensors), None
-        batches = after(1, 0, {**source_state, "generators": {}})
+        start = 1 if is_replayed else self.position
+        batches = after(
+            start, 0, {**source_state, "generators": {}} if is_replayed else source_state
+        )
         self._random.set(self._random.get() | {name: wanted[name] for name in shared})
-        deque(islice(batches, self.position + skip - 1), maxlen=0)
-        self._source.load(source_state)
+        deque(islice(batches, self.position + skip - start), maxlen=0)
+        settle()
         if usual != next_batches(batches, wanted, self._random, tensors):
             fault = (
                 f"this {type(self.data).__name__} keeps what it has drawn, as a shuffle buffer "

@@ -19,6 +19,7 @@ from hookcore._data.parts import parts_of
 from hookcore._data.random_state import RandomState
 from hookcore._data.sizes import leading_size
 from hookcore._data.spot_checks import dataset_checksum
+from hookcore._data.subsets import refuse_partial_overlap
 from hookcore._data.workers import shield, unshield
 
 _log = logging.getLogger("hookcore")
@@ -55,6 +56,7 @@ def source_for(data: Any, what: str, engine: Engine, *, training: bool) -> Sourc
     _check_is_batches(data, what)
     if shard:
         engine.check_data_can_be_divided()
+        refuse_partial_overlap(parts_of(data), what, engine)
     if isinstance(data, ArrayLoader) and type(data).__iter__ is ArrayLoader.__iter__:
         return ArraySource(data, engine, training, shard)
     native = engine.source(data, training=training, shard=shard)
@@ -95,7 +97,7 @@ class Unread:
 
 class _ListSource(Source):
     kind = "ListSource"
-    exact = True
+    exact, may_draw = True, False
 
     def __init__(self, batches: Sequence[Any], engine: Engine, training: bool, shard: bool) -> None:
         self._batches, self._tensors = batches, engine.tensors

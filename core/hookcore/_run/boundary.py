@@ -6,7 +6,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from time import perf_counter
 
-from hookcore._contracts.errors import warn
+from hookcore._run.checkups import Checkups
 from hookcore._run.session import Session
 from hookcore._run.signals import exception_for
 from hookcore._state.metrics import MOST_UNREAD
@@ -15,13 +15,17 @@ from hookcore._state.run_state import RunState
 
 class Boundary:
     def __init__(
-        self, state: RunState, session: Session, evaluate: Callable[[], object] | None
+        self,
+        state: RunState,
+        session: Session,
+        evaluate: Callable[[], object] | None,
+        *,
+        owns_loop: bool = True,
     ) -> None:
         self._state, self._session, self._evaluation = state, session, evaluate
         self._progress, self._requests = state.progress, state.requests
         self._signal = 0
-        self._first_step: int | None = None
-        self._has_doubted = self._has_seen_schedulers = False
+        self._checkups = Checkups(state, owns_loop=owns_loop, compares_ranks=not session.is_hosted)
         self.rollbacks = 0
 
     def serve(self, *, is_last: bool = False) -> bool:
@@ -57,27 +61,8 @@ class Boundary:
             raise exception_for(self._signal)
         if requests.rollback_before is not None or (requests.stop_reason and not ending):
             return self.serve(is_last=is_last)
-        self._look_at_the_rate(is_ending=ending)
+        self._checkups.after_boundary(is_ending=ending)
         return ending
-
-    def _look_at_the_rate(self, *, is_ending: bool) -> None:
-        progress = self._progress
-        if self._first_step is None:
-            self._first_step = progress.step
-        is_due = is_ending or not progress.in_epoch or progress.step % MOST_UNREAD == 0
-        if (
-            self._has_doubted
-            or self._state.phase.is_trial
-            or not is_due
-            or progress.step < self._first_step + 2
-        ):
-            return
-        # One that is stepped by the epoch has had its turn by then.
-        of_schedulers = not self._has_seen_schedulers and progress.finished_epochs >= 2 - is_ending
-        self._has_seen_schedulers |= of_schedulers
-        for doubt in self._state.optimizers.doubts(self._first_step, of_schedulers=of_schedulers):
-            self._has_doubted = True
-            warn(doubt)
 
     def _agree(self) -> None:
         saver, progress = self._session.saver, self._progress

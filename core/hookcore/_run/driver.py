@@ -121,7 +121,7 @@ class Driver:
         self._session = Session(run, Host(save, not signals, not seeding))
         self._training.save_if_reading_fails(self._session)
         evaluation = partial(self._evaluate, evaluate) if evaluate else validation(run, val_data)
-        self._boundary = Boundary(run.state, self._session, evaluation)
+        self._boundary = Boundary(run.state, self._session, evaluation, owns_loop=False)
         self._may_leave_passes = signals and run.state.engine.ranks.world_size == 1
 
     def _evaluate(self, evaluate: Callable[[], object]) -> None:

@@ -221,18 +221,13 @@ def _free_name(run: Run, name: str, data: Any) -> str:
     if unwrapped(data) is unwrapped(own):
         return name
     fix = 'Give it a name of its own, as in evaluate(data, name="test").'
-    if name in phase.passes:
-        warn(
-            f"An evaluation is nested in another named {name!r}, "
-            f"and is logged as nested-{name}. {fix}"
-        )
-        return _free_name(run, f"nested-{name}", data)
-    if own is not None:
-        warn(
-            f"Other data is evaluated under the validation set's name, {name!r}, "
-            f"and monitors will mix the two. {fix}"
-        )
-    return name
+    if name not in phase.passes and own is None:
+        return name
+    free = f"nested-{name}" if name in phase.passes else f"other-{name}"
+    warn(
+        f"The name {name!r} is in use for other data, so this evaluation is logged as {free}. {fix}"
+    )
+    return _free_name(run, free, data)
 
 
 def predict(

@@ -14,7 +14,13 @@ from hookcore._checkpoint.retention import Retention
 from hookcore._checkpoint.run_folder import RunFolder
 from hookcore._checkpoint.saver import Saver
 from hookcore._checkpoint.store import step_of
-from hookcore._contracts.contents import EVALUATION_WEIGHTS, LEFT_OUT, WEIGHTS, Contents
+from hookcore._contracts.contents import (
+    EVALUATION_WEIGHTS,
+    LEFT_OUT,
+    OWN_WEIGHTS,
+    WEIGHTS,
+    Contents,
+)
 from hookcore._contracts.errors import CheckpointError, ConfigError, NonFiniteError
 from hookcore._data.marks import Marks
 from hookcore._hook.base import VAL_STAGES
@@ -29,7 +35,15 @@ from hookcore._state.registry import fixed
 
 _log = logging.getLogger("hookcore")
 
-_OF_THE_MODEL = (WEIGHTS, "model", "optimizers", LEFT_OUT, EVALUATION_WEIGHTS, "reshaped")
+_OF_THE_MODEL = (
+    WEIGHTS,
+    OWN_WEIGHTS,
+    "model",
+    "optimizers",
+    LEFT_OUT,
+    EVALUATION_WEIGHTS,
+    "reshaped",
+)
 _OF_THE_USER = ("optimizers", "model", "hooks", "registered")
 
 
@@ -52,6 +66,7 @@ class Session:
             engine, folder.store, folder.mirror, wake, self.committed
         )
         self.signals = Signals(run.state.requests, is_alone=engine.ranks.world_size == 1)
+        self.is_hosted = host.save is not None
         self._admission = Admission(run)
         self._start = Start(run, self._admission, seeds=not host.seeding)
         self._saved_at: tuple[Any, ...] | None = None

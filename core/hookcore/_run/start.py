@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hookcore._checkpoint.contents import read_contents
-from hookcore._contracts.contents import LEFT_OUT, WEIGHTS
+from hookcore._contracts.contents import LEFT_OUT, OWN_WEIGHTS, WEIGHTS
 from hookcore._contracts.errors import CheckpointError, NonFiniteError, warn
 from hookcore._run.admission import Admission
 from hookcore._run.portable import parts_in
@@ -61,7 +61,7 @@ class Start:
     def restore(self, checkpoint: Path, *, keeps_weights: bool = False) -> None:
         contents, world_size = read_contents(checkpoint, self._state.engine)
         parts = contents.merged()
-        for name in (WEIGHTS, LEFT_OUT, "reshaped") if keeps_weights else ():
+        for name in (WEIGHTS, OWN_WEIGHTS, LEFT_OUT, "reshaped") if keeps_weights else ():
             parts.pop(name, None)
         self._load(parts, world_size, checkpoint)
 

@@ -82,17 +82,13 @@ class Optimizers:
             keys = {key: _prefix(name) + key for key in step.settings()}
             step.set_settings({key: settings[it] for key, it in keys.items() if it in settings})
 
-    def doubts(self, first_step: int, *, of_schedulers: bool) -> Iterator[str]:
-        """Signs that the learning rate is not what the user means it to be."""
-        fix = "Give a scheduler to LrHook(scheduler=...), and check a schedule's length."
-        for name, step in self.steps.items():
-            if self.rates[name].updates_at_zero(first_step) > 1:
-                yield f"The {_prefix(name)}learning rate stays at 0, so nothing is learnt. {fix}"
-            elif of_schedulers and (idle := step.idle_scheduler()):
-                yield (
-                    f"Nothing steps the scheduler {idle} that was built for the optimizer, so the "
-                    "learning rate has not changed. Give it to LrHook(scheduler=...)."
-                )
+    def at_zero(self, first_step: int) -> list[str]:
+        """The optimizers whose learning rate has been 0 for more than one update."""
+        return [name for name, it in self.rates.items() if it.updates_at_zero(first_step) > 1]
+
+    def idle_scheduler(self, name: str) -> str | None:
+        """One that was built for that optimizer, and that nothing steps or has been given."""
+        return None if self.rates[name].has_scheduler() else self.steps[name].idle_scheduler()
 
     def reset(self) -> None:
         for name, step in self.steps.items():

@@ -172,6 +172,9 @@ class Rates:
         if isinstance(scheduler, Replayable) and scheduler not in self._schedulers:
             self._schedulers.append(scheduler)
 
+    def has_scheduler(self) -> bool:
+        return bool(self._schedulers)
+
     def schedule(self) -> dict[str, Any]:
         """The settings of this optimizer's schedulers."""
         return {

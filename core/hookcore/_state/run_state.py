@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from hookcore._contracts.config import Config
-from hookcore._contracts.contents import EVALUATION_WEIGHTS, LEFT_OUT, WEIGHTS
+from hookcore._contracts.contents import EVALUATION_WEIGHTS, LEFT_OUT, OWN_WEIGHTS, WEIGHTS
 from hookcore._contracts.options import CheckpointPolicy
 from hookcore._contracts.protocols import Engine
 from hookcore._data.random_state import RandomState, derive_seed
@@ -25,10 +25,13 @@ from hookcore._state.weights import ModelWeights
 
 
 class RunState:
-    def __init__(self, engine: Engine, seed: int | None, config: Config | None) -> None:
-        self.engine, self.seed, self.config = engine, seed, config
+    def __init__(
+        self, engine: Engine, seed: int | None, config: Config | None, *, local_sgd: bool = False
+    ) -> None:
+        self.engine, self.seed, self.config, self._local_sgd = engine, seed, config, local_sgd
         self.progress, self.requests, self.phase = Progress(), Requests(), Phase()
-        self.optimizers, self.weights = Optimizers(lambda: self.progress.step), ModelWeights(engine)
+        self.optimizers = Optimizers(lambda: self.progress.step)
+        self.weights = ModelWeights(engine, may_drift=local_sgd)
         self.metrics, self.data = MetricRecorder(engine.tensors, self._has_weight), RunData(engine)
         self.identity = Identity(engine, self.data, self.optimizers, config, seed)
         self.random = RandomState(engine.random)
@@ -72,9 +75,11 @@ class RunState:
         registry.check(WEIGHTS, self.weights.check_state)
         registry.check("optimizers", optimizers.check_state)
         # Before the weights: some optimizers find a misfit only when they make their state.
-        registry.add("optimizers", _part(optimizers))
+        registry.add("optimizers", _part(optimizers, per_rank=self._local_sgd))
         registry.add(LEFT_OUT, _part(self.weights.left_out))
         registry.add(WEIGHTS, _part(self.weights))
+        if self._local_sgd:
+            registry.add(OWN_WEIGHTS, Part(self.weights.state_dict, model.load, per_rank=True))
         registry.add("model", Part(model.extra_state, model.load_extra_state))
         registry.add("reshaped", Part(self.weights.reshaped, _ignore))
         registry.add(EVALUATION_WEIGHTS, Part(self.evaluation_weights, _ignore))
@@ -129,9 +134,9 @@ class RunState:
                 self.weights.stand_in(weights, [])
             yield
 
-    def seed_random_state(self) -> None:
+    def seed_random_state(self, *, by_rank: bool = True) -> None:
         if self.seed is not None:
-            rank = self.engine.ranks.rank
+            rank = self.engine.ranks.rank * by_rank
             self.random.seed(derive_seed(self.seed, rank) if rank else self.seed)
 
     def log(self, values: Mapping[str, Any]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
-from hookcore._contracts.errors import ConfigError, abridge, warn
+from hookcore._contracts.errors import ConfigError, abridge
 from hookcore._contracts.protocols import Engine
 from hookcore._contracts.refusals import check_same_tensors
 from hookcore._state.digests import digests_of
@@ -30,9 +30,9 @@ class _Loan(NamedTuple):
 
 
 class ModelWeights:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, *, may_drift: bool) -> None:
         self._weights, self._tensors = engine.weights, engine.tensors
-        self._ranks, self._has_drifted = engine.ranks, False
+        self._ranks, self._may_drift = engine.ranks, may_drift
         self._loans: list[_Loan] = []
         self._first_shapes: dict[str, list[int]] | None = None
         self._left: dict[str, int] | None = None
@@ -117,8 +117,8 @@ class ModelWeights:
         self._weights.load(weights)
 
     def compare_ranks(self) -> None:
-        """Before rank 0's weights are saved for all."""
-        if self._ranks.world_size == 1 or self._has_drifted:
+        """Raise on all ranks if their parameters differ."""
+        if self._ranks.world_size == 1 or self._may_drift:
             return
         parameters = self._weights.parameter_names()
         saved = {name: it for name, it in self.state_dict().items() if name in parameters}
@@ -130,10 +130,10 @@ class ModelWeights:
             if abs(one - other) > 1e-6 * one
         }
         if apart:
-            self._has_drifted = True
-            warn(
-                f"The ranks' weights differ ({abridge(apart)}), and only rank 0's are saved. A "
-                "step of your own must average its gradients, and a hook must treat ranks alike."
+            raise ConfigError(
+                f"The ranks' weights differ ({abridge(apart)}). A step of your own must average "
+                "its gradients, and a hook must treat ranks alike. If they are meant to differ, "
+                "pass Trainer(local_sgd=True)."
             )
 
     # Between two calls of fit

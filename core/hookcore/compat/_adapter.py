@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from hookcore import BaseTrainer, ConfigError, Hook, hooks
-from hookcore._contracts.errors import warn
 from hookcore._hook.registration import names_used
 from hookcore.compat._handover import FOR_THE_UPDATE, trainer_updates
 from hookcore.compat._outputs import FixedList
@@ -125,8 +124,9 @@ class Adapter(Hook):
             self.view.run(stage, self, name)
         # PyTorch raises at a second backward pass. Paddle does not, and would step again.
         if self._is_suspect and stage == "after_train_iter" and trainer.backend == "paddle":
-            self._is_suspect = False
-            warn(f"{self.name} calls backward, but the update has been made. {FOR_THE_UPDATE}")
+            raise ConfigError(
+                f"{self.name} calls backward, but the update has been made. {FOR_THE_UPDATE}"
+            )
 
     def _let_peers_catch_up(self, stage: str, name: str, trainer: BaseTrainer) -> None:
         """Where two of their stages share one of ours, all hooks get the first before any gets

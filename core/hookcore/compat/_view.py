@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
@@ -38,8 +37,6 @@ class View:
     """What the system's hooks call it, for errors."""
     without_effect: ClassVar[tuple[str, ...]] = ()
     """Attributes whose assignment steers the system's own loop, and would not steer ours."""
-    updates_at: ClassVar[float] = -math.inf
-    """The priority, in our terms, of the hook that makes the update in the system itself."""
 
     optimizer = alias("optimizer")
 
@@ -93,12 +90,9 @@ class View:
             )
         outputs = self._shared[1]
         if "outputs" in touched and outputs is not None and outputs.has_changed_a_used_loss():
-            message = (
+            raise ConfigError(
                 f"{caller.name} changes the loss, but the update has been made. {FOR_THE_UPDATE}"
             )
-            if caller.priority < self.updates_at:
-                raise ConfigError(message)
-            warn(message)
 
     def leave(self) -> None:
         """A hook's stage has returned."""

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 from hookcore import BaseTrainer, History, Hook, Priority
@@ -18,11 +19,13 @@ class HistoryHook(Hook):
     def __init__(self, *, priority: float | str | None = None, name: str | None = None) -> None:
         super().__init__(priority=priority, name=name)
         self._history = History()
+        self._columns: defaultdict[str, list[_Column]] = defaultdict(_two_columns)
 
     def before_run(self, trainer: BaseTrainer) -> None:
         if trainer.task == "fit":
             trainer.metrics.watch(self.name)
             trainer.history = self._history = History()
+            self._columns.clear()
 
     def after_resume(self, trainer: BaseTrainer) -> None:
         trainer.history = self._history
@@ -42,10 +45,17 @@ class HistoryHook(Hook):
 
     def state_dict(self) -> dict[str, Any]:
         history = self._history
-        return {name: [_packed(history.steps[name]), _packed(history[name])] for name in history}
+        return {
+            name: [
+                it.packed(own)
+                for it, own in zip(self._columns[name], (history.steps[name], values), strict=True)
+            ]
+            for name, values in history.items()
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._history = _history_from(state)
+        self._columns.clear()
 
 
 def _history_from(state: dict[str, Any]) -> History:
@@ -55,16 +65,35 @@ def _history_from(state: dict[str, Any]) -> History:
     return history
 
 
-def _packed(numbers: list[Any]) -> Any:
-    """Every checkpoint holds the whole history, so a long one must be small and quick to write."""
-    if len(numbers) < _LONG:
-        return list(numbers)
-    import numpy as np
+class _Column:
+    """Every checkpoint holds the whole history, and its state is taken before each evaluation.
+    So a long list is kept as an array too, to which only what is new is added."""
 
-    array = np.array(numbers)
-    if array.dtype.kind == "i" and (gaps := np.diff(array))[0] > 0 and (gaps == gaps[0]).all():
-        return {"range": [numbers[0], numbers[-1] + 1, int(gaps[0])]}
-    return array
+    def __init__(self) -> None:
+        self._array: Any = None
+        self._count, self._is_even = 0, True
+
+    def packed(self, numbers: list[Any]) -> Any:
+        if len(numbers) < _LONG:
+            return list(numbers)
+        import numpy as np
+
+        count, known = len(numbers), self._count
+        if self._array is None or not known <= count <= len(self._array):
+            self._array, self._is_even, known = np.resize(np.array(numbers), 2 * count), True, 0
+        self._array[known:count], self._count = numbers[known:], count
+        gap = numbers[1] - numbers[0]
+        self._is_even = self._is_even and self._array.dtype.kind == "i" and gap > 0
+        self._is_even = (
+            self._is_even and (np.diff(self._array[max(known - 1, 0) : count]) == gap).all()
+        )
+        if self._is_even:
+            return {"range": [numbers[0], numbers[-1] + 1, gap]}
+        return self._array[:count]
+
+
+def _two_columns() -> list[_Column]:
+    return [_Column(), _Column()]
 
 
 def _unpacked(packed: Any) -> list[Any]:

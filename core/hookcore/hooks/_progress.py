@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from hookcore import BaseTrainer, Hook, Priority
+from hookcore.checks import printable
 from hookcore.hooks._logger import NOT_SHOWN
 
 _MOST_METRICS = 4
@@ -94,7 +95,9 @@ class ProgressHook(Hook):
         shown = [it for it in known if not it[0].startswith(NOT_SHOWN)][:_MOST_METRICS]
         self._bar.total = trainer.total_iters  # a hook may have changed the data
         self._bar.set_description_str(f"epoch {trainer.epoch + 1}", refresh=False)
-        self._bar.set_postfix_str(" ".join(f"{name}={it:.3g}" for name, it in shown), refresh=False)
+        self._bar.set_postfix_str(
+            printable(" ".join(f"{name}={it:.3g}" for name, it in shown)), refresh=False
+        )
 
 
 def _console_handlers() -> set[logging.StreamHandler[Any]]:

@@ -3,7 +3,7 @@
 from hookcore._contracts.protocols.engine import Engine, Profiler
 from hookcore._contracts.protocols.ranks import Communicator
 from hookcore._contracts.protocols.source import Layout, Source, Stateful
-from hookcore._contracts.protocols.step import RepeatedLast, Replayable, Scheduler, Step
+from hookcore._contracts.protocols.step import Borrowed, RepeatedLast, Replayable, Scheduler, Step
 from hookcore._contracts.protocols.tensors import SAMPLED, Random, Row, Tensors
 from hookcore._contracts.protocols.weights import Average, Weights
 from hookcore._contracts.protocols.writer import PendingWrite, Writer
@@ -11,6 +11,7 @@ from hookcore._contracts.protocols.writer import PendingWrite, Writer
 __all__ = [
     "SAMPLED",
     "Average",
+    "Borrowed",
     "Communicator",
     "Engine",
     "Layout",

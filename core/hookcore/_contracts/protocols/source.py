@@ -37,6 +37,9 @@ class Source(ABC):
     exact = False
     """Whether `length` can be trusted."""
 
+    may_draw = True
+    """Whether a read runs the user's code, which may draw from a global generator."""
+
     repeats_last_batch = False
     """Whether every rank was given the whole of the last batch, as it was too small to divide."""
 

@@ -16,6 +16,13 @@ class RepeatedLast(list[Any]):
     """A window whose last batch is the same on every rank, and must count only once."""
 
 
+class Borrowed(list[Any]):
+    """The window of a rank that has run out of data. After its `own` batches come another
+    rank's, so that it can take part in the update. Those have the weight 0."""
+
+    own = 0
+
+
 class Scheduler(Protocol):
     """One of the framework's own learning-rate schedulers."""
 

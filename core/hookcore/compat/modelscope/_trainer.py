@@ -6,8 +6,7 @@ import contextlib
 import time
 from typing import Any
 
-from hookcore import BaseTrainer, ConfigError, Priority
-from hookcore._contracts.errors import warn
+from hookcore import BaseTrainer, ConfigError
 from hookcore._run.run import run_of
 from hookcore.compat._adapter import hooks_as_given, is_a
 from hookcore.compat._handover import FOR_THE_UPDATE, trainer_updates
@@ -96,7 +95,6 @@ class TrainerView(View):
         *("_eval_iters_per_epoch", "data_loader", "train_dataset", "eval_dataset", "metrics"),
         *("use_fp16", "evaluate", "train_step", "evaluation_step", "evaluation_loop"),
     )
-    updates_at = Priority.ABOVE_NORMAL
 
     _epoch, _iter, _inner_iter = map(_counter, ("epoch", "iter", "inner_iter"))
     max_epochs = alias("max_epochs")
@@ -232,7 +230,9 @@ class TrainerView(View):
         if stop:
             self.native.request_stop(f"{self._caller.name} set _stop_training")
         elif self._stop_training:
-            warn(f"{self._caller.name} clears _stop_training, but a stop cannot be taken back.")
+            requests = run_of(self.native).state.requests  # a pause or a command is not its own
+            if str(requests.stop_reason).endswith(" set _stop_training"):
+                requests.stop_reason = None
 
     def get_hook(self, cls: type) -> list[Any]:
         return [hook for hook in self.hooks if isinstance(hook, cls)]

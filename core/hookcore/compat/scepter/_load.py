@@ -14,7 +14,6 @@ from hookcore._config.arguments import split_entry
 from hookcore._config.building import numbered
 from hookcore._config.documents import located
 from hookcore._config.scalars import is_blank, lookup, match, number_in, plain, unknown
-from hookcore._contracts.errors import warn
 from hookcore.compat._adapter import is_a
 from hookcore.compat._handover import PROVIDES
 from hookcore.compat._named_files import link
@@ -112,7 +111,10 @@ class _Loader:
         for hook in own if self._resume_from else ():
             setattr(hook, PROVIDES, {"resume_from": self._resume_from})
         if self._resume_from and not any(is_a(it, "CheckpointHook") for it in own):
-            warn("RESUME_FROM is not loaded. Use trainer.load_weights(...), or fit(resume=...).")
+            raise ConfigError(
+                "No hook here would load RESUME_FROM. Leave it out, and use "
+                "trainer.load_weights(...) or fit(resume=...)."
+            )
         if self._eval_interval is not None:
             self._hooks.append(hooks.EvalHook(_every(self._eval_interval, self._unit)))
         return [*self._hooks, *filter(None, [self._names])]

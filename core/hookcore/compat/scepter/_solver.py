@@ -8,8 +8,7 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
-from hookcore import BaseTrainer, Every
-from hookcore._contracts.errors import warn
+from hookcore import BaseTrainer, ConfigError, Every
 from hookcore._run.run import run_of
 from hookcore.compat._adapter import first_of
 from hookcore.compat._named_files import states_of, weights_of
@@ -26,7 +25,6 @@ class SolverView(Results):
         *("_epoch", "_iter", "_mode", "_max_epochs", "_loss", "_num_folds", "_iter_outputs"),
         *("hooks_dict", "num_folds", "use_amp", "run_step_train", "run_step_eval", "run_step_test"),
     )
-    updates_at = 0
     num_folds = 1
 
     def __init__(self, trainer: BaseTrainer) -> None:
@@ -57,8 +55,9 @@ class SolverView(Results):
     def leave(self) -> None:
         if self._switched and self.native.mode == "train":
             self.train_mode()
-            warn(
-                f"{self._caller.name} has not undone eval_mode(). Training goes on in its own mode."
+            raise ConfigError(
+                f"{self._caller.name} has not undone eval_mode(), and hookcore does not train in "
+                "evaluation mode. Call solver.train_mode() before the stage returns."
             )
 
     @property
