@@ -1,4 +1,5 @@
-"""What a save, a resume and a mirror's upload cost after ten times the run, and the report."""
+"""What a save, a resume and a mirror's upload cost after ten times the run, what hooks cost with
+ten times the tensors, and the report."""
 
 import json
 import random
@@ -133,6 +134,39 @@ def uploads(folder):
             show(f"A resume with a mirror, keep={keep}, in CPU time of {whose}", times, "ms")
         times = interleave({name: it[0] for name, it in each.items()}, 5)
         show(f"A save's write and upload, keep={keep}, in CPU time", times, "ms")
+
+
+def tensors(folder):
+    import torch
+
+    from hookcore.backends.torch import Trainer
+    from hookcore.hooks import FreezeHook, LayerStatsHook
+
+    def contender(count, *hooks):
+        model = torch.nn.ModuleDict(
+            {"body": torch.nn.ModuleList(torch.nn.Linear(1, 1) for _ in range(count // 2))}
+        )
+        model["head"] = torch.nn.Linear(1, 1)
+
+        def loss_fn(model, x):
+            return torch.stack([it.sum() for it in model.parameters()]).sum()
+
+        def fit():
+            optimizer, started = torch.optim.SGD(model.parameters(), 0.1), process_time()
+            trainer = Trainer(model, optimizer, loss_fn, hooks=hooks, default_hooks=False)
+            trainer.fit(ones(2), max_epochs=1)
+            return process_time() - started
+
+        return fit
+
+    kinds = {
+        "no hook": list,
+        "FreezeHook": lambda: [FreezeHook("body", until=1)],
+        "LayerStatsHook": lambda: [LayerStatsHook(1)],
+    }
+    for name, hooks in kinds.items():
+        contenders = {f"{it:,} tensors": contender(it, *hooks()) for it in (500, 5000)}
+        show(f"Two steps with {name}, in CPU time", interleave(contenders, ROUNDS), "ms")
 
 
 def report(folder):

@@ -18,18 +18,30 @@ def matching(names: Collection[str], pattern: Pattern) -> list[str]:
     if not (isinstance(items, Collection) and items and all(isinstance(it, str) for it in items)):
         raise ConfigError(f"A pattern is a name or a list of names, not {pattern!r}.")
     chosen: set[str] = set()
+    under = _by_parent(names)
     for item in items:
         stem = item.removesuffix(".")
-        # As it is written first, since a name may hold brackets.
-        found = [name for name in names if name == stem or name.startswith(f"{stem}.")]
+        found = under.get(stem)  # as it is written first, since a name may hold brackets
         if not found:
             glob = re.compile("|".join(map(fnmatch.translate, (stem, f"{stem}.*"))))
-            found = list(filter(glob.match, names))
+            # Only the names under the segments that come before the first wildcard can match.
+            parent = re.split(r"[*?\[]", stem)[0].rpartition(".")[0]
+            found = list(filter(glob.match, under.get(parent, ()) if parent else names))
         if not found:
-            parents = {name.rsplit(".", cut)[0] for name in names for cut in range(4)}
             raise ConfigError(
-                f"The pattern {item!r} matches nothing.{suggest(item, parents)} The names are: "
+                f"The pattern {item!r} matches nothing.{suggest(item, under)} The names are: "
                 f"{abridge(names)}."
             )
         chosen.update(found)
     return [name for name in names if name in chosen]
+
+
+def _by_parent(names: Collection[str]) -> dict[str, list[str]]:
+    """Each name under itself and under each of its parents."""
+    under: dict[str, list[str]] = {}
+    for name in names:
+        parent = name
+        while parent:
+            under.setdefault(parent, []).append(name)
+            parent = parent.rpartition(".")[0]
+    return under
