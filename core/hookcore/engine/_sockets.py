@@ -1,14 +1,21 @@
 """Messages between ranks over plain connections, where the framework's time-out is fixed."""
 
+from __future__ import annotations
+
 import os
 import pickle
 import socket
+import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hookcore._contracts.errors import HookcoreError
 from hookcore._contracts.protocols import Communicator
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
 T = TypeVar("T")
 
@@ -22,7 +29,7 @@ class SocketCommunicator(Communicator):
     def __init__(
         self, rank: int, world_size: int, host: str, share: Callable[[str], str], seconds: float
     ) -> None:
-        from multiprocessing.connection import Client, Connection, Listener
+        from multiprocessing.connection import Client
 
         self.rank, self.world_size, self._seconds = rank, world_size, seconds
         self._peers: dict[int, Connection] = {}
@@ -32,10 +39,9 @@ class SocketCommunicator(Communicator):
             self._peers[0].send(rank)
         else:
             secret = os.urandom(16).hex()
-            with Listener((host, 0), backlog=world_size, authkey=secret.encode()) as listener:
-                share(f"{listener.address[1]} {secret}")
-                arrivals = [listener.accept() for _ in range(world_size - 1)]
-            self._peers = dict(sorted((it.recv(), it) for it in arrivals))
+            with socket.create_server((host, 0)) as server:
+                share(f"{server.getsockname()[1]} {secret}")
+                self._peers = _admit(server, secret.encode(), world_size - 1)
         for peer in self._peers.values():
             with socket.fromfd(peer.fileno(), socket.AF_INET, socket.SOCK_STREAM) as same:
                 same.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -75,3 +81,35 @@ class SocketCommunicator(Communicator):
         except (EOFError, ConnectionError):
             raise HookcoreError(f"Rank {rank} has ended, so this one cannot go on.") from None
         raise TimeoutError(f"Rank {self.rank} has waited {self._seconds:g} s for rank {rank}.")
+
+
+def _admit(server: socket.socket, secret: bytes, count: int) -> dict[int, Connection]:
+    """Wait for `count` ranks. Any other connection is dropped, and holds up none of them."""
+    from multiprocessing import AuthenticationError, connection
+
+    admitted: dict[int, Connection] = {}
+    callers: set[socket.socket] = set()
+
+    def examine(caller: socket.socket) -> None:
+        with caller:
+            peer = connection.Connection(caller.dup().detach())
+            try:
+                connection.deliver_challenge(peer, secret)
+                connection.answer_challenge(peer, secret)
+                rank = peer.recv()
+                callers.discard(caller)
+                admitted[rank] = peer
+            except (OSError, EOFError, AuthenticationError):
+                peer.close()
+
+    server.settimeout(0.02)
+    while len(admitted) < count:
+        with suppress(TimeoutError, ConnectionError):
+            caller = server.accept()[0]
+            caller.setblocking(True)
+            callers.add(caller)
+            threading.Thread(target=examine, args=(caller,), daemon=True).start()
+    for caller in list(callers):
+        with suppress(OSError):  # it has been closed
+            caller.shutdown(socket.SHUT_RDWR)
+    return dict(sorted(admitted.items()))
