@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import multiprocessing
 import os
 import resource
 import select
@@ -52,6 +53,24 @@ def hold(path):
     time.sleep(120)
 
 
+class LateDataset(Dataset):
+    """Its worker begins only once the file `gate` is gone, in which it leaves its id."""
+
+    def __init__(self, gate):
+        self.gate = Path(gate)
+        os.register_at_fork(after_in_child=self.wait)
+
+    def __setstate__(self, state):  # in a worker that is spawned, or a fork server's
+        vars(self).update(state)
+        self.wait()
+
+    def wait(self):
+        self.gate.with_suffix(".new").write_text(str(os.getpid()))
+        self.gate.with_suffix(".new").rename(self.gate)
+        while self.gate.exists():
+            time.sleep(0.01)
+
+
 def train(kit, work_dir, *, steps=12, every=2, workers=0, remote=None, **trouble):
     hooks = [CheckpointHook(every, keep=1, remote=remote)] if work_dir else []
     if "die_at" in trouble:
@@ -78,6 +97,10 @@ def train(kit, work_dir, *, steps=12, every=2, workers=0, remote=None, **trouble
                 return zip(Dataset.x, Dataset.y, strict=True)
 
         data = torch.utils.data.DataLoader(Stream(), 4, num_workers=1)
+    elif "start_method" in trouble:
+        multiprocessing.set_start_method(trouble["start_method"], force=True)
+        dataset = LateDataset(trouble["gate"]) if "gate" in trouble else Dataset()
+        data = kit.loader(dataset, 4, shuffle=True, workers=1)
     elif workers:
         data = kit.loader(Dataset(), 4, shuffle=True, workers=workers)
     else:

@@ -176,7 +176,10 @@ def test_workers_end_with_a_run_that_is_killed(children_of, backend, tmp_path):
     workers = psutil.Process(pid).children()
     os.kill(pid, signal.SIGKILL)
     children.wait()
+    assert len(workers) >= 2 and all_end(workers)
 
+
+def all_end(workers):
     def is_running(worker):
         with suppress(psutil.NoSuchProcess):
             return worker.status() != psutil.STATUS_ZOMBIE
@@ -184,7 +187,28 @@ def test_workers_end_with_a_run_that_is_killed(children_of, backend, tmp_path):
     deadline = time.monotonic() + 30
     while any(map(is_running, workers)) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert len(workers) >= 2 and not any(map(is_running, workers))
+    return not any(map(is_running, workers))
+
+
+@pytest.mark.xdist_group("children-torch")
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_worker_that_begins_after_its_run_was_killed_ends(children_of, method, tmp_path):
+    children, gate = children_of("torch"), tmp_path / "gate"
+    pid = children.start(None, start_method=method, gate=gate)
+    while not gate.exists():
+        time.sleep(0.01)
+    workers = psutil.Process(pid).children(recursive=True)
+    assert int(gate.read_text()) in [it.pid for it in workers]
+    os.kill(pid, signal.SIGKILL)
+    children.wait()
+    gate.unlink()
+    assert all_end(workers)
+
+
+@pytest.mark.xdist_group("children-torch")
+def test_a_fork_servers_worker_lives_as_long_as_its_run(children_of):
+    result = children_of("torch").run(None, start_method="forkserver", steps=6)
+    assert result["code"] == 0, result
 
 
 @pytest.mark.xdist_group("children-torch")

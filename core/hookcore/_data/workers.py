@@ -3,28 +3,50 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterable
 from typing import Any
+
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 def outlive_signals() -> None:
     """Schedulers and terminals signal every process of a job, and the parent must save first."""
+    import multiprocessing
+
     for name in ("SIGINT", "SIGUSR1", "SIGHUP"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    if not hasattr(signal, "sigtimedwait"):
+    # It was noted before this process began, so it is right even if the run has been killed since.
+    parent = multiprocessing.parent_process()
+    if parent is None:
         return
-    parent = os.getppid()
+    is_forked, takes_signals = _is_forked(), hasattr(signal, "sigtimedwait")
 
     def obey_only_the_parent() -> None:
-        while os.getppid() == parent:
-            received = signal.sigtimedwait([signal.SIGTERM], 0.5)
-            if received is not None and received.si_pid == parent:
+        # `is_alive` waits on a pipe, which the run's later forks hold open too.
+        while os.getppid() == parent.pid if is_forked else parent.is_alive():
+            if not takes_signals:
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+                continue
+            received = signal.sigtimedwait([signal.SIGTERM], _SECONDS_BETWEEN_LOOKS)
+            if received is not None and received.si_pid == parent.pid:
                 break
         os._exit(0)
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    if takes_signals:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     threading.Thread(target=obey_only_the_parent, daemon=True).start()
+
+
+def _is_forked() -> bool:
+    """Whether this worker is the run's own fork, and not spawned or a fork server's."""
+    import multiprocessing
+
+    kind = type(multiprocessing.current_process())
+    if kind is multiprocessing.Process:
+        return multiprocessing.get_start_method() == "fork"
+    return kind is getattr(multiprocessing.context, "ForkProcess", None)
 
 
 class _Shielding:
