@@ -43,15 +43,29 @@ def containers_are_counted_in_samples(kit: Kit, folder: Path) -> None:
     close(loss_of(lambda _, it: sum(x.mean() for x in it[0]) / len(it[0]), detection), 1.0)
 
 
+def _time_first(size: int, value: float) -> Any:
+    return {"x": np.full((5, size, 1), value, "f4"), "y": np.zeros(size, "f4")}
+
+
+def _first_step(model: Any, batch: Any) -> Any:
+    return model(batch["x"][0]).mean()
+
+
 @scenario
 def parts_that_disagree_ask_for_a_weight(kit: Kit, folder: Path) -> None:
-    data = [(np.ones((7, 1), "f4"), np.ones(2, "f4"))] * 2
-    with warns('7, 2.*"weight"'):
-        dot_trainer(kit, loss_fn=lambda model, it: model(it[0]).mean()).fit(data, max_epochs=1)
-    weighted = dot_trainer(
-        kit, loss_fn=lambda model, it: {"loss": model(it[0]).mean(), "weight": 2}
-    )
-    weighted.fit(data, data, max_epochs=1)
+    def weighted(model: Any, batch: Any) -> Any:
+        return {"loss": _first_step(model, batch), "weight": len(batch["y"])}
+
+    uneven = [_time_first(3, 0), _time_first(1, 4)]
+    with raises(ConfigError, r"sizes \[5, [13]\]", '"weight"'):
+        dot_trainer(kit, loss_fn=_first_step).evaluate(uneven)
+    with raises(ConfigError, '"weight"'):
+        dot_trainer(kit, loss_fn=_first_step).fit(uneven, max_epochs=1)
+    close(dot_trainer(kit, loss_fn=weighted, w=[1.0]).evaluate(uneven), {"val/loss": 1})
+    # Equal batches have equal shares whichever axis counts, whatever size another set has.
+    train, val = [_time_first(3, 0), _time_first(3, 4)], [_time_first(2, 1), _time_first(2, 3)]
+    trainer = dot_trainer(kit, loss_fn=_first_step, w=[1.0])
+    close(trainer.fit(train, val, max_epochs=1), {"train/loss": [2], "val/loss": [1.2]})
 
 
 @scenario

@@ -5,12 +5,48 @@ from __future__ import annotations
 import copy
 import dataclasses
 import zlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from hookcore._data.objects import attributes_of
+
 if TYPE_CHECKING:
     from hookcore._contracts.protocols import Tensors
+
+
+def children(node: Any) -> Collection[Any] | None:
+    """What a container of a batch holds, in order; None for a leaf."""
+    if isinstance(node, tuple | list):
+        return node
+    if isinstance(node, Mapping):
+        return list(node.values())
+    fields = fields_of(node)
+    return None if fields is None else fields.values()
+
+
+def rebuild(node: Any, items: list[Any]) -> Any:
+    """A container like `node`, with `items` as `children`. A read-only mapping gives a dict."""
+    kind = type(node)
+    if isinstance(node, tuple):
+        try:
+            same_kind = tuple.__new__(kind, items)
+        except TypeError:  # a type from C, such as a shape or the result of torch.max
+            return kind(items)
+        getattr(same_kind, "__dict__", {}).update(getattr(node, "__dict__", {}))
+        return same_kind
+    if kind is dict or (isinstance(node, Mapping) and not isinstance(node, MutableMapping)):
+        return dict(zip(node, items, strict=True))
+    same_kind = copy.copy(node)
+    if isinstance(node, list):
+        same_kind[:] = items
+    elif isinstance(node, Mapping):
+        for key, item in zip(list(node.keys()), items, strict=True):
+            same_kind[key] = item
+    else:
+        for name, item in zip(fields_of(node) or (), items, strict=True):
+            object.__setattr__(same_kind, name, item)  # round the guard of a frozen dataclass
+    return same_kind
 
 
 def map_batch(
@@ -20,26 +56,12 @@ def map_batch(
     kind = type(batch)
     if kind is tuple or kind is list:
         return kind([map_batch(function, item, is_leaf) for item in batch])
-    if hasattr(kind, "shape") and hasattr(kind, "dtype") and not isinstance(batch, Mapping):
+    if kind is dict:
+        return {key: map_batch(function, item, is_leaf) for key, item in batch.items()}
+    is_array = hasattr(kind, "shape") and hasattr(kind, "dtype") and not isinstance(batch, Mapping)
+    if is_array or (is_leaf is not None and is_leaf(batch)) or (inside := children(batch)) is None:
         return function(batch)
-    if kind is not dict and is_leaf is not None and is_leaf(batch):
-        return function(batch)
-    if isinstance(batch, tuple) and hasattr(batch, "_fields"):
-        return tuple.__new__(kind, [map_batch(function, item, is_leaf) for item in batch])
-    if isinstance(batch, Mapping):
-        mapped = {key: map_batch(function, item, is_leaf) for key, item in batch.items()}
-        if kind is dict or not isinstance(batch, MutableMapping):
-            return mapped
-        same_kind = copy.copy(batch)
-        for key, item in mapped.items():
-            same_kind[key] = item
-        return same_kind
-    if (fields := fields_of(batch)) is not None:
-        same_kind = copy.copy(batch)
-        for name, item in fields.items():  # round the guard of a frozen dataclass
-            object.__setattr__(same_kind, name, map_batch(function, item, is_leaf))
-        return same_kind
-    return function(batch)
+    return rebuild(batch, [map_batch(function, item, is_leaf) for item in inside])
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
@@ -60,13 +82,11 @@ def on_host(value: Any, tensors: Tensors) -> Any:
 
 
 def leaves(batch: Any) -> Iterator[Any]:
-    if isinstance(batch, tuple | list | Mapping):
-        for item in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from leaves(item)
-    elif (fields := fields_of(batch)) is not None:
-        yield from leaves(fields)
-    else:
+    if (inside := children(batch)) is None:
         yield batch
+    else:
+        for item in inside:
+            yield from leaves(item)
 
 
 def contents(batch: Any, is_array: Callable[[Any], bool], seen: dict[int, Any]) -> Iterator[Any]:
@@ -79,15 +99,9 @@ def contents(batch: Any, is_array: Callable[[Any], bool], seen: dict[int, Any]) 
             yield leaf
         elif id(leaf) not in seen:
             seen[id(leaf)] = leaf  # held, or another could get its id
-            held = _attributes(leaf)
+            held = list(attributes_of(leaf).values())
             is_open = hasattr(leaf, "to") or any(map(is_array, held))
             yield from contents(held, is_array, seen) if is_open else (leaf,)
-
-
-def _attributes(value: Any) -> list[Any]:
-    state = object.__getstate__(value)  # with slots, a pair
-    parts = state if isinstance(state, tuple) else (state,)
-    return [it for part in parts if part for it in part.values()]
 
 
 def fingerprint(batch: Any, tensors: Tensors) -> int | None:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
-from hookcore._contracts.errors import ConfigError, suggest, warn
+from hookcore._contracts.errors import ConfigError, suggest
+from hookcore._data.sizes import SizeCheck, doubt_in, total_size
 from hookcore._hook.dispatch import Dispatcher
 from hookcore._state.metrics import add_rows, mean_of
 from hookcore._state.optimizers import MAIN
 from hookcore._state.run_state import RunState
-from hookcore.engine import Row, Step, leading_size, make_row
+from hookcore.engine import Row, Step, leading_size, make_row, names_with
 
 Update = Callable[[list[Any]], Collection[Row]]
 
@@ -24,10 +25,11 @@ class Updater:
         self._steps = state.optimizers.steps
         self.has_step_fn = step_fn is not None
         self._rows: list[Row] | None = None
-        self._has_seen_a_window = False
+        self._reads_windows = False
 
     def function(self) -> Update:
         """The cheapest function that does a whole iteration."""
+        self._state.metrics.forget_sizes()
         is_composed = self._step_fn is not None or len(self._steps) > 1
         update = self._composed if is_composed else self._one_update(self._steps[MAIN])
         if not self._hooks.is_timed:
@@ -42,7 +44,8 @@ class Updater:
         if name not in self._steps:
             raise ConfigError(f"There is no optimizer {name!r}.{suggest(name, self._steps)}")
         for (names, samples), numbers in self._one_update(self._steps[name])(batches):
-            names = names if name == MAIN else tuple(f"{name}/{it}" for it in names)
+            if name != MAIN:
+                names = names_with((f"{name}/{it}" for it in names), doubt_in(names))
             self._rows.append(((names, samples if name == MAIN else 0), numbers))
         return self._steps[name].outputs()
 
@@ -76,16 +79,40 @@ class Updater:
         if engine.ranks.world_size > 1:
             totals: dict[str, list[float]] = {}
             [on_host] = engine.tensors.read([numbers])
-            add_rows(totals, engine.ranks.all_gather(((names, 0), on_host)))
-            names = tuple(totals)
+            add_rows(totals, everyone := engine.ranks.all_gather(((names, 0), on_host)))
+            doubts = (doubt_in(theirs) for (theirs, _), _ in everyone if theirs)
+            names = names_with(totals, SizeCheck().add(doubts))
             numbers = [*(weight for _, weight in totals.values()), *map(mean_of, totals.values())]
         return (names, samples * engine.ranks.world_size if counts_samples else 0), numbers
 
     def _one_update(self, step: Step) -> Update:
-        return partial(self._in_two_parts, step) if self._hooks.calls["before_update"] else step.run
+        if self._hooks.calls["before_update"]:
+            return partial(self._in_two_parts, step)
+        accumulates = self._state.optimizers.options.accumulate > 1
+        return partial(self._accumulated, step) if accumulates else step.run
+
+    def _accumulated(self, step: Step, batches: list[Any]) -> Collection[Row]:
+        if self._unclear_sizes(step, batches) is None:
+            return step.run(batches)
+        self._backward(step, batches)
+        return step.apply(skip=False)
+
+    def _backward(self, step: Step, batches: list[Any]) -> None:
+        step.backward(batches)
+        if len(batches) > 1 and (refusal := self._unclear_sizes(step, batches)):
+            raise refusal
+
+    def _unclear_sizes(self, step: Step, batches: list[Any]) -> ConfigError | None:
+        """Whether the loss has a "weight" shows only once it has been called."""
+        try:
+            if not step.has_weight():
+                SizeCheck().add(doubt_in(leading_size(it)) for it in batches)
+        except ConfigError as refusal:
+            return refusal
+        return None
 
     def _in_two_parts(self, step: Step, batches: list[Any]) -> Collection[Row]:
-        step.backward(batches)
+        self._backward(step, batches)
         self._state.phase.outputs = None  # a step_fn's are those of the iteration before
         return step.apply(skip=not self.before_update(step))
 
@@ -98,17 +125,23 @@ class Updater:
                 for name in self._steps:
                     self.update(name, batches)
                 return rows
-            phase.was_window_read = self._has_seen_a_window or len(batches) == 1
-            if (outputs := self._step_fn()) is not None:
-                sizes = list(map(leading_size, batches))
-                samples = sum(sizes) if sizes[1:] else sizes[0]
-                rows.append(self.own_row(outputs, samples, counts_samples=not rows))
-            self._has_seen_a_window |= len(batches) > 1
-            if not phase.was_window_read:
-                warn(
+            is_checked = len(batches) > 1 and not self._reads_windows
+            before, phase.was_window_read = is_checked and self._weight_norms(), False
+            outputs = self._step_fn()
+            if is_checked and phase.was_window_read:
+                self._reads_windows = True
+            elif is_checked and (outputs is not None or self._weight_norms() != before):
+                raise ConfigError(
                     f"With accumulate, an iteration has {len(batches)} batches, and the step_fn "
                     "has seen only the last. Read trainer.batches, or call trainer.update()."
                 )
+            if outputs is not None:
+                rows.append(self.own_row(outputs, total_size(batches), counts_samples=not rows))
         finally:
             self._rows = None
         return rows
+
+    def _weight_norms(self) -> str:
+        """They tell a `step_fn` that has trained from one that has left out an iteration."""
+        engine = self._state.engine
+        return repr(engine.tensors.norms(list(engine.weights.tensors().values())))

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import logging
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import reduce
 from itertools import chain
 from operator import add, itemgetter, mul
 from typing import TYPE_CHECKING, Any
 
-from hookcore._contracts.errors import ConfigError, NonFiniteError, suggest, whole_number
+from hookcore._contracts.errors import (
+    ConfigError,
+    HookcoreError,
+    NonFiniteError,
+    suggest,
+    whole_number,
+)
+from hookcore._data.sizes import Doubt, SizeCheck, doubt_in
 
 if TYPE_CHECKING:
     from hookcore._contracts.protocols import Row, Tensors
@@ -35,9 +42,32 @@ def mean_of(total: Sequence[float]) -> float:
     return total[0] / total[1] if total[1] else math.nan
 
 
+class _Total(list[float]):
+    """[weighted sum, weight], and what was unsure about the weights."""
+
+    def __init__(self) -> None:
+        super().__init__((0.0, 0.0))
+        self.sizes = SizeCheck()
+
+
+def _total_in(totals: dict[str, Any], name: str) -> _Total:
+    total: _Total = totals.get(name) or totals.setdefault(name, _Total())
+    return total
+
+
+def add_totals(totals: dict[str, list[float]], others: Mapping[str, Any]) -> None:
+    """Add what `add_rows` has summed on another rank."""
+    for name, other in others.items():
+        total = _total_in(totals, name)
+        total[:] = total[0] + other[0], total[1] + other[1]
+        total.sizes.add(other.sizes.doubts())
+
+
 def add_rows(totals: dict[str, list[float]], rows: Iterable[tuple[Any, Sequence[float]]]) -> None:
     """Add rows that have been read to `totals`, which maps a name to [weighted sum, weight]."""
+    layouts = set()
     for (names, _), numbers in rows:
+        layouts.add(names)
         first_value = len(numbers) - len(names)
         for index, name in enumerate(names):
             weight = numbers[index if first_value > 1 else 0]
@@ -47,9 +77,20 @@ def add_rows(totals: dict[str, list[float]], rows: Iterable[tuple[Any, Sequence[
                     "It must be finite and not negative."
                 )
             if weight:  # a batch with no tokens has a mean of 0/0
-                total = totals.setdefault(name, [0.0, 0.0])
+                total = _total_in(totals, name)
                 total[0] += numbers[first_value + index] * weight
                 total[1] += weight
+    for name, doubts in _doubts_by_name(layouts).items():
+        if name in totals:
+            _total_in(totals, name).sizes.add(doubts)
+
+
+def _doubts_by_name(layouts: Iterable[tuple[str, ...]]) -> dict[str, list[Doubt | None]]:
+    found: dict[str, list[Doubt | None]] = {}
+    for names in layouts:
+        for name in names:
+            found.setdefault(name, []).append(doubt_in(names))
+    return found
 
 
 class _Series:
@@ -81,7 +122,8 @@ class Metrics:
         self._read_steps = 0
         self._samples = 0
         self._tokens = 0.0
-        self._divergence: NonFiniteError | None = None
+        self._divergence: HookcoreError | None = None
+        self._sizes: defaultdict[str, SizeCheck] = defaultdict(SizeCheck)
 
     def latest(self, name: str) -> float:
         """The most recent value."""
@@ -173,6 +215,7 @@ class Metrics:
         self._read_steps += len(iterations)
         layouts, on_device = list(zip(*chain.from_iterable(iterations), strict=True)) or ((), ())
         numbers = self._tensors.read(on_device)
+        self._check_sizes(set(map(itemgetter(0), layouts)))
         self._samples += sum(map(itemgetter(1), layouts))
         if self._has_weight():  # a row without samples is a further loss on the same batch
             rows = zip(layouts, numbers, strict=True)
@@ -188,6 +231,14 @@ class Metrics:
         if divergence is not None:
             self._divergence = divergence
             raise divergence
+
+    def _check_sizes(self, layouts: set[tuple[str, ...]]) -> None:
+        try:
+            for name, doubts in _doubts_by_name(layouts).items():
+                self._sizes[name].add(doubts)
+        except ConfigError as error:
+            self._divergence = error
+            raise
 
     def _merged(
         self, iterations: list[Collection[Row]], next_numbers: Callable[[], Any], first_step: int
@@ -245,6 +296,10 @@ class MetricRecorder(Metrics):
 
     def series(self, name: str) -> _Series:
         return self._find(name)
+
+    def forget_sizes(self) -> None:
+        """Another call of `fit` may have another batch size."""
+        self._sizes.clear()
 
     def excuse(self, step: int) -> None:
         """That step's update is skipped, so its loss need not be finite."""
@@ -312,6 +367,7 @@ class MetricRecorder(Metrics):
         self._logged.clear()
         self._excused.clear()
         self._series.clear()
+        self._sizes.clear()
         self._readers = {reader: {} for reader in self._readers}
         self._read_steps, self._samples, self._divergence = step, 0, None
         self._tokens = 0.0

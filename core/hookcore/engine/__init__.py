@@ -33,10 +33,11 @@ from hookcore._contracts.refusals import (
     plateau_scheduler,
     wrong_framework,
 )
-from hookcore._data.batches import fields_of, map_batch
+from hookcore._data.batches import children, fields_of, fingerprint, leaves, map_batch, rebuild
 from hookcore._data.feed import Feed
+from hookcore._data.objects import attributes_of, reachable
 from hookcore._data.parts import parts_of
-from hookcore._data.random_state import RandomState, derive_seed
+from hookcore._data.random_state import RandomState
 from hookcore._data.sizes import leading_size
 from hookcore._data.sources import StreamSource
 from hookcore.engine._arguments import Values, declared_arguments
@@ -47,11 +48,11 @@ from hookcore.engine._eager_average import EagerAverage
 from hookcore.engine._eager_step import EagerStep
 from hookcore.engine._files import NothingToWrite, ReusesBuffers, write_safetensors
 from hookcore.engine._indexed import IndexedSource
-from hookcore.engine._outputs import host_scalar, make_row, named_outputs
+from hookcore.engine._outputs import host_scalar, make_row, named_outputs, names_with
 from hookcore.engine._replicas import Replicas
 from hookcore.engine._schedulers import EagerScheduler, Schedulers, SchedulerState
 from hookcore.engine._sockets import SocketCommunicator
-from hookcore.engine._workers import SeededBatches, WorkerDataset
+from hookcore.engine._workers import SeededBatches
 
 __all__ = [
     "DIGEST_PRIME",
@@ -93,24 +94,29 @@ __all__ = [
     "UpdateOptions",
     "Values",
     "Weights",
-    "WorkerDataset",
     "Writer",
+    "attributes_of",
     "check_same_tensors",
+    "children",
     "declared_arguments",
-    "derive_seed",
     "fields_of",
     "filter_framework_handlers",
+    "fingerprint",
     "host_digest",
     "host_scalar",
     "leading_size",
+    "leaves",
     "make_row",
     "map_batch",
     "matching",
     "missing_framework",
     "named_outputs",
+    "names_with",
     "parts_of",
     "place_aside",
     "plateau_scheduler",
+    "reachable",
+    "rebuild",
     "sync",
     "write_safetensors",
     "wrong_framework",

@@ -1,12 +1,27 @@
 """Making sense of what a loss function returns."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from hookcore._contracts.errors import ConfigError
 from hookcore._contracts.protocols import Row, Tensors
-from hookcore._data.sizes import UnsureSize
+from hookcore._data.sizes import Doubt, doubt_in
+
+
+class _UnsureNames(tuple[str, ...]):
+    """The names in a row whose weight is an `UnsureSize`. They pass through a compiled step."""
+
+    doubt: Doubt
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and self.doubt == doubt_in(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash((tuple(self), self.doubt))
 
 
 def _describe(value: object) -> str:
@@ -55,8 +70,7 @@ def _scalar(key: str, value: Any, tensors: Tensors, needs_gradient: bool) -> Any
 
 def make_row(outputs: Mapping[str, Any], samples: int, tensors: Tensors) -> Row:
     """Collect the scalars of `outputs`, weighted by its "weight" or else by `samples`."""
-    if isinstance(samples, UnsureSize) and "weight" not in outputs:
-        tensors.ask_for_weight(samples.why)
+    doubt = None if "weight" in outputs else doubt_in(samples)
     samples = int(samples)
     names, values = [], [samples]
     for name, value in outputs.items():
@@ -67,4 +81,13 @@ def make_row(outputs: Mapping[str, Any], samples: int, tensors: Tensors) -> Row:
         elif kept is not None:
             names.append(str(name))
             values.append(kept)
-    return (tuple(names), samples), values
+    return (names_with(names, doubt), samples), values
+
+
+def names_with(names: Iterable[str], doubt: Doubt | None) -> tuple[str, ...]:
+    """A row's names, which take a doubt about its weight to wherever rows are averaged."""
+    if doubt is None:
+        return tuple(names)
+    unsure = _UnsureNames(names)
+    unsure.doubt = doubt
+    return unsure

@@ -9,7 +9,9 @@ from __future__ import annotations
 from typing import Any
 
 from hookcore._contracts.protocols import Communicator, Row
+from hookcore._data.sizes import Doubt, SizeCheck, doubt_in
 from hookcore.engine._eager import EagerTensors
+from hookcore.engine._outputs import names_with
 from hookcore.engine._replicas import Replicas
 
 
@@ -20,7 +22,8 @@ class RankTotals:
         """The metrics that any rank has had so far; they set the message's size."""
         self.with_gradient: frozenset[int] = frozenset()
         """The places in the optimizer at which any rank has a gradient."""
-        self._told: frozenset[int] | None = None
+        self._told: object = None
+        self._doubt: Doubt | None = None
 
     def sum(
         self, rows: list[Row], with_gradient: frozenset[int], replicas: Replicas | None
@@ -28,12 +31,15 @@ class RankTotals:
         """One row for all ranks, and the total weight. This also finishes `replicas`' pass."""
         found = [(row[0], dict(zip(own, row[1:], strict=True))) for (own, _), row in rows]
         new_names = {name for _, own in found for name in own}.difference(self.names)
-        # Names and places seldom change, so they are sent only when they have.
-        has_news = bool(new_names) or with_gradient != self._told
+        doubts = {doubt_in(own) for (own, _), _ in rows}
+        # These seldom change, so they are sent only when they have.
+        has_news = bool(new_names) or (with_gradient, doubts) != self._told
         totals = self._summed(self._message(found, has_news), replicas)
         if self._has_any_rank_news(totals, has_news):
-            names, places = zip(*self._ranks.all_gather((new_names, with_gradient)), strict=True)
-            self._told, self.with_gradient = with_gradient, frozenset().union(*places)
+            news = self._ranks.all_gather((new_names, with_gradient, doubts))
+            names, places, all_doubts = zip(*news, strict=True)
+            self._told, self.with_gradient = (with_gradient, doubts), frozenset().union(*places)
+            self._doubt = SizeCheck().add(it for own in all_doubts for it in own)
             if any(names):
                 self.names = (*self.names, *sorted(set().union(*names)))
                 totals = self._summed(self._message(found, False), None)
@@ -41,7 +47,7 @@ class RankTotals:
         weights, sums = totals[:count], totals[count:-1]
         samples = sum(size for (_, size), _ in rows) * self._ranks.world_size
         numbers = self._tensors.framework.concat([weights, sums / weights])
-        return ((self.names, samples), numbers), weights[0]
+        return ((names_with(self.names, self._doubt), samples), numbers), weights[0]
 
     def _message(self, found: list[tuple[Any, dict[str, Any]]], has_news: bool) -> Any:
         """Each metric's weight, each one's weighted sum, and the flag."""

@@ -1,6 +1,6 @@
 """What runs inside a loader's worker processes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from hookcore._data.generators import reseed
@@ -9,15 +9,24 @@ from hookcore._data.workers import outlive_signals
 from hookcore.engine._indexed import IndexedSource
 
 
-class WorkerDataset:
-    """Stands in for a dataset in worker processes, and seeds them before each batch.
+class SeededBatches:
+    """Stands in for a dataset in worker processes. The item for a seed and some indices is
+    `load(indices)`, with everything so seeded.
 
     Give it to the loader as its `worker_init_fn` too: a public method for that would hide an
     attribute of the dataset.
     """
 
-    def __init__(self, dataset: Any, generators: Iterable[Any], init: Any, **more: Any) -> None:
-        vars(self).update(_dataset=dataset, _generators=list(generators), _init=init, **more)
+    def __init__(
+        self, source: IndexedSource, load: Callable[[Any], Any], seed: Callable[[int], object]
+    ) -> None:
+        vars(self).update(
+            _dataset=source.loader.dataset,
+            _init=source.loader.worker_init_fn,
+            _generators=list(source.augmentation.found),
+            _batch_for=load,
+            _seed_native=seed,
+        )
 
     def __getattr__(self, name: str) -> Any:
         # A worker_init_fn reaches the dataset through get_worker_info(), and so through this.
@@ -36,24 +45,10 @@ class WorkerDataset:
         if self._init is not None:
             self._init(worker)
 
-    def _seed(self, seed: int) -> None:
+    def __getitem__(self, job: tuple[int, Any]) -> Any:
+        seed, indices = job
         seed_host(seed)
         for index, generator in enumerate(self._generators):
             reseed(generator, derive_seed(seed, index))
-
-
-class SeededBatches(WorkerDataset):
-    """The item for a seed and some indices is `load(indices)`, with everything so seeded."""
-
-    def __init__(
-        self, source: IndexedSource, load: Callable[[Any], Any], seed: Callable[[int], object]
-    ) -> None:
-        dataset, init = source.loader.dataset, source.loader.worker_init_fn
-        found = source.augmentation.found
-        super().__init__(dataset, found, init, _batch_for=load, _seed_native=seed)
-
-    def __getitem__(self, job: tuple[int, Any]) -> Any:
-        seed, indices = job
-        self._seed(seed)
         self._seed_native(seed)
         return self._batch_for(indices)

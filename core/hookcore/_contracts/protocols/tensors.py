@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from hookcore._contracts.digests import host_digest
-from hookcore._contracts.errors import warn
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -29,7 +28,6 @@ class Tensors(ABC):
     """Recognising, moving and reading the framework's tensors."""
 
     device: Any
-    _has_asked = False
 
     @abstractmethod
     def is_tensor(self, value: object) -> bool: ...
@@ -91,15 +89,6 @@ class Tensors(ABC):
 
     def read_digests(self, digests: Sequence[Any]) -> list[list[int]]:
         return list(digests)
-
-    def ask_for_weight(self, doubt: str) -> None:
-        """Say once that a batch's size is not certain."""
-        if not self._has_asked:
-            self._has_asked = True
-            warn(
-                f"The number of samples in a batch is not clear: {doubt}. Means and accumulated "
-                'gradients depend on it, so return it with the loss, as {"loss": ..., "weight": n}.'
-            )
 
     def placement(self, tensor: Any) -> Any:
         """Plain data that `place` needs to make a tensor read from a file like `tensor`."""
