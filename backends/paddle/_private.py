@@ -167,3 +167,15 @@ def keep_reducer_alive(wrapper: Any, parameters: list[Any]) -> None:
     """A reducer never takes its hooks off the parameters, and they point at its memory."""
     for parameter in parameters:
         weakref.finalize(parameter, id, wrapper._reducer).atexit = False
+
+
+def has_memory(tensor: Any) -> bool:
+    """A recurrent layer has a buffer for its dropout, which only cuDNN's kernel ever fills."""
+    return bool(tensor._is_initialized())
+
+
+def averaged_by(wrapper: Any) -> list[Any]:
+    """What a DataParallel certainly averages. It shows only how many were trainable when it was
+    built, so after a change none is certain; averaging a gradient twice does no harm."""
+    own = [it for it in wrapper.parameters() if it.trainable and not getattr(it, "no_sync", False)]
+    return own if sum(map(len, getattr(wrapper, "group_indices", ()))) == len(own) else []

@@ -48,13 +48,33 @@ class PaddleStep(EagerStep):
         )
         self.forward = partial(loss_fn, weights.model) if loss_fn else self.no_loss
         if weights.wrapper is not None:
-            self.rely_on_users_wrapper([it for it in weights.root.parameters() if it.trainable])
+            self.rely_on_users_wrapper(_private.averaged_by(weights.wrapper))
+            if ranks.world_size > 1 and loss_fn is not None:
+                self.start_alike(self._parameters)
         elif ranks.world_size > 1 and loss_fn is not None:
             replicated = list(filter(is_replicated, self._parameters))
             self.replicate(PaddleReplicas(lambda: replicated, weights, tensors))
 
     def parameters(self) -> list[Any]:
         return self._parameters
+
+    def broadcast(self, parameters: list[Any]) -> None:
+        for parameter in filter(is_replicated, parameters):
+            paddle.distributed.broadcast(parameter.detach(), 0)
+
+    def average_gradients(self, parameters: list[Any]) -> None:
+        parameters = list(filter(is_replicated, parameters))
+        for parameter in parameters:
+            if parameter.grad is None:
+                paddle.autograd.backward([parameter], [paddle.zeros_like(parameter)])
+        gradients = _dense([it.grad for it in parameters])
+        with paddle.no_grad():
+            for dtype in dict.fromkeys(it.dtype for it in gradients):  # one message for each
+                alike = [it for it in gradients if it.dtype == dtype]
+                joined = paddle.concat([it.flatten() for it in alike]) / self.ranks.world_size
+                paddle.distributed.all_reduce(joined)
+                for it, part in zip(alike, joined.split([it.size for it in alike]), strict=True):
+                    paddle.assign(part.reshape(it.shape), it)
 
     def backpropagate(self, loss: Any) -> None:
         if loss.stop_gradient:
@@ -74,13 +94,7 @@ class PaddleStep(EagerStep):
             parameter.clear_gradient(False)
 
     def _gradients(self) -> list[Any]:
-        gradients = [gradient for it in self.parameters() if (gradient := it.grad) is not None]
-        if any(gradient.is_selected_rows() for gradient in gradients):
-            raise ConfigError(
-                "Paddle's sparse gradients cannot be rescaled or measured, as clipping, skipping "
-                "and weighted accumulation need. Build the embedding with sparse=False."
-            )
-        return gradients
+        return _dense([gradient for it in self.parameters() if (gradient := it.grad) is not None])
 
     def scale_gradients(self, factor: Any) -> None:
         with paddle.no_grad():
@@ -174,3 +188,12 @@ class PaddleStep(EagerStep):
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
         for own, saved in zip(self._states, self.each_of(state), strict=True):
             own.load_state_dict(saved)
+
+
+def _dense(gradients: list[Any]) -> list[Any]:
+    if any(gradient.is_selected_rows() for gradient in gradients):
+        raise ConfigError(
+            "Paddle's sparse gradients cannot be rescaled or measured, as clipping, skipping "
+            "and weighted accumulation need. Build the embedding with sparse=False."
+        )
+    return gradients

@@ -14,6 +14,9 @@ from hookcore import ConfigError, UnsupportedError
 from hookcore.engine import DIGEST_PRIME, EagerTensors, EngineOptions, map_batch
 
 _HALF = {"bf16": "bfloat16", "fp16": "float16"}
+FLOAT8 = {"float8_e4m3fn": paddle.float8_e4m3fn, "float8_e5m2": paddle.float8_e5m2}
+"""NumPy lacks these, and Paddle hands their bits over as int8."""
+_NOT_IN_NUMPY = (paddle.bfloat16, *FLOAT8.values())
 
 
 def choose_device(options: EngineOptions) -> str:
@@ -107,7 +110,7 @@ class PaddleTensors(EagerTensors):
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         if tensor.is_selected_rows():  # the gradient of a sparse embedding
             raise ConfigError("Paddle's sparse gradients cannot be copied; use sparse=False.")
-        tensor = tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor
+        tensor = tensor.astype("float32") if tensor.dtype in _NOT_IN_NUMPY else tensor
         copied: NDArray[Any] = tensor.numpy()
         return copied
 
@@ -115,6 +118,8 @@ class PaddleTensors(EagerTensors):
         if not isinstance(value, paddle.Tensor):
             array = np.asarray(value)
             value = paddle.to_tensor(array.astype("float32") if array.dtype.kind == "V" else array)
+        if value.dtype == paddle.int8 and target.dtype in FLOAT8.values():  # from `paddle.save`
+            value = value.view(target.dtype)
         with paddle.no_grad():
             paddle.assign(value.to(target.place).astype(target.dtype), target)
 
@@ -149,7 +154,7 @@ class PaddleTensors(EagerTensors):
         if not tensor.place.is_cpu_place():
             return None
         tensor = _stored(tensor)
-        is_plain = tensor.is_contiguous() and tensor.size > 1 and tensor.dtype != paddle.bfloat16
+        is_plain = tensor.is_contiguous() and tensor.size > 1 and tensor.dtype not in _NOT_IN_NUMPY
         return np.from_dlpack(tensor.detach()) if is_plain else np.ascontiguousarray(tensor.numpy())
 
     def device_digest(self, tensor: Any) -> Any:

@@ -80,9 +80,10 @@ class PaddleWeights(EagerWeights):
             own, None if value is None else value.to(self._tensors.device).clone()
         )
 
-    def buffers(self) -> list[Any]:
-        statistics = [it for name, it in self.root.named_parameters() if _is_statistic(name, it)]
-        return [*statistics, *(it for it in self.root.buffers() if it is not None)]
+    def buffers(self) -> dict[str, Any]:
+        statistics = {k: it for k, it in self.root.named_parameters() if _is_statistic(k, it)}
+        named = self.root.named_buffers()
+        return statistics | {k: it for k, it in named if it is not None and _private.has_memory(it)}
 
     def modules(self) -> Iterable[Any]:
         return self.model.sublayers(include_self=True)  # type: ignore[no-any-return]

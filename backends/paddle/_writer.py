@@ -14,8 +14,10 @@ from safetensors import safe_open
 from safetensors.paddle import save_file
 
 from hookcore import CheckpointError
+from hookcore.backends.paddle._tensors import FLOAT8
 from hookcore.engine import NothingToWrite, PendingWrite, ReusesBuffers, Writer, write_safetensors
 
+_FLOAT8_KEY = "Float8Types@@"
 _RECONSTRUCT = np.empty(0).__reduce__()[0]  # its module differs between NumPy 1 and 2
 _PARTS_OF_ARRAYS = {
     ("numpy", "dtype"): np.dtype,
@@ -42,19 +44,23 @@ class PaddleWriter(ReusesBuffers, Writer):
             return NothingToWrite()
         with paddle.no_grad():
             copies = self.copies(stem, tensors, _copy)
-        return ArrayWrite(
-            {name: _as_array(it) for name, it in copies.items()}, folder / f"{stem}.pdparams"
-        )
+        arrays = {name: _as_array(it) for name, it in copies.items()}
+        float8 = {
+            k: kind for k, it in copies.items() for kind in FLOAT8 if it.dtype == FLOAT8[kind]
+        }
+        return ArrayWrite(arrays, folder / f"{stem}.pdparams", float8)
 
     def read(self, folder: Path, stem: str) -> dict[str, Any]:
         with (folder / f"{stem}.pdparams").open("rb") as file:
             stored = ArrayUnpickler(file).load()
         # Paddle reads uint16 as bfloat16, which is how it stores that.
-        return {
+        tensors = {
             name: paddle.to_tensor(stored.pop(name), place=paddle.CPUPlace())
             for name in list(stored)
             if isinstance(stored[name], np.ndarray)
         }
+        float8 = stored.get(_FLOAT8_KEY, {})
+        return tensors | {name: tensors[name].view(FLOAT8[it]) for name, it in float8.items()}
 
     def to_safetensors(self, tensors: dict[str, Any], path: Path | None) -> None:
         if path is not None:
@@ -87,19 +93,23 @@ def _as_array(tensor: Any) -> NDArray[Any]:
         return tensor.numpy()  # type: ignore[no-any-return]
     if tensor.dtype == paddle.bfloat16:
         return np.from_dlpack(tensor.view(paddle.int16)).view(np.uint16)
-    return np.from_dlpack(tensor)
+    return np.from_dlpack(tensor.view(paddle.int8) if tensor.dtype in FLOAT8.values() else tensor)
 
 
 class ArrayWrite:
-    def __init__(self, arrays: dict[str, NDArray[Any]], path: Path) -> None:
+    def __init__(
+        self, arrays: dict[str, NDArray[Any]], path: Path, float8: dict[str, str] | None = None
+    ) -> None:
+        """`float8` has the true type of the arrays that hold such bits as int8."""
         self._arrays, self._path = arrays, path
+        self._types = {_FLOAT8_KEY: float8} if float8 else {}
 
     def write(self) -> None:
         """What `paddle.save` writes, but for pickle's memo, which keeps a copy of every array."""
         with self._path.open("wb") as file:
             pickler = pickle.Pickler(file, protocol=4)
             pickler.fast = True
-            pickler.dump(self._arrays)
+            pickler.dump({**self._arrays, **self._types})
 
     def nonfinite(self, names: Collection[str]) -> str | None:
         for name, array in self._arrays.items():

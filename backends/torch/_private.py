@@ -59,3 +59,52 @@ def broadcast_all(tensors: list[torch.Tensor]) -> None:
     distributed: Any = torch.distributed
     with torch.no_grad():
         distributed._broadcast_coalesced(distributed.group.WORLD, tensors, 250 * 2**20, 0)
+
+
+def managed_by(wrapper: Any) -> list[Any]:
+    """What a DistributedDataParallel certainly averages, or has been told to leave alone.
+
+    It shows only how many were trainable when it was built, so after a change none is certain;
+    averaging a gradient twice does no harm.
+    """
+    named = dict(wrapper.module.named_parameters())
+    ignored = [named.pop(it) for it in wrapper.parameters_to_ignore if it in named]
+    own = [it for it in named.values() if it.requires_grad]
+    count = wrapper._get_ddp_logging_data()["num_parameter_tensors"] if wrapper.logger else len(own)
+    return ignored + own * (count == len(own))
+
+
+def is_packed(name: str, value: Any) -> bool:
+    """Whether an entry of a `state_dict` has a quantized layer's weights, or only their type."""
+    return isinstance(value, torch.ScriptObject) or "_packed_params" in name.split(".")
+
+
+def unpacked(packed: Any) -> Any:
+    return packed.__getstate__()[0]
+
+
+def packed_like(packed: Any, state: Any) -> Any:
+    new = torch.ScriptObject.__new__(torch.ScriptObject)
+    new.__setstate__((state, packed.__getstate__()[1]))  # type: ignore[attr-defined]
+    return new
+
+
+def quantized_like(
+    like: torch.Tensor, integers: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor
+) -> torch.Tensor:
+    if like.qscheme() == torch.per_tensor_affine:
+        return torch._make_per_tensor_quantized_tensor(integers, float(scale), int(zero_point))
+    axis = like.q_per_channel_axis()
+    if like.dtype == torch.quint4x2:  # two in a byte, which no function takes as they are
+        new = torch._empty_per_channel_affine_quantized(
+            like.shape, scales=scale, zero_points=zero_point, axis=axis, dtype=like.dtype
+        )
+        storage = torch.empty(0, dtype=torch.uint8).set_(new.untyped_storage())
+        storage[: integers.numel()] = integers.flatten()
+        return new
+    return torch._make_per_channel_quantized_tensor(integers, scale, zero_point, axis)
+
+
+def entries_of(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its indices and values as they are, which the public methods give only once coalesced."""
+    return sparse._indices(), sparse._values()

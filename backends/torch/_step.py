@@ -55,11 +55,30 @@ class TorchStep(EagerStep):
                 load_in_place(it, it.state_dict())
         self.forward = partial(loss_fn, weights.model) if loss_fn else self.no_loss
         if weights.wrapper is not None:
-            self.rely_on_users_wrapper([it for it in weights.root.parameters() if it.requires_grad])
+            self.rely_on_users_wrapper(_private.managed_by(weights.wrapper))
         elif weights.is_sharded:
-            self.rely_on_users_wrapper(list(filter(is_sharded, self.parameters())))
+            self.rely_on_users_wrapper(list(filter(is_sharded, weights.root.parameters())))
         elif ranks.world_size > 1 and loss_fn is not None:
             self.replicate(TorchReplicas(self.parameters, weights, tensors))
+        if self._wrapped is not None and ranks.world_size > 1 and loss_fn is not None:
+            self.start_alike(self.parameters())
+
+    def broadcast(self, parameters: list[Any]) -> None:
+        if plain := [it.detach() for it in parameters if not is_sharded(it)]:
+            _private.broadcast_all(plain)
+
+    def average_gradients(self, parameters: list[Any]) -> None:
+        parameters = [it for it in parameters if not is_sharded(it)]
+        for dtype in dict.fromkeys(it.dtype for it in parameters):  # one message for each
+            alike = [it for it in parameters if it.dtype == dtype]
+            for it in alike:
+                it.grad = torch.zeros_like(it) if it.grad is None else it.grad
+            device = self.tensors.device
+            joined = torch.cat([it.grad.to_dense().flatten().to(device) for it in alike])
+            torch.distributed.all_reduce(joined.div_(self.ranks.world_size))
+            for it, part in zip(alike, joined.split([it.numel() for it in alike]), strict=True):
+                mean = part.view(it.shape).to(it.device)
+                it.grad = mean.to_sparse(1) if it.grad.is_sparse else it.grad.copy_(mean)
 
     def resume_differences(self) -> list[str]:
         wrapper = self.weights.wrapper

@@ -160,6 +160,10 @@ class TorchTensors(EagerTensors):
     def shaped_like(self, value: Any, target: torch.Tensor) -> torch.Tensor:
         """A tensor or an array as a tensor, sharded as `target` is."""
         tensor = value if isinstance(value, torch.Tensor) else from_numpy(np.asarray(value))
+        if tensor.layout != target.layout:  # a weights file has a sparse one as dense
+            tensor = tensor.to_dense()
+            if target.layout != torch.strided:
+                tensor = tensor.to_sparse(layout=target.layout, dense_dim=target.dense_dim())
         return like(tensor, target)
 
     def stack(self, scalars: Sequence[Any]) -> Any:
@@ -177,7 +181,8 @@ class TorchTensors(EagerTensors):
         return torch.stack([whole(it).to(self.device) for it in scalars]).to(exact)
 
     def norm_of(self, tensor: Any) -> Any:
-        values = tensor.coalesce().values() if tensor.is_sparse else tensor
+        is_dense = tensor.layout == torch.strided
+        values = tensor if is_dense else _dense_parts(tensor)[-1]
         is_wide = values.dtype in (torch.float32, torch.float64) or values.is_complex()
         return whole(torch.linalg.vector_norm(values if is_wide else values.float()))
 

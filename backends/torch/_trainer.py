@@ -56,8 +56,9 @@ class TorchEngine(EagerEngine):
         self.tensors = TorchTensors(device, keeps_float64=keeps_float64)
         self.weights = TorchWeights(model, self.tensors)
         self.random = TorchRandom(device)
+        sharded = model.parameters if self.weights.is_sharded else None
         self.writer = TorchWriter(
-            self.ranks, sharded=model.parameters if self.weights.is_sharded else None
+            self.ranks, sharded=sharded, extra_state=self.weights.extra_state_checksums
         )
 
     def at_precision(self, fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,11 +11,11 @@ import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from hookcore import ConfigError
-from hookcore.backends.torch import _private
+from hookcore.backends.torch import _private, _quantized
 from hookcore.backends.torch._sharding import is_sharded, local
 from hookcore.backends.torch._shards import Unread
 from hookcore.backends.torch._tensors import TorchTensors
-from hookcore.engine import Average, EagerAverage, EagerWeights
+from hookcore.engine import Average, EagerAverage, EagerWeights, fingerprint
 
 
 class TorchWeights(EagerWeights):
@@ -41,16 +41,24 @@ class TorchWeights(EagerWeights):
         super().__init__(model, tensors)
 
     def _state(self) -> dict[str, Any]:
-        state = self.root.state_dict()
-        return {_private.without_compile_prefix(name): value for name, value in state.items()}
+        found = {}
+        for name, value in self.root.state_dict().items():
+            plain = _private.without_compile_prefix(name)
+            if _quantized.is_quantized(plain, value):
+                found.update(_quantized.as_tensors(plain, value))
+            else:
+                found[plain] = value
+        return found
 
     def _load_state(self, values: Mapping[str, Any]) -> None:
-        state = self.root.state_dict()
+        state, shaped_like = self.root.state_dict(), self._tensors.shaped_like
         for name, current in state.items():
-            if (plain := _private.without_compile_prefix(name)) in values:
+            plain = _private.without_compile_prefix(name)
+            if _quantized.is_quantized(plain, current):
+                state[name] = _quantized.with_tensors(plain, current, values, shaped_like)
+            elif plain in values:
                 is_tensor = isinstance(current, torch.Tensor)
-                value = values[plain]
-                state[name] = self._tensors.shaped_like(value, current) if is_tensor else value
+                state[name] = shaped_like(values[plain], current) if is_tensor else values[plain]
         self.root.load_state_dict(state)
 
     def tensors(self) -> dict[str, Any]:
@@ -70,6 +78,9 @@ class TorchWeights(EagerWeights):
 
     def extra_state(self) -> dict[str, Any]:
         return {name: it for name, it in self._state().items() if not isinstance(it, torch.Tensor)}
+
+    def extra_state_checksums(self) -> dict[str, int | None]:
+        return {name: fingerprint(it, self._tensors) for name, it in self.extra_state().items()}
 
     def load_extra_state(self, state: dict[str, Any]) -> None:
         if state:
@@ -120,8 +131,19 @@ class TorchWeights(EagerWeights):
             delattr(module, own)
         module.register_buffer(own, value)
 
-    def buffers(self) -> list[Any]:
-        return list(self.root.buffers())
+    def buffers(self) -> dict[str, Any]:
+        return dict(self.root.named_buffers())
+
+    def derived_buffers(self) -> set[str]:
+        """Those of parametrizations and of quantization too, and sparse ones."""
+        packages = ("torch.ao.", "torch.nn.utils.parametrizations")
+        layers = {k for k, it in self.layers().items() if type(it).__module__.startswith(packages)}
+        return super().derived_buffers() | {
+            name
+            for name, it in self.tensors().items()
+            if it.layout != torch.strided
+            or (name.rpartition(".")[0] in layers and ".running_" not in f".{name}")
+        }
 
     def modules(self) -> Iterable[Any]:
         return self.model.modules()  # type: ignore[no-any-return]

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from hookcore import CheckpointError
+from hookcore.backends.torch import _private
 from hookcore.backends.torch._ranks import host_group
 from hookcore.backends.torch._sharding import is_sharded, local, whole
 from hookcore.backends.torch._shards import Shards
@@ -23,15 +25,22 @@ from hookcore.engine import (
 )
 
 _METADATA = {"format": "pt"}  # transformers asks for it
+_EXTRA = "checksum of "
+_INDICES, _FORM = " (sparse indices)", " (sparse form)"
 
 
 class TorchWriter(ReusesBuffers, Writer):
     def __init__(
-        self, ranks: Communicator, *, sharded: Callable[[], Iterable[Any]] | None = None
+        self,
+        ranks: Communicator,
+        *,
+        sharded: Callable[[], Iterable[Any]] | None = None,
+        extra_state: Callable[[], dict[str, Any]] = dict,
     ) -> None:
-        """`sharded` gives the parameters of a model that is."""
+        """`sharded` gives the parameters of a model that is. `extra_state` gives a checksum for
+        each entry of the model's `state_dict` that is no tensor."""
         super().__init__(ranks)
-        self._sharded = sharded
+        self._sharded, self._extra_state = sharded, extra_state
         # Its own group, because the writer's thread talks while the training thread does.
         self._group = host_group("checkpoints") if sharded and ranks.world_size > 1 else None
 
@@ -41,7 +50,7 @@ class TorchWriter(ReusesBuffers, Writer):
         if shared and self._group is not None and any(map(is_sharded, tensors.values())):
             copies = {name: it.detach().to("cpu", copy=True) for name, it in tensors.items()}
             return _ShardedWrite(copies, folder / stem, self._group)
-        tensors = {name: _dense(tensor) for name, tensor in tensors.items()}
+        tensors = dict(it for name, tensor in tensors.items() for it in _stored(name, tensor))
         if shared and self._ranks.rank != 0:
             return NothingToWrite()
         copies = self.copies(stem, tensors, _copy)
@@ -53,7 +62,20 @@ class TorchWriter(ReusesBuffers, Writer):
     def read(self, folder: Path, stem: str) -> dict[str, Any]:
         if (folder / stem).is_dir():
             return Shards(folder / stem).read()
-        return self.from_safetensors(folder / f"{stem}.safetensors")
+        tensors = _read(folder / f"{stem}.safetensors")
+        for name in [it for it in tensors if it + _INDICES in tensors]:
+            indices, (is_coalesced, *shape) = (
+                tensors.pop(name + _INDICES),
+                tensors.pop(name + _FORM).tolist(),
+            )
+            tensors[name] = torch.sparse_coo_tensor(
+                indices,
+                tensors[name],
+                shape,
+                check_invariants=True,
+                is_coalesced=bool(is_coalesced),
+            )
+        return tensors
 
     def read_own(self, folder: Path, stem: str, *, is_model: bool) -> dict[str, Any]:
         if self._sharded is None or not (folder / stem).is_dir():
@@ -68,11 +90,34 @@ class TorchWriter(ReusesBuffers, Writer):
             if path is not None:
                 copies[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         if path is not None:
-            write_safetensors(save_file, copies, path, _METADATA)
+            extra = {_EXTRA + name: str(it) for name, it in self._extra_state().items()}
+            write_safetensors(save_file, copies, path, _METADATA | extra)
 
     def from_safetensors(self, path: Path) -> dict[str, Any]:
-        # Copied out of the mapped file, which pruning may delete while an optimizer holds them.
-        return {name: tensor.clone() for name, tensor in load_file(path).items()}
+        with safe_open(path, "pt") as file:
+            noted = file.metadata() or {}
+        for name, checksum in self._extra_state().items():
+            if noted.get(_EXTRA + name, str(checksum)) != str(checksum):
+                raise CheckpointError(
+                    f"it holds only tensors, and the saved model had another {name} than this "
+                    "one. Save and load the model's state_dict(); or, for the tensors alone, call "
+                    "trainer.set_weights(safetensors.torch.load_file(path))."
+                )
+        return _read(path)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    # Copied out of the mapped file, which pruning may delete while an optimizer holds them.
+    return {name: tensor.clone() for name, tensor in load_file(path).items()}
+
+
+def _stored(name: str, tensor: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
+    """A sparse one entry by entry: added up, a sparse momentum would round otherwise."""
+    if not tensor.is_sparse:
+        return [(name, _dense(tensor))]
+    indices, values = _private.entries_of(tensor.detach())
+    form = torch.tensor([tensor.is_coalesced(), *tensor.shape], dtype=torch.int64)
+    return [(name, values), (name + _INDICES, indices), (name + _FORM, form)]
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,11 +4,19 @@ import gc
 from unittest import mock
 
 import numpy as np
-from launched import joined
+from launched import data_parallel, ddp, fully_shard
 
-from hookcore import ArrayLoader, ConfigError
-from hookcore.conformance._expect import raises, warns
-from hookcore.conformance._fixtures import On, at_step, layers, samples, squared_error
+from hookcore import ArrayLoader, ConfigError, PerRank
+from hookcore.conformance._expect import close, raises, warns
+from hookcore.conformance._fixtures import (
+    On,
+    at_step,
+    dot_trainer,
+    layers,
+    samples,
+    squared_error,
+    w_of,
+)
 from hookcore.engine import SocketCommunicator
 from hookcore.hooks import BackwardHook
 
@@ -172,20 +180,81 @@ def a_sparse_paddle_embedding(kit, rank):
         fit(kit, paddle.nn.Embedding(16, 1, sparse=True))
 
 
+def unclear_sizes(kit, rank):
+    data = [(np.full((5, n, 1), rank + 1, "f4"), np.zeros(n, "f4")) for n in (3, 3 - rank)]
+    trainer = dot_trainer(kit, loss_fn=lambda it, batch: it(batch[0][0]).mean(), w=[1.0])
+    with raises(ConfigError, '"weight"'):
+        trainer.fit(PerRank(data), max_epochs=1)
+    close(w_of(trainer), 0.85)
+
+
 def converted_too_late(kit, rank):
     model = two_parts(kit, rank)
     with raises(ConfigError, "Convert the model first"):
         fit(kit, model, both, On(before_run=lambda _: model.double()))
 
 
-def unfrozen_under_the_users_wrapper(kit, rank, wrap):
-    joined(kit)
+def wrapped(kit, model):
+    """In the user's own wrapper, if there are several ranks."""
+    if kit.trainer(kit.dot([0.0]), None, None).world_size == 1:  # which joins the process group
+        return model
+    return ddp(model) if kit.name == "torch" else data_parallel(model)
+
+
+def unfrozen_under_the_users_wrapper(kit, rank, when="by a hook"):
     model = kit.mlp(layers(1, 2, 1))
     frozen = next(iter(model.parameters()))
     set_frozen(kit, frozen, True)
+    model = wrapped(kit, model)
+    set_frozen(kit, frozen, when == "by a hook")
     thaw = at_step(2, lambda _: set_frozen(kit, frozen, False))
-    with warns("does not average the gradient of 0.weight"):
-        fit(kit, wrap(model), lambda it, x: it(x).mean(), thaw)
+    return fit(kit, model, lambda it, x: it(x).mean(), thaw)
+
+
+def unfrozen_between_the_users_wrapper_and_the_trainer(kit, rank):
+    return unfrozen_under_the_users_wrapper(kit, rank, "at once")
+
+
+def tensors_outside_the_users_wrapper(kit, rank, wrap=wrapped):
+    """One is used by every batch, and one only by rank 0's first."""
+
+    def loss_fn(model, x):
+        first = rare.sum() ** 2 / len(x) if x.min() == 0 else 0
+        return ((model(x) * scale - 1) ** 2).mean() + first
+
+    model = wrap(kit, kit.mlp(layers(1, 2, 1)))
+    scale, rare = (kit.tensor(np.array([it + rank], "f4")) for it in (2, 3))
+    for it in (scale, rare):
+        set_frozen(kit, it, False)
+    held = mock.Mock(parameters=lambda: [*model.parameters(), scale, rare])
+    optimizer = kit.optimizer(held, "momentum", 0.01)
+    found = fit(kit, model, loss_fn, BackwardHook(2), optimizer=optimizer)
+    return {**found, "outside": [scale.item(), rare.item()]}
+
+
+def tensors_outside_a_sharded_model(kit, rank):
+    def sharded(kit, model):
+        is_alone = kit.trainer(kit.dot([0.0]), None, None).world_size == 1
+        return model if is_alone else fully_shard(model)
+
+    return tensors_outside_the_users_wrapper(kit, rank, sharded)
+
+
+def what_the_users_wrapper_averages(kit, rank):
+    """Each of these would otherwise be sent a second time."""
+    if kit.name == "torch":
+        from torch.nn import Embedding
+
+        from hookcore.backends.torch._private import managed_by as averaged_by
+    else:
+        from paddle.nn import Embedding
+
+        from hookcore.backends.paddle._private import averaged_by
+
+    model = kit.group(a=kit.dot([1.0]), b=kit.dot([2.0]), table=Embedding(3, 1, sparse=True))
+    set_frozen(kit, model.b.w, True)
+    found = set(map(id, averaged_by(wrapped(kit, model))))
+    return [id(it) in found for it in (model.a.w, model.b.w, model.table.weight)]
 
 
 def messages_besides_the_gradients(kit, rank):

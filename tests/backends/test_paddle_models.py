@@ -123,6 +123,15 @@ def test_a_model_that_manages_its_modes_is_asked_to():
     assert modes.seen == [[False, True]] * 2
 
 
+def test_a_part_in_evaluation_mode_stays_wholly_so():
+    model = nn.Sequential(nn.Sequential(line(), nn.BatchNorm1D(1), nn.Dropout()), nn.Dropout())
+    model[0].eval()
+    modes = On(after_train_iter=lambda _: [it.training for it in (*model[0], model[1])])
+    optimizer = paddle.optimizer.SGD(0.1, model.parameters())
+    Trainer(model, optimizer, mean_output, hooks=[modes]).fit(ONES[:1], ONES, max_epochs=2)
+    assert modes.seen == [[False, False, False, True]] * 2
+
+
 def test_a_buffer_that_appears_and_grows_is_resumed(tmp_path):
     class Remembering(nn.Layer):
         def __init__(self):

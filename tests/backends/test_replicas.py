@@ -32,12 +32,16 @@ BOTH = [
     "one_trainer_after_another",
     "two_losses_that_freeze_each_others_part",
     "more_metrics_than_travel_with_the_gradients",
+    "unfrozen_under_the_users_wrapper",
+    "tensors_outside_the_users_wrapper",
+    "unfrozen_between_the_users_wrapper_and_the_trainer",
 ]
 TORCH = [
     "added_to_the_optimizer",
     "swapped_in_the_optimizer",
     "an_earlier_trainer_collected_during_backward",
     "a_sparse_embedding_that_some_batches_skip",
+    "tensors_outside_a_sharded_model",
 ]
 
 
@@ -60,13 +64,15 @@ def test_what_cannot_be_averaged_is_refused(replicated, backend, case):
     on_ranks(load_kit(backend), getattr(replicated, case))
 
 
-@pytest.mark.parametrize(("backend", "wrap"), [on("torch", "ddp"), on("paddle", "data_parallel")])
-def test_a_gradient_that_the_users_wrapper_misses_gives_one_warning(replicated, backend, wrap):
-    import launched
+@pytest.mark.parametrize("backend", [on("torch"), on("paddle")])
+def test_the_private_look_into_the_users_wrapper(replicated, backend):
+    found = on_ranks(load_kit(backend), replicated.what_the_users_wrapper_averages)
+    assert found == [[True, False, True]] * 2
 
-    on_ranks(
-        load_kit(backend), replicated.unfrozen_under_the_users_wrapper, getattr(launched, wrap)
-    )
+
+@pytest.mark.parametrize("backend", [on("torch"), on("paddle")])
+def test_unclear_sizes_that_differ_between_ranks_are_refused(replicated, backend):
+    on_ranks(load_kit(backend), replicated.unclear_sizes)
 
 
 @pytest.mark.parametrize("backend", [on("torch"), on("paddle")])

@@ -225,3 +225,5 @@ def test_the_private_functions_do_what_we_need():
     _private.lerp_all_(values, [torch.tensor([3.0])], 0.25)
     _private.multiply_all_(values, torch.tensor(2.0))
     assert values[0].item() == 3
+    twice = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], check_invariants=True)
+    assert [it.tolist() for it in _private.entries_of(twice)] == [[[1, 1]], [2, 3]]

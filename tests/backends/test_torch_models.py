@@ -69,8 +69,56 @@ def test_what_the_user_has_put_in_evaluation_mode_stays():
     teacher = block().requires_grad_(False).eval()
     model = nn.Sequential(teacher, nn.Dropout().eval(), block())
     assert dropouts_in_training(model, ONES[0]) == [False, False, True]
-    with pytest.warns(HookcoreWarning, match="0 is trained, but was in evaluation mode"):
-        assert dropouts_in_training(nn.Sequential(block().eval(), block()), ONES[0]) == [True] * 2
+
+
+def backbone():
+    layers = nn.Linear(1, 3), nn.BatchNorm1d(3), nn.Dropout(), nn.Sequential(nn.Dropout())
+    model = nn.Sequential(*layers, nn.Linear(3, 1))
+    model[0].unused = nn.Embedding(1, 1)  # it has a from_pretrained too
+    return model
+
+
+def frozen_below_a_head(model):
+    model[0].requires_grad_(False)
+    model.eval()[1].train()
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [lambda it: it[0].eval(), lambda it: it[0].eval()[3].train(), frozen_below_a_head],
+)
+def test_a_part_in_evaluation_mode_trains_as_in_a_plain_loop(choose):
+    def build():
+        torch.manual_seed(0)
+        choose(model := nn.Sequential(backbone(), block()))
+        return model
+
+    data = list(torch.arange(12.0).view(3, 4, 1))
+    trainer_of(found := build()).fit(data, data, max_epochs=1)
+    optimizer = torch.optim.SGD((wanted := build()).parameters(), 0.1)
+    for batch in data:
+        optimizer.zero_grad()
+        mean_output(wanted, batch).backward()
+        optimizer.step()
+    torch.testing.assert_close(found.state_dict(), wanted.state_dict(), rtol=0, atol=0)
+
+
+def test_what_loading_has_left_in_evaluation_mode_trains():
+    class Pretrained(nn.Sequential):
+        from_pretrained = save_pretrained = None
+
+    x, compiled = ONES[0], torch.compile(block().eval(), backend="eager")
+    assert dropouts_in_training(block().eval(), x) == dropouts_in_training(compiled, x) == [True]
+    assert dropouts_in_training(Pretrained(block()).eval().append(block()), x) == [True] * 2
+    teacher = Pretrained(block()).eval().requires_grad_(False)
+    model = nn.Sequential(teacher, Pretrained(block()).eval())
+    assert dropouts_in_training(model, x) == [False, True]
+
+
+def test_a_model_in_evaluation_mode_with_a_head_in_training_mode_is_refused_if_that_matters():
+    with pytest.raises(ConfigError, match=r"its Dropout is to train. Call model\.train\(\)"):
+        dropouts_in_training(block().eval().append(line()), ONES[0])
+    assert dropouts_in_training(nn.Sequential(line()).eval().append(block()), ONES[0]) == [True]
 
 
 def test_a_model_that_manages_its_modes_is_asked_to():

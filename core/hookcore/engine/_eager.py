@@ -13,14 +13,14 @@ from itertools import chain
 from typing import Any
 
 from hookcore._contracts.digests import hasher, host_digest
-from hookcore._contracts.errors import ConfigError, UnsupportedError, abridge, warn
+from hookcore._contracts.errors import ConfigError, UnsupportedError
 from hookcore._contracts.options import EngineOptions
 from hookcore._contracts.protocols import SAMPLED, Engine, Row, Tensors, Weights
 from hookcore._data.batches import map_batch
 from hookcore._data.sizes import leading_size
 from hookcore.engine._arguments import Values, declared_arguments
 from hookcore.engine._host_digests import HostDigests
-from hookcore.engine._modes import ModeSurvey
+from hookcore.engine._modes import kept_modes
 from hookcore.engine._outputs import host_scalar, make_row, named_outputs
 
 
@@ -167,7 +167,7 @@ class EagerWeights(Weights):
         """The parameter objects themselves, each under one name."""
 
     @abstractmethod
-    def buffers(self) -> list[Any]:
+    def buffers(self) -> dict[str, Any]:
         """The tensors that a forward pass may change, such as running statistics."""
 
     @abstractmethod
@@ -275,17 +275,10 @@ class EagerWeights(Weights):
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        survey = ModeSurvey(self.model, self.is_trainable)
+        root = next(iter(self.named_modules().values()))  # without a parallel or compiled wrapper
+        kept = kept_modes(root, self.is_trainable, self.has_own_modes())
         self.switch(self.model, True)
-        for module in survey.kept:
-            self.switch(module, False)
-        if doubtful := set(map(id, survey.doubtful)):
-            names = [name for name, it in self.named_modules().items() if id(it) in doubtful]
-            warn(
-                f"{abridge(names)} is trained, but was in evaluation mode. Its dropout has been "
-                "switched on, and its running statistics stay fixed. To choose yourself, call "
-                "model.train() before fit, and then eval() on single layers."
-            )
+        self._restore_modes(kept)
         yield
 
     @contextmanager
@@ -323,15 +316,22 @@ class EagerWeights(Weights):
                 with self.averaging_statistics():
                     yield
 
-    def copy_buffers(self) -> list[Any]:
-        return [self._tensors.clone(buffer) for buffer in self.buffers()]
+    def derived_buffers(self) -> set[str]:
+        """Those that are computed from weights, or choose among them, and have no useful mean.
 
-    def restore_buffers(self, copies: list[Any]) -> None:
-        buffers = self.buffers()
-        if len(buffers) == len(copies):
-            for buffer, before in zip(buffers, copies, strict=True):
-                if buffer.shape == before.shape:  # otherwise it is a cache that has grown
-                    self._tensors.copy_into(buffer, before)
+        Spectral normalisation and pruning keep theirs beside `NAME_orig`.
+        """
+        stems = [it.removesuffix("orig") for it in self.named_parameters() if it.endswith("_orig")]
+        return {stem + end for stem in stems for end in ("u", "v", "mask")}
+
+    def copy_buffers(self) -> dict[str, Any]:
+        return {name: self._tensors.clone(it) for name, it in self.buffers().items()}
+
+    def restore_buffers(self, copies: Mapping[str, Any]) -> None:
+        for name, buffer in self.buffers().items():
+            # One that is new or of another shape is a cache that has grown.
+            if name in copies and buffer.shape == copies[name].shape:
+                self._tensors.copy_into(buffer, copies[name])
 
     @contextmanager
     def keeping_buffers(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ class EagerAverage(Average):
     def __init__(self, weights: EagerWeights, tensors: EagerTensors, include_buffers: bool) -> None:
         self._weights, self._tensors, self._include_buffers = weights, tensors, include_buffers
         self._average: dict[str, Any] = {}
+        self._has_a_mean: dict[str, bool] = {}
         self.catch_up()
         weights.before_first_moves(self.catch_up)
 
@@ -31,6 +33,7 @@ class EagerAverage(Average):
         """Start an average for each tensor that is new, resized or no longer frozen."""
         weights, known = self._weights, self._average
         live, parameters = weights.tensors(), weights.named_parameters()
+        self._sort_buffers(live, parameters)
         self._average = {
             name: known[name]
             if name in known and known[name].shape == it.shape
@@ -46,9 +49,21 @@ class EagerAverage(Average):
         self._parameters, self._live, self._is_stale = parameters, live, False
         self.widens = any(self._average[it].dtype != live[it].dtype for it in self._blended)
 
+    def _sort_buffers(self, live: Mapping[str, Any], parameters: Mapping[str, Any]) -> None:
+        """A mask of infinities is copied too: blending would make it NaN."""
+        new = live.keys() - parameters.keys() - self._has_a_mean.keys()
+        if self._include_buffers and new:
+            self._has_a_mean |= dict.fromkeys(new, False)
+            names = sorted(filter(lambda it: self._is_inexact(live[it]), new))
+            derived, norms = self._weights.derived_buffers(), self._tensors.norms
+            for name, norm in zip(names, norms([live[it] for it in names]), strict=True):
+                self._has_a_mean[name] = name not in derived and math.isfinite(norm)
+
+    def _is_inexact(self, tensor: Any) -> bool:
+        return self._tensors.is_float(tensor) or bool(tensor.is_complex())
+
     def _blends(self, name: str, tensor: Any, parameters: Mapping[str, Any]) -> bool:
-        is_wanted = self._include_buffers or name in parameters
-        return is_wanted and (self._tensors.is_float(tensor) or tensor.is_complex())
+        return self._is_inexact(tensor) if name in parameters else self._has_a_mean.get(name, False)
 
     def _copy(self, name: str, tensor: Any, parameters: Mapping[str, Any]) -> Any:
         copy = self._tensors.clone(tensor)
@@ -77,6 +92,7 @@ class EagerAverage(Average):
 
     def load(self, values: Mapping[str, Any]) -> None:
         live, parameters = self._weights.tensors(), self._weights.named_parameters()
+        self._sort_buffers(live, parameters)
         known, self._average = self._average, {}
         for name, value in values.items():
             if name in live and tuple(live[name].shape) == tuple(value.shape):

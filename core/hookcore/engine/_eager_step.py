@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-from hookcore._contracts.errors import CheckpointError, ConfigError, abridge, warn
+from hookcore._contracts.errors import CheckpointError, ConfigError
 from hookcore._contracts.options import UpdateOptions
 from hookcore._contracts.protocols import Communicator, RepeatedLast, Row
 from hookcore._data.sizes import leading_size
@@ -51,12 +51,14 @@ class EagerStep(EagerOptimizers):
         self._window: list[dict[str, Any]] | None = None
         self._result: Any = {}
         self._rows: list[Row] = []
-        self._buffers: list[Any] = []
+        self._buffers: dict[str, Any] = {}
         self._skipped, self._had_void = 0, False
         self._unit = 0.0
         self._rank_totals = RankTotals(tensors, ranks)
         self._replicas: Replicas | None = None
-        self._accounted_for: set[int] = set()
+        self._wrapped: set[int] | None = None
+        """The parameters whose gradients the user's own wrapper averages."""
+        self._made_alike: set[int] = set()
         self._tensor_type = tensors.framework.Tensor
         self._keep: Callable[[Any], Any] = self._choose_how_to_keep
         self.configure(UpdateOptions())
@@ -67,6 +69,14 @@ class EagerStep(EagerOptimizers):
     @abstractmethod
     def without_sync(self) -> AbstractContextManager[Any]:
         """Inside, a model that the user has wrapped or sharded keeps its gradients on this rank."""
+
+    @abstractmethod
+    def broadcast(self, parameters: list[Any]) -> None:
+        """Overwrite them with rank 0's."""
+
+    @abstractmethod
+    def average_gradients(self, parameters: list[Any]) -> None:
+        """Over ranks. A rank that has no gradient for one counts as zeros."""
 
     @abstractmethod
     def zero_gradients(self) -> None: ...
@@ -107,8 +117,18 @@ class EagerStep(EagerOptimizers):
         self._replicas, self.forward = replicas, partial(replicas.call, self.forward)
 
     def rely_on_users_wrapper(self, parameters: list[Any]) -> None:
-        """Instead of `replicate`: the user's own wrapper averages these parameters' gradients."""
-        self._accounted_for = set(map(id, parameters))
+        """Instead of `replicate`: the user's own wrapper averages these parameters' gradients.
+
+        Those of the optimizer's other parameters are averaged after the backward pass.
+        """
+        self._wrapped = set(map(id, parameters))
+
+    def start_alike(self, parameters: Iterable[Any]) -> None:
+        """Give rank 0's values to those that the user's wrapper has not."""
+        known = self._made_alike | (self._wrapped or set())
+        if new := [it for it in parameters if id(it) not in known]:
+            self._made_alike.update(map(id, new))
+            self.broadcast(new)
 
     def no_loss(self, batch: Any) -> Any:
         raise ConfigError("trainer.update() needs a loss_fn for this optimizer.")
@@ -235,7 +255,7 @@ class EagerStep(EagerOptimizers):
         if not self._is_void(outputs):
             return outputs["loss"]
         self._had_void = True
-        return outputs["loss"] if self._accounted_for else None  # a user's wrapper needs each pass
+        return None if self._wrapped is None else outputs["loss"]  # a wrapper needs each pass
 
     def _is_void(self, outputs: dict[str, Any]) -> bool:
         """Whether the loss is a mean of nothing. No factor would take NaN out of its gradient."""
@@ -285,16 +305,13 @@ class EagerStep(EagerOptimizers):
         self._rows = [row]
         if replicas is not None:
             replicas.settle(totals.with_gradient)
-        elif missed := {id(parameters[at]) for at in totals.with_gradient} - self._accounted_for:
-            self._accounted_for |= missed
-            warn(
-                f"Your parallel wrapper does not average the gradient of "
-                f"{abridge(map(self.parameter_names().__getitem__, missed))}, which was frozen or "
-                "outside the model when you wrapped it, so the ranks' weights will drift apart. "
-                "Wrap it too, or give the trainer the plain model."
-            )
+        else:
+            trained = (parameters[at] for at in sorted(totals.with_gradient))
+            if missed := [it for it in trained if id(it) not in (self._wrapped or ())]:
+                self.start_alike(missed)
+                self.average_gradients(missed)
         self.weights.agree_on_buffers()
-        if self._accounted_for and not self._checks:
+        if self._wrapped is not None and not self._checks:
             self._refuse_spoilt_gradients()
         return total
 

@@ -1,48 +1,59 @@
 """Which layers stay in evaluation mode when training starts.
 
-A layer may be in that mode by the user's choice, or because loading or an earlier evaluation has
-left it so. Nothing records which, so it is read from where the layer stands.
+A part that is in evaluation mode stays wholly as it was set. The exceptions are those that loading
+leaves in that mode: the model itself, a trainable `from_pretrained` model, and a peft model's base.
+These train, but for their frozen normalisation layers.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
+from hookcore._contracts.errors import ConfigError
 
-class ModeSurvey:
-    """Make it before `root.train()` is called."""
 
-    def __init__(self, root: Any, is_trainable: Callable[[Any], bool]) -> None:
-        self._is_trainable = is_trainable
-        self.kept: list[Any] = []
-        """The layers, each with all that it holds, that are to stay in evaluation mode."""
-        self.doubtful: list[Any] = []
-        """Those that train although the user may have meant otherwise."""
-        self._visit(root, is_left_over=True)
+def kept_modes(
+    root: Any, is_trainable: Callable[[Any], bool], has_own_modes: bool
+) -> list[tuple[Any, bool]]:
+    """The modes to put back after `root.train()`, parents first. Call it before that."""
 
-    def _visit(self, layer: Any, *, is_left_over: bool) -> None:
-        inside = list(_layers(layer))
-        if any(it.training for it in inside):
-            if not layer.training:  # an adapter has been put into a loaded model
-                self._keep_statistics([layer], of_frozen_only=True)
+    def is_frozen(layer: Any) -> bool:
+        flags = list(map(is_trainable, layer.parameters()))
+        return bool(flags) and not any(flags)
+
+    def kept_in(layer: Any, *, is_loaded: bool) -> Iterator[Any]:
+        if layer.training:
             for child in layer.children():
-                is_adapted = hasattr(layer, "peft_config") and _is_loadable(child)
-                self._visit(child, is_left_over=not layer.training or is_adapted)
-        elif is_left_over or (self._trains(layer) and any(map(_is_loadable, inside))):
-            self._keep_statistics(inside, of_frozen_only=True)
-        elif len(inside) == 1 or not self._trains(layer) or not any(map(_drops, inside)):
-            self.kept.append(layer)
+                is_base = hasattr(layer, "peft_config")
+                trains = _is_pretrained(child) and (is_base or not is_frozen(child))
+                yield from kept_in(child, is_loaded=trains)
+        elif is_loaded:
+            yield from (it for it in _layers(layer) if _has_statistics(it) and is_frozen(it))
         else:
-            self._keep_statistics(inside, of_frozen_only=False)
-            self.doubtful.append(layer)
+            yield from _layers(layer)
 
-    def _keep_statistics(self, layers: list[Any], *, of_frozen_only: bool) -> None:
-        for layer in filter(_has_statistics, layers):
-            is_frozen = bool(list(layer.parameters())) and not self._trains(layer)
-            if is_frozen or not of_frozen_only:
-                self.kept.append(layer)
+    def frozen_parts(layer: Any) -> Iterator[Any]:
+        if not layer.training and is_frozen(layer):
+            yield from _layers(layer)
+            return
+        if not layer.training and _reads_its_mode(type(layer)):
+            raise ConfigError(
+                "The model is in evaluation mode, but some of its parts are in training mode, so "
+                f"it is not clear whether its {type(layer).__name__} is to train. Call "
+                "model.train() before fit, and then eval() on the parts that are to stay."
+            )
+        for child in layer.children():
+            yield from frozen_parts(child)
 
-    def _trains(self, layer: Any) -> bool:
-        return any(map(self._is_trainable, layer.parameters()))
+    is_mixed = not root.training and any(
+        it.training and any(map(is_trainable, it.parameters())) for it in _layers(root)
+    )
+    if is_mixed and not (has_own_modes or _is_pretrained(root) or hasattr(root, "peft_config")):
+        kept = frozen_parts(root)
+    else:
+        kept = kept_in(root, is_loaded=True)
+    return [(it, bool(it.training)) for it in kept]
 
 
 def _layers(layer: Any) -> Iterator[Any]:
@@ -51,15 +62,16 @@ def _layers(layer: Any) -> Iterator[Any]:
         yield from _layers(child)
 
 
-def _is_loadable(layer: Any) -> bool:
-    """Such classes come from their files in evaluation mode."""
-    return hasattr(type(layer), "from_pretrained")
+def _is_pretrained(layer: Any) -> bool:
+    """Both, since PyTorch's embeddings have a `from_pretrained` that means something else."""
+    return all(hasattr(type(layer), it) for it in ("from_pretrained", "save_pretrained"))
 
 
 def _has_statistics(layer: Any) -> bool:
     return any(getattr(layer, it, None) is not None for it in ("running_mean", "_mean"))
 
 
-def _drops(layer: Any) -> bool:
-    rate = getattr(layer, "dropout", None)
-    return "Drop" in type(layer).__name__ or (isinstance(rate, float) and rate > 0)
+def _reads_its_mode(kind: type) -> bool:
+    own = [it for it in kind.__mro__ if it.__name__ not in ("Module", "Layer")]
+    methods = [it for base in own for it in vars(base).values() if isinstance(it, FunctionType)]
+    return any("training" in inspect.unwrap(it).__code__.co_names for it in methods)

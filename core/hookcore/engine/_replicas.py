@@ -31,7 +31,7 @@ class Replicas(ABC):
         self.late: frozenset[int] = frozenset()
         """Where in the optimizer those are that have begun to train since it was wrapped."""
         self._wrap_between_updates()
-        others = {id(it): it for it in (*weights.parameters().values(), *weights.buffers())}
+        others = {id(it): it for it in (weights.parameters() | weights.buffers()).values()}
         others.update((id(it), it) for it in parameters())
         # The wrapper has sent rank 0's values of those that it holds.
         self.broadcast([it for key, it in others.items() if key not in self._held_ids])
