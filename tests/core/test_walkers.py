@@ -7,6 +7,7 @@ import functools
 import random
 import sys
 import types
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -123,6 +124,21 @@ HOLDERS = {
 def test_a_generator_is_found(where):
     own = random.Random(0)
     assert [it for _, it in reachable([holding(it=HOLDERS[where](own))], is_generator)] == [own]
+
+
+def test_the_search_loads_nothing():
+    class Lazy(list):
+        def __iter__(self):
+            raise OSError("no such file")
+
+    class Proxy:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            raise RuntimeError("not connected")
+
+    gone = weakref.proxy(Items())
+    assert paths(holding(a=Lazy([0] * 300 + [random.Random()]), b=Proxy(), c=gone)) == ["0.a.300"]
 
 
 def test_the_paths_that_checkpoints_have():

@@ -8,6 +8,7 @@ import os
 import sys
 import sysconfig
 import types
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -29,7 +30,7 @@ _LEVELS_IN_BULK = 16
 _READING = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 _FRAMEWORKS = {"torch", "paddle", "numpy", "builtins", "hookcore"}
 _CONTAINERS = (list, tuple, dict, deque, set, frozenset)
-_PLAIN = (str, bytes, bytearray, int, float, complex, range, type(None))
+_PLAIN = (str, bytes, bytearray, int, float, complex, range, type(None), *weakref.ProxyTypes)
 _SHARED = (type, types.ModuleType, logging.Logger)
 
 
@@ -57,8 +58,7 @@ def reachable(
 
 def attributes_of(value: Any) -> dict[str, Any]:
     """What `value` has in its `__dict__` and its slots. No property is called."""
-    own = getattr(value, "__dict__", None)
-    return {**(own if isinstance(own, dict) else {}), **dict(_slots(value))}
+    return {**_dict_of(value), **dict(_slots(value))}
 
 
 class _Search:
@@ -108,7 +108,7 @@ class _Search:
                 self._meet(path, name, value)
 
     def _meet(self, path: str, name: object, value: Any) -> None:
-        if id(value) in self._seen or isinstance(value, _PLAIN):
+        if id(value) in self._seen or issubclass(type(value), _PLAIN):
             return
         self._count += 1
         if self._count > self._limit:
@@ -147,23 +147,25 @@ class _Search:
             return self._items(path, holder)
         if hasattr(kind, "__slots__"):
             self._later.append((path, _slots(holder)))
-        own = getattr(holder, "__dict__", None)
-        return [*(own.items() if isinstance(own, dict) else ()), *of_class]
+        return [*_dict_of(holder).items(), *of_class]
 
     def _of_class(self, path: str, kind: type) -> Links:
         if _package(kind) in _FRAMEWORKS:
             return ()
         self._later.append((f"{path}.class", _users_members(kind)))
-        shared = [it for own in kind.__mro__ for it in vars(own).values() if self._is_wanted(it)]
+        members = (it for own in kind.__mro__ for it in vars(own).values())
+        shared = [it for it in members if not issubclass(type(it), _PLAIN) and self._is_wanted(it)]
         return [("class", shared), *((it, getattr(kind, it)) for it in _READING if it in dir(kind))]
 
     def _items(self, path: str, holder: Any) -> Links:
-        items = list(holder.values() if isinstance(holder, dict) else holder)
+        # As they are stored: a subclass's own iterator may load samples.
+        base: Any = next(it for it in _CONTAINERS if isinstance(holder, it))
+        items = list(dict.values(holder) if base is dict else base.__iter__(holder))
         if self._holds_only_data(items):
             return ()
-        keys = list(holder) if isinstance(holder, dict) else range(len(items))
+        keys = list(dict.keys(holder)) if base is dict else range(len(items))
         self._later.append((path, self._without_data(keys, items, 0, len(items))))
-        is_short = len(items) <= _SHORT and isinstance(holder, list | tuple | dict)
+        is_short = len(items) <= _SHORT and base in (list, tuple, dict)
         pairs = zip(keys, items, strict=True) if is_short else ()
         return [(key, it) for key, it in pairs if isinstance(key, str | int)]
 
@@ -219,6 +221,14 @@ def _is_shut(kind: type) -> bool:
     # A dataset of the user's may have a dtype too.
     is_array = hasattr(kind, "dtype") and not _is_users(sys.modules.get(kind.__module__))
     return issubclass(kind, _PLAIN + _SHARED) or is_trainer or is_array
+
+
+def _dict_of(value: Any) -> dict[str, Any]:
+    try:  # round `__getattr__`, which may load something or raise anything
+        own = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return own if isinstance(own, dict) else {}
 
 
 def _slots(value: Any) -> Iterator[tuple[str, Any]]:

@@ -82,6 +82,9 @@ def leading_size(batch: Any) -> int:
                     return int(size)
                 why = f"it may be {size} samples, or a list of {len(batch)} images"
                 return _unsure(size, Doubt(("fields", len(batch)), False, why))
+        elif type(batch) is dict:
+            if len(firsts := {it.shape[0] for it in batch.values()}) == 1:
+                return int(firsts.pop())
         elif not isinstance(batch, tuple):
             return int(batch.shape[0])
     except (AttributeError, IndexError, TypeError, KeyError):

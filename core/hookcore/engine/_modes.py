@@ -74,4 +74,5 @@ def _has_statistics(layer: Any) -> bool:
 def _reads_its_mode(kind: type) -> bool:
     own = [it for it in kind.__mro__ if it.__name__ not in ("Module", "Layer")]
     methods = [it for base in own for it in vars(base).values() if isinstance(it, FunctionType)]
-    return any("training" in inspect.unwrap(it).__code__.co_names for it in methods)
+    codes = (getattr(inspect.unwrap(it), "__code__", it.__code__) for it in methods)
+    return any("training" in it.co_names for it in codes)
