@@ -30,7 +30,8 @@ _LEVELS_IN_BULK = 16
 _READING = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 _FRAMEWORKS = {"torch", "paddle", "numpy", "builtins", "hookcore"}
 _CONTAINERS = (list, tuple, dict, deque, set, frozenset)
-_PLAIN = (str, bytes, bytearray, int, float, complex, range, type(None), *weakref.ProxyTypes)
+_PLAIN: tuple[type, ...] = (str, bytes, bytearray, int, float, complex, range, type(None))
+_PLAIN += (weakref.ProxyType, weakref.CallableProxyType)  # a dead one raises at any look
 _SHARED = (type, types.ModuleType, logging.Logger)
 
 
