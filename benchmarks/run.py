@@ -14,7 +14,7 @@ JOBS = [
     "fused jax",
     "fused jax async two-cores",
     *(f"prefetch {backend}" for backend in BACKENDS),
-    *(f"growth {part}" for part in ("saves", "resumes", "uploads", "report")),
+    *(f"growth {part}" for part in ("saves", "resumes", "uploads", "tensors", "report")),
     *(f"fingerprints {backend}" for backend in BACKENDS),
     "importing",
     "hooks",

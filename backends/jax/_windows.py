@@ -57,15 +57,11 @@ class Windows:
         leaves = jax.tree.leaves(batches)
         if not all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves):
             return batches, [None] * len(batches)  # the loader has made them so
-        can_join = (
-            not repeats_last
-            and all(
-                type(size := size_of(batch)) is int  # and not in doubt
-                and where.can_join(size)
-                and all(np.shape(leaf)[:1] == (size,) for leaf in jax.tree.leaves(batch))
-                and size_of(mapped(_doubled, batch)) == 2 * size  # not a list of samples, say
-                for batch in batches
-            )
+        can_join = not repeats_last and all(
+            where.can_join(size := size_of(batch))
+            and all(np.shape(leaf)[:1] == (size,) for leaf in jax.tree.leaves(batch))
+            and size_of(mapped(_doubled, batch)) == 2 * size  # not a list of samples, say
+            for batch in batches
         )
         digest = zlib.crc32(repr([_shapes(batch) for batch in batches]).encode())
         largest, negated_smallest, cannot = ranks.maximum([digest, -digest, not can_join])

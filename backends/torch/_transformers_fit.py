@@ -163,7 +163,7 @@ class TransformersFit(TransformersPasses):
                 if self._items is not None:
                     self._items = private.items_in(self.host, self._window)
         batch, count = self._window[self._done], len(self._window)
-        loss, samples = step(model, batch, self._items), self.samples_in(batch)
+        loss, samples = step(model, batch, self._items), int(self.samples_in(batch))
         self._done += 1
         if count == 1 and self._items is None and not (self._outputs or loss.ndim):
             self._plain = (loss, samples) if type(samples) is int else None

@@ -93,7 +93,7 @@ class TransformersPasses(Bridge):
         self.run.begin_iter(inputs)
         inputs = self.trainer.batch
         result = loss, logits, _ = step(model, inputs, *more, **named)
-        size = leading_size(inputs)
+        size = int(leading_size(inputs))  # if in doubt the first input's, as in transformers
         real = self._real_samples(size)
         outputs = logits
         if self.trainer.mode == "val":

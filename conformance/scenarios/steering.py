@@ -204,7 +204,7 @@ def a_step_fn_that_misses_accumulated_batches_is_told(kit: Kit, folder: Path) ->
     def fit(step_fn: Any) -> None:
         dot_trainer(kit, BackwardHook(accumulate=2), step_fn=step_fn).fit(ones(4), max_epochs=1)
 
-    with warns("accumulate.*trainer.batches"):
+    with raises(ConfigError, "accumulate.*trainer.batches"):
         fit(lambda it: it.batch.mean())
     fit(lambda it: float(len(it.batches)))
     fit(lambda it: it.update() and None)

@@ -186,6 +186,8 @@ def unclear_sizes(kit, rank):
     with raises(ConfigError, '"weight"'):
         trainer.fit(PerRank(data), max_epochs=1)
     close(w_of(trainer), 0.85)
+    with raises(ConfigError, '"weight"'):
+        trainer.evaluate(PerRank(data[1:]))
 
 
 def converted_too_late(kit, rank):

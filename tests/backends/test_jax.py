@@ -13,7 +13,7 @@ import optax
 import pytest
 from flax import nnx
 
-from hookcore import ArrayLoader, ConfigError, HookcoreWarning, schedules
+from hookcore import ArrayLoader, ConfigError, schedules
 from hookcore._cli import main
 from hookcore.backends.jax import Trainer, _private
 from hookcore.conformance import load_kit
@@ -190,12 +190,13 @@ def test_batches_with_texts_other_mappings_and_ragged_windows():
     batches = [
         UserDict(x=x, ids=["a"] * len(x), table=np.ones(9)) for x in rows(1) + rows(5, size=3)
     ]
+
+    def loss_fn(params, batch):
+        return {"loss": tree_loss(params, batch["x"]), "weight": len(batch["x"])}
+
     hooks = [BackwardHook(accumulate=2)]
-    trainer = Trainer(
-        {"w": jnp.zeros(1)}, optax.sgd(1.0), lambda p, it: tree_loss(p, it["x"]), hooks=hooks
-    )
-    with pytest.warns(HookcoreWarning, match=r"sizes \[1, 9\].*weight"):
-        trainer.fit(batches, batches, max_epochs=1)
+    trainer = Trainer({"w": jnp.zeros(1)}, optax.sgd(1.0), loss_fn, hooks=hooks)
+    trainer.fit(batches, batches, max_epochs=1)
     close(trainer.model["w"], [-4])
 
 

@@ -379,8 +379,6 @@ def test_ragged_lists_and_stated_sizes_are_counted_and_a_doubt_is_voiced():
         types.SimpleNamespace(x=np.full((5, 1), x), num_graphs=n) for x, n in ((0, 3), (4, 1))
     ]
     close(trainer_of(lambda p, it: it.x.mean()).evaluate(graphs), {"val/loss": 1})
-    with pytest.warns(HookcoreWarning, match="weight"):
-        trainer_of(lambda p, it: it[0].mean()).evaluate([(np.ones(2), np.ones(5))])
 
 
 @pytest.mark.parametrize(("accumulate", "watched"), [(1, False), (1, True), (2, False)])

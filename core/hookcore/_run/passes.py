@@ -15,7 +15,7 @@ from hookcore._data.sources import is_one_shot, source_for, unwrapped
 from hookcore._run.run import Run
 from hookcore._run.signals import exception_for, may_be_given_up
 from hookcore._state.data import sets_in
-from hookcore._state.metrics import MOST_UNREAD, add_rows, mean_of
+from hookcore._state.metrics import MOST_UNREAD, add_rows, add_totals, mean_of
 
 _TURNS_BETWEEN_LOOKS = 2
 
@@ -126,9 +126,7 @@ class Pass:
         both: list[dict[str, list[float]]] = [{}, {}]
         for theirs in self._engine.ranks.all_gather((self._totals, self._logged_totals)):
             for totals, own in zip(both, theirs, strict=True):
-                for name, (weighted_sum, weight) in own.items():
-                    total = totals.setdefault(name, [0.0, 0.0])
-                    total[:] = total[0] + weighted_sum, total[1] + weight
+                add_totals(totals, own)
         return [{name: mean_of(total) for name, total in totals.items()} for totals in both]
 
     def loop(self, forward: Callable[[Any, int], Any], keep: Callable[[Any], None]) -> None:
