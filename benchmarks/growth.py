@@ -1,5 +1,5 @@
-"""What a save, a resume and a mirror's upload cost after ten times the run, what hooks cost with
-ten times the tensors, and the report."""
+"""What a save, an evaluation, a resume and a mirror's upload cost after ten times the run, what
+hooks cost with ten times the tensors, and the report."""
 
 import json
 import random
@@ -57,6 +57,32 @@ def saves(folder):
 
     contenders = {f"after {it:,} evaluations": contender(it) for it in (500, 5000)}
     show("A save, in CPU time", interleave(contenders, ROUNDS), "ms")
+
+
+def evaluations(folder):
+    """Of 100 metrics, with a folder and no save."""
+    from hookcore import Hook
+    from hookcore.hooks import CheckpointHook, LogHook
+
+    class Timed(Hook):
+        def after_val_epoch(self, trainer):
+            trainer.log({f"val/{it}": it for it in range(100)})
+            self.readings.append(process_time())
+
+    def contender(epochs):
+        timed = Timed()
+        hooks = CheckpointHook(None), LogHook(None), timed
+        trainer, timed.readings = make_trainer(folder / f"evaluations-{epochs}", *hooks), []
+        trainer.fit(ones(2), ones(1), max_epochs=epochs)
+
+        def twenty_more():
+            trainer.fit(ones(2), ones(1), max_epochs=trainer.finished_epochs + 21)
+            return (timed.readings[-1] - timed.readings[-21]) / 20
+
+        return twenty_more
+
+    contenders = {f"after {it:,} evaluations": contender(it) for it in (500, 5000)}
+    show("An epoch with its evaluation, in CPU time", interleave(contenders, ROUNDS), "ms")
 
 
 def resumes(folder):

@@ -9,7 +9,7 @@ import paddle
 from hookcore import CheckpointError
 from hookcore.backends.paddle import _private
 from hookcore.checks import abridge
-from hookcore.engine import Attributes, EagerScheduler, EagerTensors
+from hookcore.engine import Attributes, EagerScheduler, EagerTensors, plateau_scheduler, reachable
 
 Names = dict[int, str]
 """Each parameter's name, by its `id`."""
@@ -138,3 +138,10 @@ class LayerState:
                 f"The saved state does not fit this {type(self._thing).__name__}: "
                 f"{abridge({*missing, *unexpected})}."
             )
+
+
+def refuse_plateau(scheduler: Any) -> None:
+    """Also inside another, such as `LinearWarmup`, which would pass it its count as the score."""
+    kind = paddle.optimizer.lr.ReduceOnPlateau
+    for _, found in reachable([scheduler], lambda it: isinstance(it, kind)):
+        raise plateau_scheduler(found)

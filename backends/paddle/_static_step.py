@@ -11,9 +11,9 @@ import paddle
 
 from hookcore import CheckpointError, ConfigError, UnsupportedError
 from hookcore.backends.paddle import _private, _private_engine
-from hookcore.backends.paddle._optimizer import LayerState
+from hookcore.backends.paddle._optimizer import LayerState, refuse_plateau
 from hookcore.checks import abridge
-from hookcore.engine import Scheduler, Step, plateau_scheduler, wrong_framework
+from hookcore.engine import Scheduler, Step, wrong_framework
 
 
 class StaticStep(Step):
@@ -42,7 +42,7 @@ class StaticStep(Step):
     def skipped(self) -> int:
         return 0
 
-    def forget_skipped(self) -> None:
+    def set_skipped(self, count: int) -> None:
         """No update is ever skipped."""
 
     def loss_scale(self) -> float:
@@ -79,8 +79,7 @@ class StaticStep(Step):
         scheduler = self._owned if native is None else native
         if scheduler is None:
             return None
-        if isinstance(scheduler, paddle.optimizer.lr.ReduceOnPlateau):
-            raise plateau_scheduler(scheduler)
+        refuse_plateau(scheduler)
         if not isinstance(scheduler, paddle.optimizer.lr.LRScheduler):
             raise wrong_framework("scheduler", scheduler, "paddle", "a paddle LRScheduler")
         if self._owned not in (None, scheduler):

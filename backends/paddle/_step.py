@@ -10,7 +10,7 @@ import paddle
 
 from hookcore import ConfigError
 from hookcore.backends.paddle import _private
-from hookcore.backends.paddle._optimizer import OptimizerState
+from hookcore.backends.paddle._optimizer import OptimizerState, refuse_plateau
 from hookcore.backends.paddle._replicas import PaddleReplicas, is_replicated
 from hookcore.backends.paddle._tensors import PaddleTensors
 from hookcore.backends.paddle._weights import PaddleWeights
@@ -19,7 +19,6 @@ from hookcore.engine import (
     EagerStep,
     Scheduler,
     Schedulers,
-    plateau_scheduler,
     wrong_framework,
 )
 
@@ -147,8 +146,7 @@ class PaddleStep(EagerStep):
             if scheduler not in self._owned():
                 self._give(scheduler, at if len(given) == len(self._states) else None)
         for scheduler in self._owned():
-            if isinstance(scheduler, paddle.optimizer.lr.ReduceOnPlateau):
-                raise plateau_scheduler(scheduler)
+            refuse_plateau(scheduler)
         # Two optimizers may share one, which must step once.
         adapted = {
             id(own): it.scheduler() for own, it in zip(self._owned(), self._states, strict=True)
@@ -167,8 +165,7 @@ class PaddleStep(EagerStep):
                 "The learning rate has two owners: LrHook's scheduler and the one that the "
                 "optimizer was built with. Keep one of them."
             )
-        if isinstance(scheduler, paddle.optimizer.lr.ReduceOnPlateau):
-            raise plateau_scheduler(scheduler)
+        refuse_plateau(scheduler)
         self._states[at].rated.set_lr_scheduler(scheduler)
 
     def has_schedule(self) -> bool:

@@ -66,7 +66,7 @@ class PaddleWriter(ReusesBuffers, Writer):
         if path is not None:
             with paddle.no_grad():
                 copies = {name: _copy(tensor, None) for name, tensor in tensors.items()}
-            write_safetensors(save_file, copies, path)
+            write_safetensors(save_file, copies, path, {"format": "paddle"})
 
     def from_safetensors(self, path: Path) -> dict[str, Any]:
         with safe_open(str(path), "paddle") as file:

@@ -15,6 +15,7 @@ import torch
 from hookcore import ConfigError, Driver, Hook, NonFiniteError
 from hookcore.backends.torch._hosted import HostedTrainer
 from hookcore.engine import RandomState, leading_size, map_batch
+from hookcore.hooks import ModelEmaHook
 
 Position = tuple[int, int, int]
 """The host's step, its finished epochs, and the iterations done in the present one."""
@@ -281,6 +282,17 @@ def _storable(half: dict[str, Any]) -> dict[str, Any]:
         # Copies, since the host may write them on another thread.
         "tensors": {key: it.detach().to("cpu", copy=True) for key, it in half["tensors"].items()},
     }
+
+
+def take_what_was_evaluated(trainer: HostedTrainer, saved: Any) -> None:
+    """The host has loaded a checkpoint to evaluate it. If its score was an average's, take that.
+
+    Either way no average of later weights stands in for these.
+    """
+    averaging = [it for it in trainer.hooks if isinstance(it, ModelEmaHook) and it.evaluate]
+    states = trainer.hook_states_in(_loaded(saved, 0)) if saved and averaging else {}
+    averages = [states[it.name]["averaged weights"] for it in averaging if it.name in states]
+    trainer.set_weights(next(filter(None, averages), {}))
 
 
 def _loaded(saved: Mapping[str, Any], rank: int) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from hookcore.backends.torch._hosted_rates import HostedRates
 from hookcore.backends.torch._trainer import Trainer
 from hookcore.checks import real_number
 from hookcore.engine import Engine, EngineOptions
-from hookcore.hooks import CheckpointHook, HistoryHook, LogHook, ModelEmaHook, RollbackHook
+from hookcore.hooks import CheckpointHook, HistoryHook, LogHook, RollbackHook
 
 _NO_ROLLBACK = (
     "The host reads its own data and loads its own checkpoints, so a hook can neither roll back "
@@ -70,9 +70,6 @@ class HostedTrainer(Trainer):
 
     def has_stage(self, stage: str) -> bool:
         return any(stage in hook.get_triggered_stages() for hook in self.hooks)
-
-    def evaluates_an_average(self) -> bool:
-        return any(isinstance(it, ModelEmaHook) and it.evaluate for it in self.hooks)
 
     # What stays the host's
 

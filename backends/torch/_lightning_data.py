@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from hookcore import ConfigError
+from hookcore import CheckpointError, ConfigError
 from hookcore.backends.torch._hosted import HostedTrainer
 from hookcore.checks import warn
 from hookcore.engine import Feed, RandomState, parts_of
@@ -67,7 +67,8 @@ class DataPosition:
             warn(f"The resumed run will differ from an unbroken one: {'; '.join(differences)}.")
         self._tell_samplers(self.feed, state["feed"]["epoch"])
         self._random.set(state["random"])
-        self.feed.load(state["feed"], state["ranks"])
+        if fault := self.feed.load(state["feed"], state["ranks"]):
+            raise CheckpointError(f"The run cannot go on from this checkpoint: {fault}.")
         self.was_restored = True
 
 

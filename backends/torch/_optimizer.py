@@ -10,8 +10,7 @@ from hookcore import CheckpointError
 from hookcore.backends.torch import _private
 from hookcore.backends.torch._sharding import like
 from hookcore.backends.torch._tensors import TorchTensors
-from hookcore.engine import Attributes
-from hookcore.engine._given_text import with_given_text, without_given_text
+from hookcore.engine import Attributes, with_given_text, without_given_text
 
 _NOT_SETTINGS = ("params", "param_names", "lr")
 

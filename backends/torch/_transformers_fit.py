@@ -24,9 +24,14 @@ from hookcore.backends.torch._transformers_passes import (
     named_outputs,
     pass_name,
 )
-from hookcore.checks import warn
 
 STATE_FILE = "hookcore.pt"
+
+
+def state_in(folder: str) -> Any:
+    """The hooks' state in one of the host's checkpoints, if it has that."""
+    file = Path(folder, STATE_FILE)
+    return torch.load(file, map_location="cpu", weights_only=True) if file.exists() else None
 
 
 class TransformersFit(TransformersPasses):
@@ -58,17 +63,10 @@ class TransformersFit(TransformersPasses):
         epochs, within = (
             divmod(state.global_step, per_epoch) if per_epoch else (0, state.global_step)
         )
-        saved, folder = None, self._call.get("resume_from_checkpoint")
-        if folder is not None and (file := Path(folder, STATE_FILE)).exists():
-            saved = torch.load(file, map_location="cpu", weights_only=True)
+        folder = self._call.get("resume_from_checkpoint")
+        if (saved := None if folder is None else state_in(folder)) is not None:
             self._was_due, self._saved_at = saved["evaluation is due"], saved["place"]
         self._wrap_the_host()
-        if host.args.load_best_model_at_end and trainer.evaluates_an_average():
-            warn(
-                "load_best_model_at_end will choose by the average's score, but load that step's "
-                "own weights. For the average, use EarlyStopHook(restore_best=True) instead, or "
-                "SafetensorsHook(ema=True)."
-            )
         if saved is not None and not within:
             # The host would load it only after the hooks and an owed evaluation had drawn.
             getattr(host, private.LOAD_RANDOM_STATE)(folder)

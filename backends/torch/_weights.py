@@ -82,6 +82,9 @@ class TorchWeights(EagerWeights):
     def extra_state_checksums(self) -> dict[str, int | None]:
         return {name: fingerprint(it, self._tensors) for name, it in self.extra_state().items()}
 
+    def load_beside_weights(self, extra_state: Mapping[str, Any]) -> None:
+        self.load_extra_state({k: extra_state[k] for k in self.extra_state() if k in extra_state})
+
     def load_extra_state(self, state: dict[str, Any]) -> None:
         if state:
             self._load_state(state)

@@ -11,12 +11,11 @@ from typing import Any
 
 from hookcore import BaseTrainer, ConfigError, Hook, UnsupportedError
 from hookcore.backends.torch import _private_lightning as private
-from hookcore.backends.torch._bridge import Trainers, patched
+from hookcore.backends.torch._bridge import Trainers, patched, take_what_was_evaluated
 from hookcore.backends.torch._hosted import HostedTrainer
 from hookcore.backends.torch._lightning_data import DataPosition, WrappedLoader
 from hookcore.backends.torch._lightning_fit import LightningFit
 from hookcore.backends.torch._lightning_passes import LightningPasses, step_as_eval_fn
-from hookcore.checks import warn
 from hookcore.engine import missing_framework
 
 __all__ = ["HookCallback"]
@@ -87,6 +86,7 @@ class HookCallback(_Callback):  # type: ignore[misc]
         self._passes: LightningPasses | None = None
         self._source: tuple[Any, DataPosition] | None = None
         self._data: tuple[HostedTrainer, DataPosition] | None = None
+        self._to_evaluate: Any = None
         self._saved: dict[str, Any] | None = None
         self._is_shown = self._has_failed = False
         self._patches = ExitStack()
@@ -133,6 +133,8 @@ class HookCallback(_Callback):  # type: ignore[misc]
     def on_load_checkpoint(self, host: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if host.state.fn == "fit":
             self._saved = checkpoint.get(_KEY)
+        else:
+            self._to_evaluate = checkpoint.get(_KEY)
 
     def on_save_checkpoint(self, host: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if self._fit is not None and self._fit.host is host and hasattr(self._fit, "run"):
@@ -212,7 +214,8 @@ class HookCallback(_Callback):  # type: ignore[misc]
         if host.state.fn != "fit":
             trainer = self._trainer_for(host, None)
             if host.ckpt_path is not None:
-                _note_other_weights(trainer)
+                take_what_was_evaluated(trainer, self._to_evaluate)
+                self._to_evaluate = None
             self._passes = LightningPasses(trainer, host)
             self._passes.open("predict" if stage == "predict" else "evaluate")
         passes = self._passes
@@ -249,13 +252,3 @@ class HookCallback(_Callback):  # type: ignore[misc]
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_batch
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
     on_validation_end = on_test_end = on_predict_end = _end_loop
-
-
-def _note_other_weights(trainer: HostedTrainer) -> None:
-    """Lightning has loaded a checkpoint, to which no average of this run belongs."""
-    trainer.set_weights({})
-    if trainer.evaluates_an_average():
-        warn(
-            "With ckpt_path, Lightning evaluates the checkpoint's own weights and not their "
-            "average. SafetensorsHook(ema=True) writes files of the average."
-        )

@@ -10,9 +10,9 @@ from typing import Any, Self
 
 from hookcore import BaseTrainer, ConfigError, Hook, UnsupportedError
 from hookcore.backends.torch import _private_transformers as private
-from hookcore.backends.torch._bridge import Trainers
+from hookcore.backends.torch._bridge import Trainers, take_what_was_evaluated
 from hookcore.backends.torch._hosted import HostedTrainer
-from hookcore.backends.torch._transformers_fit import TransformersFit
+from hookcore.backends.torch._transformers_fit import TransformersFit, state_in
 from hookcore.backends.torch._transformers_passes import TransformersPasses, loss_as_eval_fn
 from hookcore.engine import missing_framework
 
@@ -119,7 +119,7 @@ class HookCallback(TrainerCallback):  # type: ignore[misc]
                 self._host.add_callback(self)
         host = self._host
         if fit and host.args.load_best_model_at_end and host.state.best_model_checkpoint:
-            fit.trainer.set_weights({})  # so that no average of later weights stands in for these
+            take_what_was_evaluated(fit.trainer, state_in(host.state.best_model_checkpoint))
         return result
 
     def _pass(self, loop: Any, *arguments: Any, **options: Any) -> Any:

@@ -50,7 +50,7 @@ _KEPT_BY_BOTH = {
         "last_saves.an_evaluation_that_fails_*",
     ],
     OWN_MODES: ["evaluation.a_failed_evaluation_*", "fine_tuning.a_loaded_model_*"],
-    OWN_DATA: ["updates.streams_that_end_early_*"],
+    OWN_DATA: ["updates.streams_that_end_early_*", "rank_shares.*"],
     OWN_WEIGHTS: [
         "updates.accumulation_equals_*",
         "updates.accumulation_follows_*",

@@ -8,7 +8,7 @@ import numpy as np
 
 from hookcore import ArrayLoader, BaseTrainer
 from hookcore._run.run import run_of
-from hookcore.conformance._expect import close, equal, expect, raises
+from hookcore.conformance._expect import close, equal, expect, raises, warns
 from hookcore.conformance._fixtures import (
     Crash,
     On,
@@ -139,3 +139,13 @@ def ema_follows_batchnorm(kit: Kit, folder: Path) -> None:
         close(mean, x.mean(0) + 5, "the running mean", tolerance=1e-3)
         for name, value in raw.items():
             expect(averaged[name].dtype == value.dtype, f"{name} became {averaged[name].dtype}")
+
+
+@scenario
+def a_hooks_other_data_does_not_reach_the_monitors(kit: Kit, folder: Path) -> None:
+    """The validation loss falls with `w`, and that of the hook's data rises."""
+    test = at_step(2, lambda it: it.evaluate(rows(-1)))
+    trainer = dot_trainer(kit, test, EarlyStopHook("val/loss", "min", 1))
+    with warns("logged as other-val"):
+        history = trainer.fit(ones(1), ones(1), max_epochs=3)
+    close([history["val/loss"], history["other-val/loss"]], [[-0.1, -0.2, -0.3], [0.2]])

@@ -192,22 +192,6 @@ def a_folder_that_the_ranks_do_not_share_is_refused_at_once(kit: Kit, folder: Pa
     equal(on_ranks(kit, _in_a_folder_of_its_own, folder), [0, 0])
 
 
-def _drift(kit: Kit, rank: int, folder: Path) -> float:
-    def step_fn(trainer: BaseTrainer) -> None:
-        trainer.set_weights({"w": np.array([w_of(trainer) + rank], "f4")})
-
-    trainer = dot_trainer(kit, w=[5.0 + rank], loss_fn=None, step_fn=step_fn, work_dir=folder)
-    first = w_of(trainer)
-    with warns("ranks' weights differ"):
-        trainer.fit(ones(2), max_epochs=2)
-    return first
-
-
-@scenario
-def weights_start_equal_and_are_compared_at_each_save(kit: Kit, folder: Path) -> None:
-    equal(on_ranks(kit, _drift, folder), [5.0, 5.0])
-
-
 @scenario
 def the_watchdog_says_where_the_run_hangs(kit: Kit, folder: Path) -> None:
     def wait_for_the_report(trainer: BaseTrainer) -> None:

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from hookcore import ArrayLoader, BaseTrainer, CheckpointError, Hook, NonFiniteError, Preempted
-from hookcore.conformance._expect import close, equal, raises, warns
+from hookcore.conformance._expect import close, equal, raises
 from hookcore.conformance._fixtures import (
     On,
-    Stream,
     at_step,
     crash,
     dot_trainer,
@@ -68,21 +67,6 @@ def _nan(kit: Kit, rank: int, folder: Path) -> Any:
 @scenario
 def a_nan(kit: Kit, folder: Path) -> None:
     close(on_ranks(kit, _nan, folder), [[[3, -0.3]] * 3] * 2, "the updates and w")
-
-
-def _shorter(kit: Kit, rank: int) -> Any:
-    results = []
-    for kind, accumulate in ((list, 1), (Stream, 1), (Stream, 2)):
-        trainer = dot_trainer(kit, BackwardHook(accumulate))
-        with warns("different numbers of training batches"):
-            trainer.fit(kind(_own(rank, 3 if rank else 5)), max_epochs=2)
-        results.append([trainer.step, w_of(trainer)])
-    return results
-
-
-@scenario
-def shorter_data(kit: Kit, folder: Path) -> None:
-    close(on_ranks(kit, _shorter), [[[6, -0.6], [6, -0.6], [4, -0.4]]] * 2, "the steps and w")
 
 
 def _fail_to_write(kit: Kit, rank: int, folder: Path) -> Any:

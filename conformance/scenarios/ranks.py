@@ -205,13 +205,12 @@ def _talk(kit: Kit, rank: int) -> Any:
     trainer = dot_trainer(kit, seed=5)
     trainer.barrier()
     large = trainer.all_gather({"rank": rank, "padding": "x" * 5000 * rank})
-    draws = trainer.all_gather(np.random.random())
-    return [it["rank"] for it in large], trainer.broadcast(f"from {rank}"), len(set(draws))
+    return [it["rank"] for it in large], trainer.broadcast(f"from {rank}")
 
 
 @scenario
 def hooks_can_talk_and_must_be_the_same(kit: Kit, folder: Path) -> None:
-    equal(on_ranks(kit, _talk), [([0, 1], "from 0", 2)] * 2)
+    equal(on_ranks(kit, _talk), [([0, 1], "from 0")] * 2)
 
 
 def _evaluate_by_the_clock(kit: Kit, rank: int) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hookcore import BaseTrainer, CheckpointPolicy, ConfigError, Hook, UpdateOptions
-from hookcore.conformance._expect import close, equal, expect, raises, warns
+from hookcore.conformance._expect import close, equal, expect, raises
 from hookcore.conformance._fixtures import (
     On,
     at_step,

@@ -20,6 +20,7 @@ from hookcore._run import passes, statistics, trials
 from hookcore._run.boundary import Boundary
 from hookcore._run.driver import Driver
 from hookcore._run.lr_range import LrRange
+from hookcore._run.portable import parts_in
 from hookcore._run.run import Run
 from hookcore._run.session import Host, Session
 from hookcore._run.training import Training
@@ -162,6 +163,11 @@ class BaseTrainer(TrainerView):
         with session.open(resume):
             training.loop(Boundary(self._state, session, evaluate))
         return self.history
+
+    def hook_states_in(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Each hook's state by name, out of what a driven run's `portable_state` has given."""
+        parts = parts_in(state, self._engine.tensors, self.world_size, only=("hooks",))
+        return dict(parts["hooks"])
 
     def drive(
         self,

@@ -1,6 +1,7 @@
 """What test_replicas.py runs: models that a plain data-parallel wrapper would get wrong."""
 
 import gc
+import importlib
 from unittest import mock
 
 import numpy as np
@@ -305,3 +306,26 @@ def resumed_under_the_users_ddp(kit, rank, folder):
     trainer = kit.trainer(model, optimizer, squared_error, work_dir=folder / "resumed")
     with warns("find_unused_parameters"):
         trainer.fit(ArrayLoader(samples(48), 4), max_iters=8)
+
+
+def split_at_random(kit, rank):
+    framework = importlib.import_module("torch" if kit.name == "torch" else "paddle")
+    library = framework.utils.data if kit.name == "torch" else framework.io
+
+    class Ones(library.Dataset):
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            return np.ones(1, "f4")
+
+    def fit(seed):
+        order = np.random.default_rng(seed).permutation(40).tolist()
+        loader = library.DataLoader(library.Subset(Ones(), order[:30]), batch_size=5)
+        trainer = dot_trainer(kit)
+        trainer.fit(loader, max_epochs=1)
+        return trainer.step
+
+    with raises(ConfigError, "different subsets of one dataset"):
+        fit(rank)
+    close(fit(0), 3)

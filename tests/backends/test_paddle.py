@@ -158,3 +158,12 @@ def test_diff_sees_the_multiplier_of_a_rate(tmp_path, capsys, in_groups, multipl
         trainer.fit(ones(2), max_epochs=1)
     main(["diff", str(tmp_path / "a"), str(tmp_path / "b")])
     assert capsys.readouterr().out.startswith(said)
+
+
+def test_a_plateau_scheduler_inside_a_warm_up_is_refused():
+    lr, model = paddle.optimizer.lr, paddle.nn.Linear(1, 1)
+    rate = lr.LinearWarmup(lr.ReduceOnPlateau(0.1, patience=1), 2, 0, 0.1)
+    optimizer = paddle.optimizer.SGD(rate, parameters=model.parameters())
+    with pytest.raises(ConfigError, match="ReduceOnPlateau steps with a metric"):
+        trainer = Trainer(model, optimizer, lambda model, x: model(x).mean())
+        trainer.fit([np.ones((1, 1), "f4")], max_epochs=1)

@@ -65,6 +65,11 @@ def test_what_cannot_be_averaged_is_refused(replicated, backend, case):
 
 
 @pytest.mark.parametrize("backend", [on("torch"), on("paddle")])
+def test_subsets_that_overlap_in_part_are_refused(replicated, backend):
+    on_ranks(load_kit(backend), replicated.split_at_random)
+
+
+@pytest.mark.parametrize("backend", [on("torch"), on("paddle")])
 def test_the_private_look_into_the_users_wrapper(replicated, backend):
     found = on_ranks(load_kit(backend), replicated.what_the_users_wrapper_averages)
     assert found == [[True, False, True]] * 2

@@ -234,3 +234,8 @@ def test_a_file_that_lacks_a_layers_extra_state_is_refused_where_that_differs(tm
         twin.load_weights(tmp_path / "other")
     twin.load_weights(tmp_path / "same")
     assert twin.model[0].weight.item() == saved.model[0].weight.item()
+    optimizer = torch.optim.SGD(saved.model.parameters(), 0.1)
+    run = Trainer(saved.model, optimizer, lambda model, x: model(x).mean(), work_dir=tmp_path / "r")
+    run.fit([torch.ones(1, 1)], max_epochs=1)
+    twin.load_weights(tmp_path / "r")
+    assert twin.model[0].temperature == 2.0

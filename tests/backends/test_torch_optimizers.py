@@ -254,11 +254,11 @@ def test_a_tensor_rate_stays_the_same_tensor(tmp_path):
     ("curve", "message"),
     [(lambda t: min(1, t / 2), "rate stays at 0"), (lambda t: 0.5**t, "Nothing steps.*LambdaLR")],
 )
-def test_a_scheduler_that_nothing_steps_is_named(curve, message):
+def test_a_scheduler_that_nothing_steps_is_refused(curve, message):
     trainer = line_trainer()
     scheduler = lr_scheduler.LambdaLR(trainer.optimizer, curve)
-    with pytest.warns(HookcoreWarning, match=message):
-        trainer.fit(ONES, max_epochs=1)
+    with pytest.raises(ConfigError, match=message):
+        trainer.fit(ONES, max_epochs=3)
     assert scheduler.last_epoch == 0
 
 

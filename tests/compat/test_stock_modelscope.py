@@ -238,6 +238,6 @@ def test_a_write_that_would_be_lost_is_refused(train, write):
         train(type("Mine", (modelscope.Hook,), {"after_iter": lambda self, it: write(it)})())
 
 
-def test_a_loss_that_nobody_uses_is_reported(train):
-    with pytest.warns(HookcoreWarning, match="No hook has called backward"):
-        assert train(own_update=True).w == 0
+def test_a_loss_that_nobody_uses_is_refused(train):
+    with pytest.raises(ConfigError, match="No hook has called backward"):
+        train(own_update=True)

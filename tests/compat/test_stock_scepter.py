@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hookcore import ConfigError, HookcoreWarning, UnsupportedError
+from hookcore import ConfigError, UnsupportedError
 from hookcore.compat import provide, scepter
 from hookcore.conformance._fixtures import logged_rows
 
@@ -188,7 +188,7 @@ def test_a_checkpoint_has_the_name_that_a_configuration_gives(train, names, tmp_
 
 
 def test_resume_from_is_not_passed_over(train):
-    with pytest.warns(HookcoreWarning, match="RESUME_FROM"):
+    with pytest.raises(ConfigError, match="RESUME_FROM"):
         loading(RESUME_FROM="old.pth")()
 
 

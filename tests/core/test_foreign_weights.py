@@ -100,3 +100,21 @@ def test_what_cannot_be_read_says_why(tmp_path, write, message):
     write(tmp_path / "file")
     with pytest.raises(CheckpointError, match=message):
         on_torch.Trainer(torch.nn.Linear(3, 3), None, None).load_weights(tmp_path / "file")
+
+
+def _two_layers(backend, seed):
+    torch.manual_seed(seed), paddle.seed(seed)
+    nn, trainer = (
+        (torch.nn, on_torch.Trainer) if backend == "torch" else (paddle.nn, on_paddle.Trainer)
+    )
+    model = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4), nn.Linear(4, 2))
+    return trainer(model, None, None)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_linear_layers_compute_the_same_in_the_other_framework(tmp_path, order):
+    writer, reader = map(_two_layers, ["torch", "paddle"][::order], [1, 2])
+    writer.save_weights(tmp_path / "file.safetensors")
+    reader.load_weights(tmp_path / "file.safetensors")
+    first, second = (it.predict([np.arange(4)])[0] for it in (writer, reader))
+    np.testing.assert_allclose(first, second, atol=1e-6)

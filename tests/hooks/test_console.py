@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
-from hookcore.conformance._fixtures import dot_trainer, ones
+from hookcore._cli import main
+from hookcore.conformance._fixtures import On, dot_trainer, ones
+from hookcore.hooks import LogHook
 
 PRELUDE = """
 import logging, warnings
@@ -103,3 +105,17 @@ def test_caplog_gets_each_line_once(kit, caplog, capsys):
         dot_trainer(kit).fit(ones(1), max_epochs=1)
     assert [it.message[: len(LINE)] for it in caplog.records if it.name == "hookcore"] == [LINE]
     assert LINE not in capsys.readouterr().err
+
+
+def test_control_characters_are_shown_as_text(kit, tmp_path, caplog, capsys):
+    name = "x\x1b[2J"
+    for value in (1, 2):
+        note = On(after_train_iter=lambda it, value=value: it.log({name: value}))
+        options = {"work_dir": tmp_path / str(value), "config": {name: value}}
+        with caplog.at_level(logging.INFO):
+            dot_trainer(kit, note, LogHook(1), **options).fit(ones(1), max_epochs=1)
+    texts = [caplog.text]
+    for command in (["inspect", "1"], ["diff", "1", "2"]):
+        main([command[0], *(str(tmp_path / it) for it in command[1:])])
+        texts.append(capsys.readouterr().out)
+    assert [("\x1b" in it, "x\\x1b[2J" in it) for it in texts] == [(False, True)] * 3

@@ -160,11 +160,10 @@ def test_validate_test_and_predict(make):
     assert torch.cat(predicted.seen).equal(torch.cat(predictions))
 
 
-def test_no_average_stands_in_for_a_checkpoint_that_is_validated(make):
+def test_a_checkpoint_is_validated_with_its_own_average(make):
     run = make([ModelEmaHook(0.9)], save_every="epoch").fit()
-    with pytest.warns(HookcoreWarning, match="not their average"):
-        [found] = run.host.validate(run.module, run.val, run.checkpoints()[6], verbose=False)
-    close(found["val_loss"], make(epochs=1).fit().evaluate())
+    [found] = run.host.validate(run.module, run.val, run.checkpoints()[6], verbose=False)
+    close(found["val_loss"], run.trainer.history["val/loss"][0])
 
 
 def test_manual_optimization_has_factors_but_no_before_update():

@@ -3,7 +3,7 @@ import pytest
 import torch
 import transformers
 
-from hookcore import ConfigError, HookcoreWarning
+from hookcore import ConfigError
 from hookcore.backends.torch.transformers import HookCallback
 from hookcore.conformance._expect import close, equal
 from hookcore.conformance._fixtures import On, at_step
@@ -97,13 +97,12 @@ def test_a_hooks_files_are_in_the_checkpoint_and_are_pruned_with_it(make):
     assert notes == {10: "10", 12: "12"}
 
 
-def test_the_best_model_that_the_host_loads_is_not_hidden_by_the_average(make):
+def test_the_best_model_that_the_host_loads_is_the_average_that_earned_the_score(make):
     last = On(after_run=lambda it: it.get_weights())
     best = {"load_best_model_at_end": True, "greater_is_better": True, "save_every": "epoch"}
-    with pytest.warns(HookcoreWarning, match="load that step's own weights"):
-        run = make([ModelEmaHook(0.5), last], metric_for_best_model="loss", **best).fit()
+    run = make([ModelEmaHook(0.5), last], metric_for_best_model="loss", **best).fit()
     equal(last.seen, [make(name="b").fit().weights()])
-    close(run.evaluate(), make(name="c", epochs=1).fit().evaluate())
+    close(run.evaluate(), run.host.state.best_metric)
 
 
 def test_a_best_score_from_an_evaluation_that_a_hook_asked_for_has_a_checkpoint(make):

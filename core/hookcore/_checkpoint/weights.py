@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from hookcore._checkpoint.codec import read_plain
@@ -24,6 +26,8 @@ class Found(NamedTuple):
     weights: dict[str, Any]
     left_out: dict[str, Any]
     """The checksums of the frozen parameters that the checkpoint does not hold."""
+    extra: Mapping[str, Any] = MappingProxyType({})
+    """What else the model has had in its state."""
 
 
 def read_weights(path: Path, engine: Engine, *, ema: bool, best: bool) -> Found:
@@ -98,9 +102,11 @@ def weights_in(folder: Path, writer: Writer, *, ema: bool, best: bool) -> Found:
         weights = writer.read(folder, manifest.get("weights", "model"))
         plain = read_plain(folder, "state")[0]
         left_out = plain.get(LEFT_OUT, {})
-        if not (ema or is_unsure or "weights of" in score or plain.get(EVALUATION_WEIGHTS)):
+        has_more = plain.get(EVALUATION_WEIGHTS) or plain.get("model")
+        if not (ema or is_unsure or "weights of" in score or has_more):
             return Found(weights, left_out)
-        parts = read_part(folder, "state", writer, None, only=("hooks", EVALUATION_WEIGHTS))
+        wanted = ("hooks", "model", EVALUATION_WEIGHTS)
+        parts = read_part(folder, "state", writer, None, only=wanted)
     weights |= parts.get(EVALUATION_WEIGHTS, {})
     averages = {
         name: state[AVERAGE_KEY]
@@ -121,7 +127,7 @@ def weights_in(folder: Path, writer: Writer, *, ema: bool, best: bool) -> Found:
         weights |= next(iter(averages.values()))
     elif ema:
         raise CheckpointError(f"{folder} has no EMA weights: the run had no ModelEmaHook.")
-    return Found(weights, left_out)
+    return Found(weights, left_out, parts.get("model", {}))
 
 
 def write_weights(tensors: dict[str, Any], path: Path | None, writer: Writer) -> None:

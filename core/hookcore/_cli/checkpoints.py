@@ -140,7 +140,7 @@ def _export(options: argparse.Namespace) -> None:
     if out.resolve() in {(folder / name).resolve() for name in (MANIFEST, *manifest["files"])}:
         raise ConfigError(f"{out} is a file of the checkpoint. Write somewhere else.")
     writer = writer_of(manifest["backend"])
-    weights, left_out = weights_in(folder, writer, ema=options.ema, best=options.best)
+    weights, left_out, _ = weights_in(folder, writer, ema=options.ema, best=options.best)
     write_weights(weights, out, writer)
     print(f"Wrote {len(weights)} {'EMA ' * options.ema}tensors of step {manifest['step']} to {out}")
     if left_out:

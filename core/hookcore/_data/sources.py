@@ -17,7 +17,7 @@ from hookcore._data.generators import Generators
 from hookcore._data.hugging_face import has_shuffle_buffer
 from hookcore._data.parts import parts_of
 from hookcore._data.random_state import RandomState
-from hookcore._data.sizes import leading_size
+from hookcore._data.sizes import doubt_in, leading_size
 from hookcore._data.spot_checks import dataset_checksum
 from hookcore._data.subsets import refuse_partial_overlap
 from hookcore._data.workers import shield, unshield
@@ -127,7 +127,8 @@ class _ListSource(Source):
         return {"the batches": checksum} if checksum else {}
 
     def batch_size(self) -> int | None:
-        return int(leading_size(self._batches[0])) if self._batches else None
+        size = leading_size(self._batches[0]) if self._batches else None
+        return None if doubt_in(size) else size
 
     def layout(self) -> Layout | None:
         world_size = self._ranks.world_size

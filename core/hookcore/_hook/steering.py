@@ -157,7 +157,7 @@ class Steering:
         from hookcore._checkpoint.weights import read_weights
 
         place = Path(path).expanduser().absolute()
-        found, left_out = read_weights(place, self._engine, ema=ema, best=best)
+        found, left_out, extra = read_weights(place, self._engine, ema=ema, best=best)
         own = self._engine.weights.tensors()
         try:
             self._state.weights.left_out.check_state(left_out)
@@ -175,6 +175,7 @@ class Steering:
         elif len(fitting) < len(shapes):
             warn(f"{path} has no fitting weights for {abridge(shapes.keys() - fitting.keys())}.")
         self.set_weights(fitting)
+        self._engine.weights.load_beside_weights(extra)
         if not (self._state.identity.has_stated or _is_of_the_run(place, self.work_dir)):
             values = [fitting[name] for name in sorted(fitting)]
             self._state.identity.loaded.append(checksum_of(values, self._engine.tensors))

@@ -50,7 +50,8 @@ class Start:
             self._state.metrics.read()
         for name, hook in self._run.hooks.parts().items():
             hook.load(hook_states[name])
-        differences = self._admission.take_notes() + data.differences(world_size)
+        of_the_ranks = self._state.engine.ranks.all_gather(data.differences(world_size))
+        differences = self._admission.take_notes() + next(filter(None, of_the_ranks), [])
         if differences and progress.in_epoch:
             warn(f"Going on in the middle of an epoch, but {'; '.join(differences)}.")
         elif differences:

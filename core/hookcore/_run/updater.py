@@ -12,7 +12,7 @@ from hookcore._hook.dispatch import Dispatcher
 from hookcore._state.metrics import add_rows, mean_of
 from hookcore._state.optimizers import MAIN
 from hookcore._state.run_state import RunState
-from hookcore.engine import Row, Step, leading_size, make_row, names_with
+from hookcore.engine import Row, Step, leading_size, make_row, names_with, own_count
 
 Update = Callable[[list[Any]], Collection[Row]]
 
@@ -77,6 +77,8 @@ class Updater:
             phase.reported.append(phase.outputs)
         (names, samples), numbers = make_row(phase.outputs, samples, engine.tensors)
         if engine.ranks.world_size > 1:
+            if phase.batches and not own_count(phase.batches):
+                numbers = [0, *numbers[1:]]
             totals: dict[str, list[float]] = {}
             [on_host] = engine.tensors.read([numbers])
             add_rows(totals, everyone := engine.ranks.all_gather(((names, 0), on_host)))

@@ -92,7 +92,7 @@ class Optimizers:
 
     def reset(self) -> None:
         for name, step in self.steps.items():
-            step.forget_skipped()
+            step.set_skipped(0)
             self.rates[name].forget_factors()
 
     def state_dict(self) -> dict[str, Any]:

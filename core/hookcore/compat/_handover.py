@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from hookcore import BaseTrainer, ConfigError, Hook, UnsupportedError, UpdateOptions
-from hookcore._contracts.errors import warn
 from hookcore._run.run import run_of
 from hookcore.engine import EagerEngine, named_outputs
 
@@ -39,8 +38,10 @@ class _Forward:
     def __call__(self, trainer: BaseTrainer) -> dict[str, Any]:
         engine = _checked_engine(trainer)
         if self._was_used is False:
-            warn("No hook has called backward on forward_only's loss, so nothing is trained.")
-            self._was_used = True
+            raise ConfigError(
+                "No hook has called backward on forward_only's loss, so nothing would be trained. "
+                "Add the hook that makes the update, or leave out forward_only."
+            )
         forward = engine.at_precision(engine.with_arguments(self._loss_fn, train=True))
         result = forward(trainer.model, trainer.batch)
         outputs = named_outputs(result, engine.tensors, training=True)

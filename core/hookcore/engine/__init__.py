@@ -9,7 +9,6 @@ from hookcore._contracts.files import place_aside, sync
 from hookcore._contracts.options import EngineOptions, UpdateOptions
 from hookcore._contracts.patterns import matching
 from hookcore._contracts.protocols import (
-    SAMPLED,
     Average,
     Communicator,
     Engine,
@@ -26,6 +25,7 @@ from hookcore._contracts.protocols import (
     Tensors,
     Weights,
     Writer,
+    own_count,
 )
 from hookcore._contracts.refusals import (
     check_same_tensors,
@@ -47,6 +47,7 @@ from hookcore.engine._eager import EagerEngine, EagerTensors, EagerWeights
 from hookcore.engine._eager_average import EagerAverage
 from hookcore.engine._eager_step import EagerStep
 from hookcore.engine._files import NothingToWrite, ReusesBuffers, write_safetensors
+from hookcore.engine._given_text import with_given_text, without_given_text
 from hookcore.engine._indexed import IndexedSource
 from hookcore.engine._outputs import host_scalar, make_row, named_outputs, names_with
 from hookcore.engine._replicas import Replicas
@@ -56,7 +57,6 @@ from hookcore.engine._workers import SeededBatches
 
 __all__ = [
     "DIGEST_PRIME",
-    "SAMPLED",
     "Attributes",
     "Average",
     "ByteCommunicator",
@@ -112,12 +112,15 @@ __all__ = [
     "missing_framework",
     "named_outputs",
     "names_with",
+    "own_count",
     "parts_of",
     "place_aside",
     "plateau_scheduler",
     "reachable",
     "rebuild",
     "sync",
+    "with_given_text",
+    "without_given_text",
     "write_safetensors",
     "wrong_framework",
 ]

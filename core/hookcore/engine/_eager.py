@@ -15,7 +15,7 @@ from typing import Any
 from hookcore._contracts.digests import hasher, host_digest
 from hookcore._contracts.errors import ConfigError, UnsupportedError
 from hookcore._contracts.options import EngineOptions
-from hookcore._contracts.protocols import SAMPLED, Engine, Row, Tensors, Weights
+from hookcore._contracts.protocols import Engine, Row, Tensors, Weights
 from hookcore._data.batches import map_batch
 from hookcore._data.sizes import leading_size
 from hookcore.engine._arguments import Values, declared_arguments
@@ -79,11 +79,6 @@ class EagerTensors(Tensors):
     def norm_of(self, tensor: Any) -> Any:
         """The L2 norm, on the device and in float32 at least."""
         return self.stack([self.framework.linalg.vector_norm(tensor)])[0]
-
-    def sample(self, tensors: Sequence[Any]) -> list[list[float]]:
-        flat = [self.own_part(it.detach()).reshape([-1]) for it in tensors]
-        some = [self.to_numpy(it[:: it.shape[0] // SAMPLED + 1]) for it in flat]
-        return [it.tolist() for it in some]
 
     def digests(self, values: Sequence[Any]) -> Any:
         kind, hashed, found = self.framework.Tensor, hasher(), []

@@ -11,7 +11,7 @@ from typing import Any
 
 from hookcore._contracts.errors import CheckpointError, ConfigError
 from hookcore._contracts.options import UpdateOptions
-from hookcore._contracts.protocols import Communicator, RepeatedLast, Row
+from hookcore._contracts.protocols import Communicator, RepeatedLast, Row, own_count
 from hookcore._data.sizes import leading_size
 from hookcore.engine._closure import Closure, needs_closure
 from hookcore.engine._eager import EagerTensors, EagerWeights
@@ -251,7 +251,8 @@ class EagerStep(EagerOptimizers):
         self._rows.append(make_row(outputs, samples, tensors))
         if self._window is not None:
             is_copy = isinstance(batches, RepeatedLast) and index == len(batches) - 1
-            self._window += [] if is_copy and self.ranks.rank else [self._result]
+            if not (is_copy and self.ranks.rank) and index < own_count(batches):
+                self._window.append(self._result)
         if not self._is_void(outputs):
             return outputs["loss"]
         self._had_void = True
@@ -331,6 +332,9 @@ class EagerStep(EagerOptimizers):
         if is_last and self.ranks.world_size > 1 and isinstance(batches, RepeatedLast):
             weight = self.tensors.stack([weight])[0] / self.ranks.world_size
             self._rows[-1] = layout, [weight, *values]
+        if index >= own_count(batches):
+            weight = 0
+            self._rows[-1] = layout, [weight, *values]
         if is_last:
             self.ranks.before_gradients()
         if not self._unit:
@@ -378,9 +382,6 @@ class EagerStep(EagerOptimizers):
 
     def skipped(self) -> int:
         return self._skipped
-
-    def forget_skipped(self) -> None:
-        self._skipped = 0
 
     def set_skipped(self, count: int) -> None:
         self._skipped = count

@@ -3,13 +3,19 @@
 from hookcore._contracts.protocols.engine import Engine, Profiler
 from hookcore._contracts.protocols.ranks import Communicator
 from hookcore._contracts.protocols.source import Layout, Source, Stateful
-from hookcore._contracts.protocols.step import Borrowed, RepeatedLast, Replayable, Scheduler, Step
-from hookcore._contracts.protocols.tensors import SAMPLED, Random, Row, Tensors
+from hookcore._contracts.protocols.step import (
+    Borrowed,
+    RepeatedLast,
+    Replayable,
+    Scheduler,
+    Step,
+    own_count,
+)
+from hookcore._contracts.protocols.tensors import Random, Row, Tensors
 from hookcore._contracts.protocols.weights import Average, Weights
 from hookcore._contracts.protocols.writer import PendingWrite, Writer
 
 __all__ = [
-    "SAMPLED",
     "Average",
     "Borrowed",
     "Communicator",
@@ -28,4 +34,5 @@ __all__ = [
     "Tensors",
     "Weights",
     "Writer",
+    "own_count",
 ]

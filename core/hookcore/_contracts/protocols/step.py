@@ -23,6 +23,11 @@ class Borrowed(list[Any]):
     own = 0
 
 
+def own_count(batches: list[Any]) -> int:
+    """How many of a window's first batches are this rank's."""
+    return batches.own if isinstance(batches, Borrowed) else len(batches)
+
+
 class Scheduler(Protocol):
     """One of the framework's own learning-rate schedulers."""
 
@@ -83,12 +88,8 @@ class Step(ABC):
         """How many updates have been skipped."""
 
     @abstractmethod
-    def forget_skipped(self) -> None:
-        """A new run starts."""
-
     def set_skipped(self, count: int) -> None:
-        """For a loop that makes its own updates, and so skips them itself."""
-        raise UnsupportedError("This backend cannot count the updates that another loop skips.")
+        """For a new run, and for a loop that makes its own updates and so skips them itself."""
 
     def take_gradients(self, gradients: Any) -> None:
         """Stands in for `backward` in such a loop. Most frameworks keep them on the parameters."""

@@ -13,10 +13,6 @@ from hookcore._contracts.digests import host_digest
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-SAMPLED = 16
-"""About how many elements `Tensors.sample` takes."""
-
-
 Row = tuple[tuple[tuple[str, ...], int], Any]
 """`((names, samples), numbers)`: one batch's metrics, perhaps still on the device.
 
@@ -72,11 +68,6 @@ class Tensors(ABC):
         import numpy as np
 
         return [float(np.linalg.norm(self.to_numpy(it).ravel() * np.float64(1))) for it in tensors]
-
-    def sample(self, tensors: Sequence[Any]) -> list[list[float]]:
-        """A few elements from all over each, the same ones each time, without reading the rest."""
-        flat = [self.to_numpy(it).ravel() for it in tensors]
-        return [it[:: it.size // SAMPLED + 1].tolist() for it in flat]
 
     def digests(self, values: Sequence[Any]) -> Any:
         """Up to 64 bits for each tensor, array or plain value, perhaps still on the device."""

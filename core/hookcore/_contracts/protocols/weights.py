@@ -75,6 +75,9 @@ class Weights(ABC):
         """What the model must resume besides `tensors`."""
         return {}
 
+    def load_beside_weights(self, extra_state: Mapping[str, Any]) -> None:  # noqa: B027
+        """Take as much of another run's as belongs to its weights. RNG state does not."""
+
     def load_extra_state(self, state: dict[str, Any]) -> None:
         return None
 
