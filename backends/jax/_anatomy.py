@@ -8,10 +8,25 @@ from typing import Any, cast
 import jax
 import optax
 
-from hookcore.backends.jax._structure import path_name
+from hookcore.backends.jax._structure import children_of, path_name
 
 _RATE_NAMES = ("learning_rate", "lr", "step_size")
 """Where two of them act on one parameter, the earlier is its rate."""
+
+_ASKING = {"Linesearch": "value_fn", "SAMState": "grad_fn", "HutchinsonState": "obj_fn"}
+_STEERING = {
+    "ScheduleFreeState": "schedule-free",
+    "LookaheadState": "lookahead",
+    "SAMState": "SAM",
+    "MechanicState": "Mechanic",
+    "ProdigyState": "Prodigy",
+    "DAdaptAdamWState": "D-Adaptation",
+    "COCOBState": "COCOB",
+    "MadgradState": "MADGRAD",
+    "MomoState": "MoMo",
+    "MomoAdamState": "MoMo",
+}
+"""The states of optimizers that count on the weights going where their updates say."""
 
 
 class Anatomy:
@@ -30,9 +45,13 @@ class Anatomy:
         """Those that correct the bias of moments, and so belong to each parameter."""
         self.averages: dict[int, int] = {}
         """A schedule-free optimizer's `z` for each parameter, with its `b1`."""
-        self.searches = False
+        self.asks: set[str] = set()
+        """The functions of the loss that its parts take."""
         injected: set[int] = set()
-        for node in _named_tuples(self.tree.unflatten(range(len(paths)))):
+        nodes = list(named_tuples(self.tree.unflatten(range(len(paths)))))
+        private = optax.contrib.DifferentiallyPrivateAggregateState
+        self.wants_each_sample = any(isinstance(it, private) for it in nodes)
+        for node in nodes:
             self._note(node)
             injected.update(jax.tree.leaves(getattr(node, "hyperparams", ())))
         by_path = [
@@ -46,6 +65,14 @@ class Anatomy:
             ends = (path[cut:] for cut in range(len(by_path) > 1, len(path) + 1))
             if at not in injected and (name := next(filter(None, map(own.get, ends)), None)):
                 self.owners[at] = name
+        self.steering: dict[str, set[str]] = {}
+        """The parameters of each such optimizer, by its name."""
+        for node in nodes:
+            if kind := _STEERING.get(type(node).__name__):
+                places = jax.tree.leaves(node)
+                names = {self.owners[at] for at in places if at in self.owners}
+                everything = held[paths[places[0]][0].idx if held[1:] else 0]
+                self.steering.setdefault(kind, set()).update(names or everything)
 
     def _note(self, node: Any) -> None:
         fields = set(node._fields)
@@ -60,7 +87,7 @@ class Anatomy:
             self.averages |= dict.fromkeys(jax.tree.leaves(node.z), node.b1)
         elif "count" in fields and fields & {"mu", "nu", "v"} and type(node.count) is int:
             self.own_counts.append(node.count)
-        self.searches |= "Linesearch" in type(node).__name__
+        self.asks.update(it for kind, it in _ASKING.items() if kind in type(node).__name__)
 
     def rate_candidates(self) -> list[int]:
         """The injected rates, the likeliest first."""
@@ -68,9 +95,8 @@ class Anatomy:
         return sorted(found, key=lambda at: _RATE_NAMES.index(found[at]))
 
 
-def _named_tuples(root: Any) -> Iterator[Any]:
+def named_tuples(root: Any) -> Iterator[Any]:
     if isinstance(root, tuple) and hasattr(root, "_fields"):
         yield root
-    if not jax.tree_util.all_leaves([root]):
-        for child in jax.tree.leaves(root, is_leaf=lambda node: node is not root):
-            yield from _named_tuples(child)
+    for child in children_of(root):
+        yield from named_tuples(child)

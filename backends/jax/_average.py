@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
+from hookcore.backends.jax._buffers import power_iteration
 from hookcore.backends.jax._placement import Placement
 from hookcore.backends.jax._structure import is_float
-from hookcore.engine import Average, Weights
+from hookcore.engine import Average
+
+if TYPE_CHECKING:
+    from hookcore.backends.jax._weights import JaxWeights
 
 
 def blend(averages: list[Any], live: list[Any], share: Any, blends: tuple[bool, ...]) -> list[Any]:
@@ -21,12 +26,13 @@ def blend(averages: list[Any], live: list[Any], share: Any, blends: tuple[bool, 
 
 
 _blend = jax.jit(blend, donate_argnums=0, static_argnums=3)
+_estimates = lru_cache(maxsize=8)(power_iteration)
 
 
 class JaxAverage(Average):
     """A frozen parameter is its own average, until just before an update first moves it."""
 
-    def __init__(self, weights: Weights, placement: Placement, include_buffers: bool) -> None:
+    def __init__(self, weights: JaxWeights, placement: Placement, include_buffers: bool) -> None:
         self._weights, self._placement, self._include_buffers = weights, placement, include_buffers
         self._averages: dict[str, Any] = {}
         self._live_names: list[str] | None = None
@@ -52,7 +58,10 @@ class JaxAverage(Average):
         self._live_names = list(live)
 
     def _is_blended(self, name: str, tensor: Any, parameters: Collection[str]) -> bool:
-        return (self._include_buffers or name in parameters) and is_float(tensor)
+        is_included = name in parameters or (
+            self._include_buffers and name not in _estimates(self._weights.structure)
+        )
+        return is_included and is_float(tensor)
 
     def _is_current(self, live: Mapping[str, Any]) -> bool:
         return list(live) == self._live_names and all(

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from hookcore.engine import fields_of, leading_size
+from hookcore.backends.jax._texts import Absent, Constant, Unreadable
+from hookcore.engine import fields_of, leading_size, map_batch
 
 _SIZES = ("batch_size", "num_graphs")
 
@@ -28,10 +31,10 @@ class _Box:
     def tree_unflatten(cls, label: Any, items: Any) -> _Box:
         return cls(label, items)
 
-    def opened(self) -> Any:
+    def opened(self, texts: Sequence[Any] | None) -> Any:
         kind, names, sizes = self.label
         thing = kind.__new__(kind)
-        for name, item in (*zip(names, map(unboxed, self.items), strict=True), *sizes):
+        for name, item in (*zip(names, unboxed(self.items, texts), strict=True), *sizes):
             object.__setattr__(thing, name, item)  # round the guard of a frozen dataclass
         return thing
 
@@ -45,45 +48,68 @@ def is_traceable(batch: Any) -> bool:
     return all(is_numeric(it) or isinstance(it, numbers.Number) for it in jax.tree.leaves(batch))
 
 
+def _is_no_plain_container(node: Any) -> bool:
+    return type(node) not in (dict, list, tuple)
+
+
 def mapped(function: Callable[[Any], Any], tree: Any, is_leaf: Any = ()) -> Any:
-    """`jax.tree.map`, but a dict keeps its order. `is_leaf` is a type."""
-    if type(tree) is dict:
-        return {key: mapped(function, item, is_leaf) for key, item in tree.items()}
-    if isinstance(tree, is_leaf) or jax.tree_util.all_leaves([tree]):
-        return function(tree)
-    return jax.tree.map(
-        lambda it: mapped(function, it, is_leaf), tree, is_leaf=lambda node: node is not tree
-    )
+    """`map_batch`, which leaves registered pytrees to JAX. `is_leaf` is a type."""
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, is_leaf) or jax.tree_util.all_leaves([node]):
+            return function(node)
+        inside = partial(mapped, function, is_leaf=is_leaf)
+        return jax.tree.map(inside, node, is_leaf=lambda it: it is not node)
+
+    return map_batch(visit, tree, _is_no_plain_container)
 
 
-def traceable(batch: Any) -> Any:
-    """Other libraries' tensors become arrays, objects are boxed, and texts become None."""
-    return mapped(_traceable_leaf, batch)
+def traceable(batch: Any, texts: list[Any] | None = None) -> Any:
+    """Other libraries' tensors become arrays, and objects are boxed.
+
+    What `jit` cannot take is moved from a batch to `texts`, and is a constant of a result.
+    """
+    return mapped(partial(_traceable_leaf, texts), batch)
 
 
-def _traceable_leaf(leaf: Any) -> Any:
+def _traceable_leaf(texts: list[Any] | None, leaf: Any) -> Any:
+    if type(leaf) is Unreadable:
+        return leaf.absent
+    if type(leaf) is str:
+        return _left_out(texts, leaf)
     if is_numeric(leaf) or isinstance(leaf, numbers.Number):
         return leaf
+    if isinstance(leaf, Enum):  # it has few values, and is compared by `is`
+        return Constant(leaf)
     if isinstance(leaf, Mapping):  # such as a tokenizer's output
-        return traceable(dict(leaf))
+        return traceable(dict(leaf), texts)
     if isinstance(leaf, list | tuple):  # a subclass, which JAX does not look into
-        return traceable(list(leaf) if isinstance(leaf, list) else tuple(leaf))
+        return traceable(list(leaf) if isinstance(leaf, list) else tuple(leaf), texts)
     if hasattr(leaf, "__array__"):
-        return array if is_numeric(array := np.asarray(leaf)) else None
+        return array if is_numeric(array := np.asarray(leaf)) else _left_out(texts, leaf)
     if (fields := fields_of(leaf)) is None:
         fields = getattr(leaf, "__dict__", {})
         if callable(leaf) or not any(hasattr(it, "__array__") for it in fields.values()):
-            return None
+            return _left_out(texts, leaf)
     # A size that the batch states is its weight, so each value needs a trace of its own.
     sizes = {name: fields[name] for name in _SIZES if type(fields.get(name)) is int}
-    rest = {name: traceable(it) for name, it in fields.items() if name not in sizes}
+    rest = {name: traceable(it, texts) for name, it in fields.items() if name not in sizes}
     return _Box((type(leaf), tuple(rest), tuple(sizes.items())), tuple(rest.values()))
 
 
-def unboxed(tree: Any) -> Any:
-    return mapped(lambda it: it.opened() if isinstance(it, _Box) else it, tree, _Box)
+def _left_out(texts: list[Any] | None, leaf: Any) -> Any:
+    if texts is None:
+        return Constant(leaf) if isinstance(leaf, str | bytes) else None
+    texts.append(leaf)
+    return Absent(len(texts) - 1, isinstance(leaf, str))
+
+
+def unboxed(tree: Any, texts: Sequence[Any] | None = None) -> Any:
+    """With `texts`, they are put back. Without, as inside `jit`, they cannot be read."""
+    boxes = (_Box, Absent, Constant)
+    return mapped(lambda it: it.opened(texts) if isinstance(it, boxes) else it, tree, boxes)
 
 
 def size_of(batch: Any) -> int:
     """The number of samples in a traceable batch."""
-    return leading_size(unboxed(batch))
+    return leading_size(unboxed(batch, ()))

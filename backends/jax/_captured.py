@@ -1,172 +1,309 @@
-"""The Python values that a function reads from outside, which tracing turns into constants."""
+"""The Python values that a function reads from outside, which tracing turns into constants.
+
+The survey has no limit of size or depth. Where code reads a constant path, as `cfg.loss["kl"]`,
+only that is watched; a value that is used in any other way is watched with all that it holds.
+"""
 
 from __future__ import annotations
 
 import inspect
-import numbers
+import io
+import logging
 import operator
 import os
 import site
+import sys
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import partial
-from itertools import islice
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
+from xxhash import xxh3_64_digest
 
-from hookcore import BaseTrainer
+from hookcore import BaseTrainer, Hook
+from hookcore.backends.jax._private import cells_of
+from hookcore.backends.jax._reads import Key, Path, reads_of
+from hookcore.backends.jax._stand_in import StandIn
+from hookcore.backends.jax._structure import children_of, is_equinox
+from hookcore.backends.jax._watch import COMPARABLE, MISSING, PLAIN, Getter, Watch, fetched
 
-_LIBRARIES = tuple(
-    os.path.join(it, "") for it in (sysconfig.get_path("stdlib"), *site.getsitepackages())
+_INSTALLED = tuple(os.path.join(it, "") for it in (*site.getsitepackages(), site.USER_SITE or "?"))
+_JAX = ("jax", "jaxlib")
+_FRAMEWORKS = (*_JAX, "flax", "optax", "equinox", "haiku", "hookcore")
+_STANDARD = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen")
+_OPAQUE = (*PLAIN, jax.Array, jax.core.Tracer, StandIn, logging.Logger, io.IOBase)
+_OF_THE_TRAINER = frozenset(
+    ["step", "iter", "epoch", "inner_iter", "finished_epochs", "total_iters", "lr", "batch"]
 )
-_OF_THE_TRAINER = (
-    "step",
-    "iter",
-    "epoch",
-    "inner_iter",
-    "finished_epochs",
-    "total_iters",
-    "values",
-)
-_PLAIN = (numbers.Number, np.generic, str, type(None))
-_DEEPEST, _FEW, _MOST_KEYS = 8, 16, 4096
-_GONE = object()
+_REFLECTION = frozenset(["getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"])
+"""Code that mentions one of these may read any attribute."""
+_WRITERS = ("append", "appendleft", "extend", "add", "update", "clear")
+_FEW = 64
+"""A longer container of plain values is compared as a whole, which is quicker."""
+_NEVER_TRACED = ("__init__", "__new__", "__repr__", "__str__", "__setattr__", "__getstate__")
 
 
-class Capture(NamedTuple):
-    name: str
-    read: Callable[[], Any]
-    seen: Any
-    contents: bytes | None
-    """Of a small NumPy array, which may be changed in place."""
-
-    def has_changed(self) -> bool:
-        try:
-            now = self.read()
-        except (LookupError, AttributeError, ValueError):
-            return False
-        if now is self.seen:
-            return self.contents is not None and now.tobytes() != self.contents
-        return not (type(now) is type(self.seen) and isinstance(now, _PLAIN) and now == self.seen)
+def survey(function: Callable[..., Any], model: Any) -> Watch:
+    """All that `function` and the layers of `model` may read, but for the model's own arrays."""
+    return _Survey(function, model).watch
 
 
-class Survey:
-    """Follows the user's own code, and in it only the keys and attributes that it names."""
+class _Survey:
+    def __init__(self, function: Callable[..., Any], model: Any) -> None:
+        self.watch = Watch()
+        self._package = _package_of(getattr(function, "func", function))
+        self._names = {"setup"}  # which linen calls
+        """The attributes that code reads of values which the survey could not tell."""
+        self._visited: dict[Any, Any] = {}
+        self._waiting: list[tuple[Any, Path, str]] = [(function, (), "self")]
+        self._objects: list[tuple[Any, str]] = []
+        """Those of which only the attributes count that some code names."""
+        self._model(model)
+        while self._waiting:
+            while self._waiting:
+                thing, path, name = self._waiting.pop()
+                if not isinstance(thing, _OPAQUE) and self._is_new(thing, "path", path):
+                    self._step(thing, path, name) if path else self._whole(thing, name)
+            for thing, name in self._objects:
+                self._named_attributes(thing, name)
 
-    def __init__(self, roots: Iterable[Any]) -> None:
-        self.captures: list[Capture] = []
-        self.compiled: list[Any] = []
-        """The user's jitted functions, which have traces of their own."""
-        self._visited: dict[tuple[int, frozenset[Any]], Any] = {}
-        for root in roots:
-            self._visit(root, "self", frozenset(), 0)
+    def _is_new(self, thing: Any, *how: Any) -> bool:
+        key = (id(thing), *how)
+        is_new = key not in self._visited
+        self._visited[key] = thing  # held, or another could get its id
+        return is_new
 
-    def _visit(self, thing: Any, name: str, words: frozenset[Any], depth: int) -> None:
-        if depth > _DEEPEST or (id(thing), words) in self._visited:
-            return
-        self._visited[id(thing), words] = thing
-        # Looking must not break a function that works: a proxy or a closed file may raise anything.
-        with suppress(Exception):
-            self._look_into(thing, name, words, depth)
-
-    def _look_into(self, thing: Any, name: str, words: frozenset[Any], depth: int) -> None:
+    def _is_library(self, thing: Any) -> bool:
+        """Whether a function, class or module is another's than the user's."""
         if isinstance(thing, FunctionType):
-            self._function(thing, depth)
-        elif isinstance(thing, MethodType):
-            self._visit(thing.__func__, name, words, depth)
-            self._visit(thing.__self__, "self", _words_of(thing), depth + 1)
-        elif isinstance(thing, partial):
-            self._visit(thing.func, name, words, depth)
-            for key, item in (*enumerate(thing.args), *thing.keywords.items()):
-                self._visit(item, str(key), _words_of(thing.func), depth + 1)
-        elif hasattr(kind := type(thing), "clear_cache") and hasattr(thing, "__wrapped__"):
-            self.compiled.append(thing)
-            self._visit(thing.__wrapped__, name, words, depth)
-        elif isinstance(thing, list | tuple):
-            is_small = len(thing) <= _FEW
-            places = [it for it in words if type(it) is int and -len(thing) <= it < len(thing)]
-            self._items(thing, range(len(thing)) if is_small else places, name, words, depth)
-            if hasattr(thing, "_fields") and not is_small:
-                self._object(thing, name, words, depth)
-        elif not isinstance(thing, (*_PLAIN, np.ndarray, jax.Array, nnx.Variable)):
-            if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):  # a config class, too
-                keys = list(islice(thing.keys(), _MOST_KEYS))
-                named = [it for it in keys if it in words]
-                # If the code names none, the key is in a variable.
-                self._items(
-                    thing, keys if not named and len(keys) <= _FEW else named, name, words, depth
-                )
-            self._object(thing, name, words, depth)
+            file, package = thing.__code__.co_filename, thing.__globals__.get("__name__", "")
+        else:
+            package = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
+            file = getattr(sys.modules.get(package), "__file__", None) or ""
+        package = str(package).partition(".")[0]
+        if file.startswith(_INSTALLED):
+            return package != self._package or package in _FRAMEWORKS
+        return file.startswith(_STANDARD) or package in sys.builtin_module_names
 
-    def _items(
-        self, thing: Any, keys: Iterable[Any], name: str, words: frozenset[Any], depth: int
-    ) -> None:
-        for key in keys:
-            self._follow(f"{name}[{key!r}]", partial(operator.getitem, thing, key), words, depth)
+    def _follow(self, holder: Any, get: Getter, key: Any, rest: Path, name: str) -> None:
+        value = fetched(get, key)
+        is_code = callable(value) and isinstance(holder, ModuleType) and self._is_library(holder)
+        if not (is_code or isinstance(value, ModuleType)) and self._is_new(holder, "place", key):
+            self.watch.add(name, get, key)
+        self._waiting.append((value, rest, name))
 
-    def _function(self, function: FunctionType, depth: int) -> None:
-        code, words = function.__code__, _words_of(function)
-        if _is_library(code.co_filename):
-            if hasattr(function, "__wrapped__"):
-                self._visit(function.__wrapped__, "", words, depth + 1)
-            return
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._follow(name, partial(getattr, cell, "cell_contents"), words, depth)
-        for name in words & function.__globals__.keys():
-            self._follow(name, partial(operator.getitem, function.__globals__, name), words, depth)
-        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-            self._visit(default, "a default", words, depth + 1)
+    def _hold(self, things: Iterable[Any], name: str) -> None:
+        """Look into things whose places never change."""
+        self._waiting += [(it, (), name) for it in things]
 
-    def _object(self, thing: Any, name: str, words: frozenset[Any], depth: int) -> None:
-        if isinstance(thing, ModuleType) and _is_library(vars(thing).get("__file__")):
+    def _model(self, node: Any) -> None:
+        """Each trace has a model of its own, which shares only its classes and its settings."""
+        if isinstance(node, (*_OPAQUE, nnx.Variable)) or not self._is_new(node, "model"):
             return
-        if isinstance(thing, BaseTrainer):
-            for word in words.intersection(_OF_THE_TRAINER):
-                self._follow(f"{name}.{word}", partial(getattr, thing, word), words, depth)
-            return
-        for word in {it for it in words if isinstance(it, str)} | {"__call__"}:
-            found = inspect.getattr_static(thing, word, _GONE)
-            if isinstance(found, property):  # its code is followed, but not run
-                found = found.fget
-            if isinstance(found, FunctionType):
-                self._visit(MethodType(found, thing), name, words, depth + 1)
-            elif isinstance(found, MemberDescriptorType) or not (
-                found is _GONE or hasattr(type(found), "__set__") or inspect.isroutine(found)
+        if isinstance(node, nnx.Pytree) or is_equinox(node):
+            self._hold([type(node)], type(node).__name__)
+            fields = getattr(node, "__dict__", {}).items()
+            children = [it for name, it in fields if not name.startswith("_pytree")]
+        elif any(isinstance(it, jax.Array | jax.core.Tracer) for it in jax.tree.leaves(node)):
+            children = children_of(node)
+        else:
+            return self._hold([node], "a setting of the model")
+        for child in children:
+            self._model(child)
+
+    # One step along a path
+
+    def _step(self, thing: Any, path: Path, name: str) -> None:
+        first, rest = path[0], path[1:]
+        if first == "__len__":
+            self.watch.add(f"len({name})", len, thing)
+        elif isinstance(thing, np.ndarray):
+            if first not in ("shape", "ndim", "size", "dtype"):
+                self._hold([thing], name)
+        elif isinstance(first, Key):
+            self._computed(thing, _items_of(thing), first.value, rest, f"{name}[{first.value!r}]")
+        elif isinstance(thing, BaseTrainer) and first == "values":
+            self.watch.add(f"{name}.values", lambda it: repr(dict(it.values)), thing)
+        elif isinstance(thing, BaseTrainer) and hasattr(BaseTrainer, first):
+            if first in _OF_THE_TRAINER:
+                self._follow(thing, partial(getattr, thing), first, rest, f"{name}.{first}")
+        elif not (isinstance(thing, list | dict | set | deque) and first in _WRITERS):
+            self._attribute(thing, first, rest, name)
+
+    def _attribute(self, thing: Any, attribute: str, rest: Path, name: str) -> None:
+        found = inspect.getattr_static(thing, attribute, MISSING)
+        is_own = isinstance(thing, ModuleType) or attribute in _dict_of(thing)
+        get, place = partial(getattr, thing), f"{name}.{attribute}"
+        if isinstance(found, staticmethod | classmethod) or (not is_own and callable(found)):
+            self._hold([fetched(get, attribute)], name)  # a method, bound anew each time
+        elif isinstance(found, property) and found.fget and not self._is_library(found.fget):
+            self._hold([MethodType(found.fget, thing)], name)  # followed, but not run
+            self._lose_track(rest)
+        elif isinstance(found, cached_property):
+            self._hold([MethodType(found.func, thing)], name)
+            self._lose_track(rest)
+        elif is_own:
+            self._follow(thing, get, attribute, rest, place)
+        else:
+            self._computed(thing, get, attribute, rest, place)
+
+    def _computed(self, thing: Any, get: Getter, key: Any, rest: Path, name: str) -> None:
+        """A place that code may stand for, as in a config class."""
+        value = fetched(get, key)
+        if isinstance(value, PLAIN) or (value is not MISSING and value is fetched(get, key)):
+            self._follow(thing, get, key, rest, name)
+        else:
+            self._hold([thing], name)
+            self._lose_track((key, *rest))
+
+    # All that a value holds
+
+    def _whole(self, thing: Any, name: str) -> None:
+        if isinstance(thing, FunctionType | MethodType | partial):
+            self._call(thing, (), {}, name)
+        elif isinstance(thing, BuiltinMethodType):
+            self._hold([thing.__self__], name)
+        elif isinstance(thing, np.ndarray):
+            if _can_be_written(thing):
+                self.watch.add(name, _digest, thing)
+        elif isinstance(thing, type | ModuleType):
+            if not self._is_library(thing):
+                self._objects.append((thing, name))
+        elif _package_of(type(thing)) in _JAX:  # such as a jitted function
+            self._hold(filter(callable, _dict_of(thing).values()), name)
+        else:
+            self._items(thing, name)
+            self._objects.append((thing, name))
+
+    def _items(self, thing: Any, name: str) -> None:
+        if isinstance(thing, tuple | frozenset):
+            self._hold(thing, name)
+        elif isinstance(thing, (*COMPARABLE, MappingProxyType)):
+            is_mapping = isinstance(thing, Mapping)
+            items = thing.values() if isinstance(thing, Mapping) else thing
+            is_flat = all(issubclass(it, PLAIN) for it in set(map(type, items)))
+            if isinstance(thing, set) or (
+                is_flat and len(thing) > _FEW and isinstance(thing, COMPARABLE)
             ):
-                self._follow(f"{name}.{word}", partial(getattr, thing, word), words, depth)
+                return self.watch.add_all(name, thing)
+            self.watch.add(f"len({name})", len, thing)
+            for key in list(thing) if is_mapping else range(len(thing)):
+                self._follow(thing, _items_of(thing), key, (), f"{name}[{key!r}]")
 
-    def _follow(
-        self, name: str, read: Callable[[], Any], words: frozenset[Any], depth: int
-    ) -> None:
-        with suppress(LookupError, AttributeError, ValueError):  # not assigned yet
-            value = read()
-            if not isinstance(value, ModuleType | type | FunctionType | MethodType):
-                is_small = isinstance(value, np.ndarray) and value.size <= _FEW
-                self.captures.append(
-                    Capture(name, read, value, value.tobytes() if is_small else None)
+    def _named_attributes(self, thing: Any, name: str) -> None:
+        if isinstance(thing, BaseTrainer):
+            self._waiting += [
+                (thing, (it,), name)
+                for it in self._names & {*_OF_THE_TRAINER, *vars(thing)}
+                if not it.startswith("_") and (id(thing), "path", (it,)) not in self._visited
+            ]
+            return
+        classes = (thing if isinstance(thing, type) else type(thing)).__mro__[:-1]
+        own = [it for it in classes if it is not Hook and not self._is_library(it)]
+        # A library's code is not read, so it may use any attribute of its objects.
+        is_open = not isinstance(thing, type | ModuleType) and (
+            any(it not in own and it is not Hook and it.__module__ != "abc" for it in classes)
+            or not jax.tree_util.all_leaves([thing])
+        )
+        is_open |= bool(self._names & _REFLECTION)
+        for holder in dict.fromkeys([*classes, None]):
+            for key, value in list(_dict_of(holder or thing).items()):
+                is_special = key.startswith("__") and key.endswith("__")
+                if holder and isinstance(value, FunctionType):
+                    is_used = key in self._names or (is_special and key not in _NEVER_TRACED)
+                    if is_used and holder in own and self._is_new(thing, holder, key):
+                        self._hold([MethodType(value, thing)], name)
+                    continue
+                is_data = not holder or isinstance(value, MemberDescriptorType)
+                is_used = (is_open and is_data) or (
+                    key in self._names and (is_data or holder in own)
                 )
-            self._visit(value, name, words, depth + 1)
+                is_used &= not is_special or key == "__wrapped__"
+                if is_used and (id(thing), "path", (key,)) not in self._visited:
+                    self._waiting.append((thing, (key,), name))
+
+    def _call(self, thing: Any, args: tuple[Any, ...], keywords: dict[str, Any], name: str) -> None:
+        if isinstance(thing, partial):
+            self._call(thing.func, (*thing.args, *args), thing.keywords | keywords, name)
+        elif isinstance(thing, MethodType):
+            self._call(thing.__func__, (thing.__self__, *args), keywords, name)
+        elif not isinstance(thing, FunctionType):
+            self._hold([thing, *args, *keywords.values()], name)
+        elif self._is_new(thing, "call", *map(id, (*args, *keywords.values()))):
+            if self._is_library(thing):  # it may wrap a function of the user's
+                held = [fetched(_contents, it) for it in cells_of(thing).values()]
+                self._hold([*held, *args, *keywords.values()], name)
+            else:
+                self._function(thing, args, keywords)
+
+    def _function(
+        self, function: FunctionType, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> None:
+        cells, scope = cells_of(function), function.__globals__
+        given: dict[str, Any] = {}
+        with suppress(TypeError):  # the call itself will say what is wrong
+            signature = inspect.signature(function, follow_wrapped=False)
+            bound = signature.bind_partial(*args, **keywords)
+            bound.apply_defaults()
+            given = bound.arguments
+        # A class stands for the model's layers; and a caller may replace a default.
+        known = {id(it) for it in (*args, *keywords.values()) if not isinstance(it, type)}
+        self._names |= _REFLECTION.intersection(function.__code__.co_names)
+        for kind, name, path in reads_of(function.__code__):
+            if kind == "global" and name in scope:
+                self._follow(scope, scope.__getitem__, name, path, name)
+            elif kind == "local" and name in cells:
+                self._follow(
+                    cells[name], partial(getattr, cells[name]), "cell_contents", path, name
+                )
+            elif kind == "local" and name in given:
+                self._waiting.append((given[name], path, name))
+                self._lose_track(() if id(given[name]) in known else path)
+            else:
+                self._lose_track((name, *path) if kind == "global" else path)
+                self._hold([sys.modules.get(name)] if kind == "module" else (), name)
+                self._hold(args[:1] if name == "super" else (), "self")
+
+    def _lose_track(self, path: Path) -> None:
+        self._names.update(it for it in path if isinstance(it, str))
 
 
-def _is_library(filename: str | None) -> bool:
-    return filename is None or filename.startswith((*_LIBRARIES, "<frozen"))
+def _package_of(thing: Any) -> str:
+    return str(getattr(thing, "__module__", "")).partition(".")[0]
 
 
-def _words_of(function: Any) -> frozenset[Any]:
-    """The names, and the constants that could be keys, in a function of the user's."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return frozenset(_words(code) if code and not _is_library(code.co_filename) else ())
+def _dict_of(thing: Any) -> Any:
+    found = fetched(partial(object.__getattribute__, thing), "__dict__")
+    return vars(thing) if isinstance(thing, type) else {} if found is MISSING else found
 
 
-def _words(code: CodeType) -> Iterator[Any]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _words(constant)
-        elif isinstance(constant, str | int):
-            yield constant
+def _items_of(thing: Any) -> Getter:
+    """It adds nothing to a defaultdict."""
+    return partial(dict.get if isinstance(thing, dict) else operator.getitem, thing)
+
+
+def _contents(cell: Any) -> Any:
+    return cell.cell_contents
+
+
+def _can_be_written(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and (array.flags.writeable or _can_be_written(array.base))
+
+
+def _digest(array: Any) -> bytes:
+    if array.dtype.hasobject:
+        return xxh3_64_digest(array.tobytes())
+    return xxh3_64_digest(np.asarray(array).ravel("K").view(np.uint8).data)

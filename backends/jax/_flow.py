@@ -26,21 +26,32 @@ def spread(jaxpr: Any, marks: Sequence[Marks], visit: Visitor | None = None) -> 
 
 def _through(equation: Any, given: list[Marks], visit: Visitor | None) -> list[Marks]:
     name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
-    shape = (len(given), len(equation.outvars))
+    params, shape = equation.params, (len(given), len(equation.outvars))
     if name == "cond":
         branches = [spread(it, given[1:], visit) for it in inner]
         return [given[0].union(*results) for results in zip(*branches, strict=True)]
+    if name == "while":
+        tests, first = params["cond_nconsts"], params["body_nconsts"]
+        results = _looped(params["body_jaxpr"].jaxpr, given[tests:], first, shape[1], visit)
+        [goes_on] = spread(params["cond_jaxpr"].jaxpr, given[:tests] + results, visit)
+        return [it | goes_on for it in results]
     if len(inner) == 1 and (len(inner[0].invars), len(inner[0].outvars)) == shape:
-        results = spread(inner[0], given, visit)
-        first, carried = equation.params.get("num_consts", 0), equation.params.get("num_carry", 0)
-        while name == "scan":  # until the carry brings nothing new
-            fed = list(given)
-            for at in range(carried):
-                fed[first + at] |= results[at]
-            if fed == given:
-                break
-            given, results = fed, spread(inner[0], fed, visit)
-        return results
+        if name == "scan":
+            return _looped(inner[0], given, params["num_consts"], params["num_carry"], visit)
+        return spread(inner[0], given, visit)
     if visit is not None:
         visit(equation, given)
     return [frozenset().union(*given)] * len(equation.outvars)
+
+
+def _looped(
+    body: Any, given: list[Marks], first: int, carried: int, visit: Visitor | None
+) -> list[Marks]:
+    """Go round until the carry, which starts at input `first`, brings nothing new."""
+    while True:
+        results, fed = spread(body, given, visit), list(given)
+        for at in range(carried):
+            fed[first + at] |= results[at]
+        if fed == given:
+            return fed[first : first + carried] + results[carried:]
+        given = fed

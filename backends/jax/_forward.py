@@ -13,7 +13,7 @@ import numpy as np
 from hookcore.backends.jax._batches import mapped, traceable, unboxed
 from hookcore.backends.jax._functions import Numbers, UserFunction, summarise
 from hookcore.backends.jax._random import JaxRandom
-from hookcore.backends.jax._structure import Structure, is_key
+from hookcore.backends.jax._structure import Structure, is_float, is_key
 from hookcore.backends.jax._tensors import JaxTensors
 from hookcore.backends.jax._weights import JaxWeights
 from hookcore.engine import Row, leading_size
@@ -35,10 +35,10 @@ class Forward:
     def evaluate(self, batch: Any, index: int) -> tuple[dict[str, Any], Row]:
         outputs, rows = self._call(self._traced_evaluate, batch, leading_size(batch), index)
         [row] = rows.items()
-        return unboxed(outputs), row
+        return outputs, row
 
     def predict(self, batch: Any, index: int) -> Any:
-        return unboxed(self._call(self._traced_predict, batch, 0, index))
+        return self._call(self._traced_predict, batch, 0, index)
 
     def changes(self, batch: Any, index: int, buffers: dict[int, Any]) -> dict[int, Any]:
         """What a pass in training leaves in the buffers, by index, if they begin as `buffers`."""
@@ -61,15 +61,16 @@ class Forward:
         def call(samples: int, batch: Any, seeds: Any) -> Any:
             return self._compiled[key](weights.structure, samples, leaves, batch, seeds, values)
 
-        batch, seeds = traceable(batch), np.array([self._random.get(), index], np.uint32)
+        texts: list[Any] = []
+        batch, seeds = traceable(batch, texts), np.array([self._random.get(), index], np.uint32)
         if not is_joint:
             with where.context(alone=True):
-                return call(samples, batch, seeds)
+                return unboxed(call(samples, batch, seeds), texts)
         # No process has all weights, so all compute each one's batch, and keep their own result.
         everyone = where.ranks.all_gather((samples, mapped(np.asarray, batch), seeds))
         results = [call(size, mapped(where.shared_leaf, it), keys) for size, it, keys in everyone]
         jax.block_until_ready(results)  # before the next message, which shares their connections
-        return mapped(where.local_copy, results[where.ranks.rank])
+        return unboxed(mapped(where.local_copy, results[where.ranks.rank]), texts)
 
     def _traced_evaluate(self, structure: Structure, samples: int, *arguments: Any) -> Any:
         result = self._result(structure, *arguments)[0]
@@ -85,12 +86,12 @@ class Forward:
         self, structure: Structure, samples: int, leaves: list[Any], given: Any, *arguments: Any
     ) -> Any:
         batch, buffers = given
+        others = {*structure.random, *structure.parameters}
         leaves = [
-            jnp.asarray(buffers[at], it.dtype) if at in buffers else it
+            it if at in others else jnp.asarray(buffers.get(at, it), _at_least_single(it))
             for at, it in enumerate(leaves)
         ]
         changes = self._result(structure, leaves, batch, *arguments)[1]
-        others = {*structure.random, *structure.parameters}
         return {
             at: jnp.asarray(it, leaves[at].dtype) for at, it in changes.items() if at not in others
         }
@@ -107,6 +108,10 @@ class Forward:
             else:
                 leaves[at] = jnp.zeros_like(leaves[at])
         return self._fn(structure, leaves, batch, _key(seeds, 0, None), values)
+
+
+def _at_least_single(leaf: Any) -> Any:
+    return jnp.promote_types(leaf.dtype, jnp.float32) if is_float(leaf) else leaf.dtype
 
 
 def _key(seeds: Any, stream: int, impl: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,11 +13,12 @@ import numpy as np
 
 from hookcore import ConfigError
 from hookcore.backends.jax._batches import traceable, unboxed
-from hookcore.backends.jax._captured import Capture, Survey
-from hookcore.backends.jax._modes import layers_of
+from hookcore.backends.jax._captured import survey
+from hookcore.backends.jax._flow import spread
 from hookcore.backends.jax._precision import HALF, cast, model_inputs
-from hookcore.backends.jax._structure import STATE, Structure
+from hookcore.backends.jax._structure import STATE, Structure, split
 from hookcore.backends.jax._tensors import JaxTensors
+from hookcore.backends.jax._watch import Watch
 from hookcore.checks import abridge, warn
 from hookcore.engine import Values, declared_arguments, make_row, named_outputs
 
@@ -40,29 +42,23 @@ class UserFunction:
     def __init__(self, fn: Callable[..., Any], precision: str, *, train: bool) -> None:
         self._fn, self._half, self._train = fn, HALF.get(precision), train
         self.takes = set(declared_arguments(fn))
-        try:
-            self.takes |= {"key"} & inspect.signature(fn).parameters.keys()  # with a default too
-        except (TypeError, ValueError):
-            self.takes.discard("key")
-        self.captures: list[Capture] = []
-        """What the traces so far have taken for constants. The list stays the same object."""
-        self._compiled: list[Any] = []
+        _refuse_optional_key(fn)
+        self.watch = Watch()
+        """What the traces so far have taken for constants."""
         self._recompilations = 0
 
     def is_stale(self) -> bool:
         """Whether a Python value has changed that the function reads. Then trace it anew."""
-        if not any(map(Capture.has_changed, self.captures)):
+        if not (self.watch.names and self.watch.has_changed()):
             return False
-        changed = {it.name for it in self.captures if it.has_changed()}
-        self.captures.clear()
-        for function in self._compiled:
-            function.clear_cache()
+        changed, self.watch = self.watch.drop_changed(), Watch()
+        jax.clear_caches()  # jit, scan and remat inside the function have traces of their own
         self._recompilations += 1
         if self._recompilations == _RECOMPILATIONS and self._train:
             warn(
-                f"Compiling fixes the value of {abridge(changed)}, so the loss function is "
-                "compiled again each time that it changes, which is slow. Use trainer.set_value, "
-                "and give the function a parameter named values."
+                f"Compiling fixes the value of {abridge(set(changed))}, so the loss function is "
+                "compiled again each time that it changes, which is slow. Pass numbers with "
+                "trainer.set_value, and keep arrays in the model or in Trainer(state=...)."
             )
         return True
 
@@ -81,37 +77,52 @@ class UserFunction:
         arrays, tree = jax.tree.flatten(batch)
 
         def forward(leaves: list[Any], arrays: list[Any]) -> tuple[Any, dict[int, Any]]:
-            model, given = structure.merge(leaves), {**named, STATE: structure.state_of(leaves)}
-            survey = Survey([self._fn, *set(map(type, layers_of(model)))])
-            result = self._fn(
-                model, unboxed(tree.unflatten(arrays)), **{it: given[it] for it in self.takes}
-            )
-            # What the function changes itself, such as a count of its calls, is not a setting.
-            self.captures[:] = [it for it in survey.captures if not it.has_changed()]
-            self._compiled = survey.compiled
+            def call(model: Any) -> Any:
+                given = {**named, STATE: structure.state_of(leaves)}
+                batch = unboxed(tree.unflatten(arrays))
+                return self._fn(model, batch, **{it: given[it] for it in self.takes})
+
+            model = structure.merge(leaves)
+            watch = survey(self._fn, model)
+            result = call(model)
+            if self._train and (added := structure.model.added(model)):
+                _refuse_if_carried(call, model, added)
+            watch.drop_changed()  # what the function changes itself is no setting
+            self.watch = watch
             return result, self._changes(structure, model, leaves, result) if self._train else {}
 
         if self._half is None:
             return forward(leaves, arrays)
         parameters = set(structure.parameters)
-        leaves = [cast(it, self._half) if at in parameters else it for at, it in enumerate(leaves)]
-        return self._in_half(forward, leaves, arrays)  # type: ignore[no-any-return]
+        halves = [cast(it, self._half) if at in parameters else it for at, it in enumerate(leaves)]
+        result, changes = self._in_half(forward, halves, arrays)
+        # A layer that writes its own weight, as nnx.WeightNorm does, must not round it for good.
+        for at in changes.keys() & parameters:
+            changes[at] = changes[at] + (leaves[at] - halves[at])
+        return result, changes
 
     def _in_half(self, forward: Callable[..., Any], leaves: list[Any], arrays: list[Any]) -> Any:
         rounded = [cast(it, self._half) for it in arrays]
         wide = {at for at, it in enumerate(arrays) if it.dtype != rounded[at].dtype}
-        if not wide or not (targets := wide - model_inputs(forward, leaves, rounded, self._half)):
-            return forward(leaves, rounded)
+        if not wide:
+            return forward(leaves, arrays)
         try:
+            try:
+                targets = wide - model_inputs(forward, leaves, rounded, self._half)
+            except (TypeError, ValueError):  # it has cast its output, and wants wide targets
+                targets = wide
             return forward(
                 leaves, [arrays[at] if at in targets else it for at, it in enumerate(rounded)]
             )
-        except (TypeError, ValueError) as error:  # an operation that wants one type
-            warn(
-                f"The targets are rounded to {jnp.dtype(self._half)} like the model's inputs, "
-                f"because the function fails if they are not: {error}"
-            )
-            return forward(leaves, rounded)
+        except (TypeError, ValueError) as error:
+            if jnp.dtype(self._half).name not in str(error):
+                raise
+            raise ConfigError(
+                f"An operation of the function wants one type: {error} The parameters are "
+                f"{jnp.dtype(self._half)}, and targets keep their type so as not to be rounded. "
+                "Cast the model's output, as in output.astype(jnp.float32); or an input, as in "
+                "x.astype(weight.dtype)."
+            ) from error
 
     def _changes(
         self, structure: Structure, model: Any, leaves: list[Any], result: Any
@@ -132,6 +143,39 @@ class UserFunction:
                     "float, which would be cut off. Start it as a float."
                 )
         return changes
+
+
+def _refuse_optional_key(fn: Callable[..., Any]) -> None:
+    """Its dropout or noise would be off, or the same for each batch, without a word."""
+    try:
+        parameter = inspect.signature(fn).parameters.get("key")
+    except (TypeError, ValueError):  # a built-in function
+        return
+    if parameter is None or (isinstance(fn, partial) and "key" in fn.keywords):
+        return
+    if parameter.default is None or isinstance(parameter.default, jax.Array):
+        raise ConfigError(
+            "The function's parameter key has a default, so it would get no fresh PRNG key. Remove "
+            "the default; or, to do without, pass functools.partial(fn, key=None)."
+        )
+
+
+def _refuse_if_carried(call: Callable[[Any], Any], model: Any, added: list[str]) -> None:
+    """What a pass adds does not outlive it, which is right if the next has no use for that."""
+    structure, leaves = split(model, None)
+
+    def again(leaves: list[Any]) -> Any:
+        result = call(model := structure.merge(leaves))
+        return traceable(result), split(model, None)[1]
+
+    stems = tuple(f"{it}." for it in added)
+    marks = [frozenset([it] if f"{it}.".startswith(stems) else []) for it in structure.names]
+    if carried := set().union(*spread(jax.make_jaxpr(again)(leaves).jaxpr, marks)):
+        raise ConfigError(
+            f"The forward pass adds {abridge(list(map(str, carried)))} to the model, and the next "
+            "pass would need it. Create it in __init__, or call the model once before building "
+            "the trainer."
+        )
 
 
 def summarise(

@@ -154,9 +154,9 @@ class FusedStep(JaxStep):
 
     def run(self, batches: list[Any]) -> Collection[Row]:
         queue, weights = self.queue, self._weights
-        if self._captures:
+        if self._loss is not None and self._loss.watch.names:
             self._drop_stale_programs()
-        if weights.is_lent or weights.revision != self._revision:
+        if weights.has_news(self._revision):
             queue.run("the loss function or the model had changed")
             self._catch_up()
         if not self._windows.passes_as_is or len(batches) > 1:

@@ -8,8 +8,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from hookcore.backends.jax._structure import node_at, path_name
-from hookcore.checks import abridge, warn
+from hookcore.backends.jax._structure import equinox_kind, key_of, node_at, path_name
 
 _NNX_FLAGS = ("deterministic", "use_running_average")
 _INFERENCE = jax.tree_util.GetAttrKey("inference")
@@ -18,21 +17,26 @@ Flags = dict[tuple[str, str], bool | None]
 """By the layer's name and the attribute's."""
 
 
-def layers_of(model: Any) -> list[Any]:
-    return list(_modules(model).values()) or [model]
-
-
 def _modules(model: Any) -> dict[str, Any]:
-    found = nnx.iter_modules(model) if isinstance(model, nnx.Module) else ()
-    return {".".join(map(str, path)): module for path, module in found}
+    """The nnx modules, also those in a dict or a list of them."""
+    return {
+        ".".join(map(str, (*map(key_of, outer), *path))): module
+        for outer, root in jax.tree.leaves_with_path(model, is_leaf=_is_module)
+        if _is_module(root)
+        for path, module in nnx.iter_modules(root)
+    }
+
+
+def _is_module(node: Any) -> bool:
+    return isinstance(node, nnx.Module)
 
 
 def flags_of(model: Any) -> Flags:
     """All that a change of mode may set."""
-    if isinstance(model, nnx.Pytree):
+    if (modules := _modules(model)) or isinstance(model, nnx.Pytree):
         return {
             (layer, name): value
-            for layer, module in _modules(model).items()
+            for layer, module in modules.items()
             for name, value in vars(module).items()
             if (value is None or isinstance(value, bool)) and not name.startswith("_pytree")
         }
@@ -47,8 +51,7 @@ def with_flags(model: Any, flags: Flags) -> Any:
     """A module is changed in place, and any other tree is made anew if it must be."""
     now = flags_of(model)
     flags = {key: value for key, value in flags.items() if now.get(key, value) is not value}
-    if isinstance(model, nnx.Pytree) or not flags:
-        modules = _modules(model) if flags else {}
+    if not flags or (modules := _modules(model)):
         for (layer, name), value in flags.items():
             setattr(modules[layer], name, value)
         return model
@@ -58,9 +61,10 @@ def with_flags(model: Any, flags: Flags) -> Any:
 
 
 def switched(model: Any, *, training: bool) -> Any:
-    if not isinstance(model, nnx.Module):
+    if not (roots := list(filter(_is_module, jax.tree.leaves(model, is_leaf=_is_module)))):
         return with_flags(model, dict.fromkeys(flags_of(model), not training))
-    model.train() if training else model.eval()
+    for root in roots:
+        root.train() if training else root.eval()
     return model
 
 
@@ -101,47 +105,42 @@ def ready_to_train(model: Any) -> Any:
     return with_modes(switched(model, training=True), kept)
 
 
-def woken(model: Any, trainable: Mapping[str, bool], *, has_key: bool) -> Any:
-    """A model that is wholly in evaluation mode has been left so, if its dropout is off too.
+def woken(
+    model: Any, trainable: Mapping[str, bool], *, has_key: bool, has_random: bool
+) -> tuple[Any, list[str]]:
+    """The model as it is to be trained, and the layers whose mode is in doubt.
 
-    Nothing records that, as a root's flag does in PyTorch; and normalisation is often kept in
-    that mode on purpose.
+    One that is wholly in evaluation mode has been left so, if its dropout is off too. Nothing
+    records that, as a root's flag does in PyTorch; and normalisation is often kept so on purpose.
     """
-    modes = modes_of(model)
-    if not modes or any(modes.values()):
-        return model
-    layers = {name: _layer_at(model, name) for name in modes}
-    dropouts = {name: it for name, it in layers.items() if _rate_of(it) is not None}
-    asleep = [name for name in modes if name in dropouts or not _is_frozen(name, trainable)]
-    # nnx's dropout has its own stream or none, and Equinox's is given a key.
-    can_draw = (
-        not _rate_of(it) or (it.rngs is not None if hasattr(it, "rngs") else has_key)
-        for it in dropouts.values()
-    )
-    if dropouts and all(can_draw):
-        return with_modes(model, dict.fromkeys(asleep, True))
-    if idle := [name or "the model" for name in asleep if _rate_of(layers[name]) != 0]:
-        warn(
-            f"The whole model is in evaluation mode, and {abridge(idle)} stays so in training. "
-            "Switch it to training mode before fit; or, if this is meant, freeze the layer or "
-            "give the loss function a parameter named train."
-        )
-    return model
+    flags = _of_modes(flags_of(model))
+    if not flags or not all(flags.values()):
+        return model, []
+    layers = _modules(model) or {
+        path_name(path[:-1]): node_at(model, path[:-1])
+        for path, _ in jax.tree.leaves_with_path(model)
+        if path[-1:] == (_INFERENCE,)
+    }
+    dropouts = [
+        name
+        for name, flag in flags
+        if flag == "deterministic" or equinox_kind(layers[name]) == "Dropout"
+    ]
+    norms = [name for name, _ in flags if name not in dropouts and not _is_frozen(name, trainable)]
+    keyless = [name for name in dropouts if _lacks_key(layers[name], has_key)]
+    if dropouts and not keyless:
+        return with_modes(model, dict.fromkeys(dropouts + norms, True)), []
+    # Without any RNG state, dropout can only be off.
+    return model, [name or "the model" for name in norms + keyless * has_random]
 
 
-def _layer_at(model: Any, name: str) -> Any:
-    if isinstance(model, nnx.Module):
-        return _modules(model)[name]
-    for path, _ in jax.tree.leaves_with_path(model):
-        if path[-1:] == (_INFERENCE,) and path_name(path[:-1]) == name:
-            return node_at(model, path[:-1])
-    return None
-
-
-def _rate_of(layer: Any) -> Any:
-    """A dropout's rate; None for any other layer."""
-    names = ("rate", "p") if "Drop" in type(layer).__name__ else ("dropout_rate",)
-    return next((getattr(layer, it) for it in names if hasattr(layer, it)), None)
+def _lacks_key(layer: Any, has_key: bool) -> bool:
+    """nnx's dropout has its own stream or none, and Equinox's is given a key."""
+    if isinstance(layer, nnx.Dropout):
+        return bool(layer.rate) and layer.rngs is None
+    if isinstance(layer, nnx.MultiHeadAttention):
+        return bool(layer.dropout_rate) and layer.rngs is None
+    return equinox_kind(layer) == "Dropout" and bool(layer.p) and not has_key
 
 
 def _is_frozen(layer: str, trainable: Mapping[str, bool]) -> bool:

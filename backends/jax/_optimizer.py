@@ -10,16 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from hookcore import CheckpointError, ConfigError
-from hookcore.backends.jax import _private
-from hookcore.backends.jax._anatomy import Anatomy
-from hookcore.backends.jax._flow import spread
+from hookcore import CheckpointError, ConfigError, UnsupportedError
+from hookcore.backends.jax import _lookahead, _private
+from hookcore.backends.jax._anatomy import Anatomy, named_tuples
+from hookcore.backends.jax._flow import Marks, spread
 from hookcore.backends.jax._placement import Placement
 from hookcore.backends.jax._schedules import Table, as_float
 from hookcore.backends.jax._selection import Selection
 from hookcore.backends.jax._structure import Structure, is_key
 from hookcore.backends.jax._unread import in_groups, replace_each
 from hookcore.backends.jax._weights import JaxWeights, copy_all
+from hookcore.checks import abridge
 from hookcore.engine import check_same_tensors
 
 Named = dict[str, Any]
@@ -88,15 +89,35 @@ class OptimizerState:
         """Those of the parameters that it holds."""
         self._edits, self.generation = self._weights.edits, self.generation + 1
         trees = self._trees(self._weights.structure, parameters)
-        states = [it.init(tree) for it, tree in zip(self._optimizers, trees, strict=True)]
+        states = list(map(_lookahead.init, self._optimizers, trees))
         state = tuple(states) if states[1:] else states[0]
         self.anatomy = Anatomy(state, trees, self._groups)
+        self._asked |= self.anatomy.asks
+        self.needs_loss = bool(self._asked.intersection(_OF_THE_LOSS))
+        if any(map(_is_monitor, named_tuples(state))):
+            state = self._with_measurements(state, parameters)
+            self.anatomy = Anatomy(state, trees, self._groups)
         # Copies, since one array in two places could not be donated.
         self.leaves = leaves = jax.tree.leaves(state)
         del state, states  # so that each goes when it has been copied
         replace_each(leaves, self._where.own)
-        self.needs_loss = self.anatomy.searches or bool(self._asked.intersection(_OF_THE_LOSS))
         self._find_rates(parameters)
+
+    def _with_measurements(self, state: Any, parameters: Named) -> Any:
+        """`optax.monitor` adds them in its first update, and `leaves` must not grow."""
+
+        def filled(now: Any, later: Any) -> Any:
+            if not _is_monitor(now):
+                return now
+            return now._replace(measurements=jax.tree.map(jnp.zeros_like, later.measurements))
+
+        later = jax.eval_shape(self._trial, state, parameters)[1]
+        return jax.tree.map(filled, state, later, is_leaf=_is_monitor)
+
+    def _trial(self, state: Any, named: Named) -> tuple[Named, Any]:
+        """An update to trace, in which the parameters are their own gradients."""
+        loss = (lambda it: sum(jnp.sum(abs(x)) for x in it.values())) if self.needs_loss else None
+        return self._transform(self._weights.structure, named, state, named, jnp.zeros(()), loss)
 
     def follow(self) -> None:
         """Catch up with parameters that have come or gone, or were loaded before any update."""
@@ -192,26 +213,58 @@ class OptimizerState:
         candidates = [] if self.anatomy.injected_schedules else self.anatomy.rate_candidates()
         self._settable: list[int] = []
         self._without_rate = set(parameters)
-        if not candidates:
-            return
-
-        def update(leaves: list[Any], values: list[Any]) -> list[Any]:
-            named = dict(zip(parameters, values, strict=True))
-            structure = self._weights.structure
-            loss = (
-                (lambda it: sum(jnp.sum(abs(x)) for x in it.values())) if self.needs_loss else None
-            )
-            updates = self._transform(structure, named, leaves, named, jnp.zeros(()), loss)[0]
-            return [updates[name] for name in parameters]
-
-        jaxpr = jax.make_jaxpr(update)(self.leaves, list(parameters.values())).jaxpr
-        marks = spread(jaxpr, [frozenset({at} & {*candidates}) for at in range(len(jaxpr.invars))])
+        marks = self._sources(parameters, lambda at: {at} & {*candidates}) if candidates else {}
         for at in candidates:
-            reached = {name for name, it in zip(parameters, marks, strict=True) if at in it}
+            reached = {name for name, it in marks.items() if at in it}
             if reached <= self._without_rate:
                 self._settable.append(at)
                 self._without_rate -= reached
         self._settable.sort()
+
+    def _sources(self, parameters: Named, mark: Callable[[int], Any]) -> dict[str, Marks]:
+        """The marks that reach each update. `mark` gives those of `leaves`, then gradients."""
+
+        def update(leaves: list[Any], values: list[Any]) -> list[Any]:
+            named = dict(zip(parameters, values, strict=True))
+            updates = self._trial(self.anatomy.tree.unflatten(leaves), named)[0]
+            return [updates[name] for name in parameters]
+
+        leaves = self.leaves[: len(self.anatomy.names)]
+        jaxpr = jax.make_jaxpr(update)(leaves, list(parameters.values())).jaxpr
+        marks = spread(jaxpr, [frozenset(mark(at)) for at in range(len(jaxpr.invars))])
+        return dict(zip(parameters, marks, strict=True))
+
+    def check_factor(self) -> None:
+        """Raise if a factor on the updates would not be one on the learning rate."""
+        for kind, names in self.anatomy.steering.items():
+            if names & self._without_rate:
+                raise ConfigError(
+                    f"A hook sets a factor on the learning rate, which is hidden in a {kind} "
+                    "optimizer, and a factor on its updates is not the same. Build it with "
+                    "optax.inject_hyperparams and a number as its learning rate."
+                )
+
+    def check_moving(self, names: set[str]) -> None:
+        """Raise if updates would move running statistics."""
+        found = names & self._selection.statistics(self._weights.structure, self._weights.leaves)
+        sources = self._sources(self._held()[1], lambda at: [True]) if found else {}
+        moved = [it for it in found if sources[it]]  # not under optax.set_to_zero
+        if any("_overwrite_with_gradient" in it for it in moved):
+            raise UnsupportedError(
+                "The scales of linen's fp8 layers are to be replaced by their gradients, which an "
+                "optimizer does not do. Make the update in a step_fn, with flax's TrainState."
+            )
+        if moved:
+            raise ConfigError(
+                f"The optimizer would train {abridge(sorted(moved), 3)} as weights, and no forward "
+                'pass would update them. Build Trainer(variables["params"], ..., '
+                'state=variables["batch_stats"]), and return the new ones under "state". If they '
+                'are to stay fixed, pass trains="params".'
+            )
+
+    def plain_rates(self) -> list[float]:
+        """Those that are numbers inside the transformation."""
+        return [it for name, it in self._options.items() if name.startswith("learning_rate")]
 
     def rate_owners(self) -> list[int]:
         """For each of `rates`, the index of its optimizer."""
@@ -280,7 +333,13 @@ class OptimizerState:
             missed = more[0][list(self.shapes).index(names[0])] if more else 0
             counts = anatomy.own_counts if more else ()
             own = [it - missed if at in counts else it for at, it in enumerate(leaves)]
-            found, after = self._transform(structure, gradients, own, parameters, value, loss_at)
+            state = anatomy.tree.unflatten(own)
+            found, state = self._transform(structure, gradients, state, parameters, value, loss_at)
+            if len(after := jax.tree.leaves(state)) != len(own):
+                raise UnsupportedError(
+                    "The optimizer's update gives a state with other arrays than its init. Let "
+                    "init create them all, as zeros if need be."
+                )
             updates |= {name: found[name] for name in names}
             for at, leaf in enumerate(after):
                 if at not in anatomy.owners or anatomy.owners[at] in names:
@@ -297,12 +356,16 @@ class OptimizerState:
         self,
         structure: Structure,
         gradients: Named,
-        leaves: list[Any],
+        state: Any,
         parameters: Named,
         value: Any,
         loss_at: Callable[[Named], Any] | None,
-    ) -> tuple[Named, list[Any]]:
-        state = self.anatomy.tree.unflatten(leaves)
+    ) -> tuple[Named, Any]:
+        if self.anatomy.wants_each_sample:
+            raise UnsupportedError(
+                "optax's DP-SGD needs a gradient for each sample, and the trainer makes one for "
+                "the batch. Compute them with jax.vmap, and make the update in a step_fn."
+            )
         states = list(state) if self._optimizers[1:] else [state]
         trees = zip(
             self._trees(structure, gradients), self._trees(structure, parameters), strict=True
@@ -310,11 +373,15 @@ class OptimizerState:
         updates: Named = {}
         for at, (gradient_tree, parameter_tree) in enumerate(trees):
             optimizer, names, extra = self._optimizers[at], self._groups[at], {}
-            if isinstance(optimizer, optax.GradientTransformationExtraArgs):
+            if isinstance(optimizer, optax.GradientTransformationExtraArgs | optax.MultiSteps):
                 extra = {"grad": gradient_tree, "value": value, **self._of_the_loss(names, loss_at)}
-            found, states[at] = optimizer.update(gradient_tree, states[at], parameter_tree, **extra)
+            if self.anatomy.steering.get("SAM", set()).intersection(names):  # it takes no others
+                extra = {name: it for name, it in extra.items() if name == "grad_fn"}
+            found, states[at] = _lookahead.update(
+                optimizer, gradient_tree, states[at], parameter_tree, **extra
+            )
             updates.update(zip(names, jax.tree.leaves(found), strict=True))
-        return updates, jax.tree.leaves(states)
+        return updates, tuple(states) if states[1:] else states[0]
 
     def _of_the_loss(self, names: list[str], loss_at: Callable[[Named], Any] | None) -> Named:
         """For optimizers that evaluate the loss again, as along a line."""
@@ -326,6 +393,10 @@ class OptimizerState:
 
         others = {"obj_fn": value_fn, "grad_fn": lambda tree, *_: jax.grad(value_fn)(tree)}
         return {"value_fn": value_fn} | {name: others[name] for name in others.keys() & self._asked}
+
+
+def _is_monitor(node: Any) -> bool:
+    return isinstance(node, optax.MonitorState)
 
 
 def restored(stored: Any, like: Any, placement: Placement) -> Any:

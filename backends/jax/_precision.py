@@ -38,11 +38,9 @@ def model_inputs(
         name = equation.primitive.name
         if not any(getattr(it.aval, "dtype", None) == half for it in equation.invars):
             return
-        if name == "while":
-            found.update(*marks)
-        elif name in _PRODUCTS or name == "mul":
+        if name in _PRODUCTS or name == "mul":
             for data, other in (marks[:2], marks[1::-1]):
-                if other <= _MODEL if name != "mul" else other == _MODEL and not data & _MODEL:
+                if other == _MODEL and not (name == "mul" and data & _MODEL):
                     found.update(data)
 
     spread(jaxpr, [_MODEL] * len(leaves) + [frozenset([at]) for at in range(len(batch))], visit)

@@ -9,6 +9,7 @@ import inspect
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from operator import attrgetter
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ import jax
 import numpy as np
 from jax._src import distributed
 
-_DEEPEST, _LONGEST = 24, 60
+_LONGEST = 60
 
 
 def wait_for_all_processes(name: str, seconds: int) -> None:
@@ -31,6 +32,10 @@ def words_of(array: Any) -> Any:
     return getattr(array, "_base_array", array)
 
 
+raw_value_of = attrgetter("_raw_value")
+"""An nnx variable's `get_raw_value()` without the cost of a call."""
+
+
 class Closure(NamedTuple):
     """One of the functions of which a transformation is made."""
 
@@ -42,18 +47,24 @@ class Closure(NamedTuple):
     """The labels under which `optax.partition` holds it."""
 
 
-def closures(thing: Any, branch: tuple[Any, ...] = (), depth: int = 0) -> Iterator[Closure]:
+def cells_of(function: FunctionType) -> dict[str, Any]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def closures(
+    thing: Any, branch: tuple[Any, ...] = (), outer: tuple[int, ...] = ()
+) -> Iterator[Closure]:
     """Those of an optax transformation, in the order in which it applies them."""
-    if depth > _DEEPEST:
+    if id(thing) in outer:
         return
     inner: list[tuple[Any, tuple[Any, ...]]] = []
     if isinstance(thing, FunctionType):
         cells = {}
-        for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True):
+        for name, cell in cells_of(thing).items():
             with suppress(ValueError):  # not assigned
                 cells[name] = cell.cell_contents
         yield Closure(thing, thing.__qualname__.partition(".")[0], cells, branch)
-        inner = [(it, branch) for it in cells.values() if it is not thing]
+        inner = [(it, branch) for it in cells.values()]
     elif isinstance(thing, tuple) and hasattr(thing, "update"):
         inner = [(thing.update, branch)]
     elif isinstance(thing, list | tuple):
@@ -63,7 +74,7 @@ def closures(thing: Any, branch: tuple[Any, ...] = (), depth: int = 0) -> Iterat
     elif type(owner := getattr(thing, "__self__", thing)).__module__.startswith("optax."):
         inner = [(it, branch) for it in getattr(owner, "__dict__", {}).values()]  # as MultiSteps
     for item, where in inner:
-        yield from closures(item, where, depth + 1)
+        yield from closures(item, where, (*outer, id(thing)))
 
 
 def options_of(transformation: Any) -> dict[str, Any]:

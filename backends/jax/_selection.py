@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import jax
 from flax import nnx
 
 from hookcore import ConfigError
-from hookcore.backends.jax._structure import Structure, path_name
-from hookcore.checks import abridge, warn
+from hookcore.backends.jax._structure import Structure, equinox_kind, path_name
+from hookcore.checks import abridge
 from hookcore.engine import matching
 
 _FORMS = "names, patterns, nnx filters such as nnx.LoRAParam, or a tree of booleans"
-_COLLECTIONS = ("batch_stats", "cache", "constants", "intermediates", "spectral_stats")
+_COLLECTIONS = (
+    "batch_stats",
+    "cache",
+    "constants",
+    "intermediates",
+    "perturbations",
+    "spectral_stats",
+    "_overwrite_with_gradient",
+)
 
 
 class Selection:
@@ -38,7 +46,9 @@ class Selection:
     def _choose(
         self, names: tuple[str, ...], structure: Structure, leaves: list[Any]
     ) -> list[list[str]]:
-        asked = [None if it is None else _chosen(it, names, structure, leaves) for it in self._each]
+        # Later a hook may remove all that one item has chosen.
+        choose = partial(_chosen, names, structure, leaves, not self._known)
+        asked = [None if it is None else choose(it) for it in self._each]
         rest = set(names).difference(*filter(None, asked))
         groups = [rest if it is None else it for it in asked]
         for trains, group in zip(self._each, groups, strict=True):
@@ -49,59 +59,65 @@ class Selection:
                 )
         if twice := [name for name in names if sum(name in it for it in groups) > 1]:
             raise ConfigError(f"Two of the optimizers hold {abridge(twice)}. Give each its own.")
-        _warn_of_statistics(set().union(*groups), names)
         return [[name for name in names if name in it] for it in groups]
+
+    def statistics(self, structure: Structure, leaves: list[Any]) -> set[str]:
+        """The libraries' state that an optimizer holds, though no `trains` has named it."""
+        groups = zip(self._each, self.of(structure, leaves), strict=True)
+        held = [name for trains, group in groups if trains is None for name in group]
+        parts = [name.split(".") for name in structure.names]
+        roots = {tuple(it[: it.index("params")]) for it in parts if "params" in it}
+        stems = tuple(".".join((*root, it, "")) for root in roots for it in _COLLECTIONS)
+        nodes = jax.tree.leaves_with_path(structure.merge(leaves), is_leaf=_is_equinox_state)
+        stems += tuple(f"{path_name(path)}." for path, it in nodes if _is_equinox_state(it))
+        return {
+            name
+            for name in held
+            if "batch_stats" in name.split(".")
+            or name.startswith(stems)
+            or name.endswith(("_ema.average", "_ema.hidden"))  # Haiku's
+        }
 
 
 def _chosen(
-    trains: Any, names: tuple[str, ...], structure: Structure, leaves: list[Any]
+    names: Collection[str], structure: Structure, leaves: list[Any], is_strict: bool, trains: Any
 ) -> set[str]:
+    if type(trains) in (list, tuple, set, frozenset):
+        return set().union(*(_chosen(names, structure, leaves, is_strict, it) for it in trains))
     if isinstance(trains, str):
         aliases = structure.model.aliases
-        return {aliases.get(it, it) for it in _by_name(trains, [*names, *aliases])}
-    if type(trains) in (list, tuple, set, frozenset):
-        each = [(it, _chosen(it, names, structure, leaves)) for it in trains]
-        chosen = set().union(*(found for _, found in each))
-        if chosen and (idle := [repr(it) for it, found in each if not found]):
-            warn(f"In trains, {abridge(idle)} chooses no parameter. They are: {abridge(names)}.")
-        return chosen
+        try:
+            return {aliases.get(it, it) for it in matching([*names, *aliases], trains)}
+        except ConfigError as error:
+            if is_strict:
+                raise ConfigError(f"In trains, {trains!r} chooses no parameter. {error}") from None
+            return set()
     flags = jax.tree.leaves_with_path(trains)
     if flags and all(path and isinstance(flag, bool) for path, flag in flags):
-        stems = tuple(f"{path_name(path)}." for path, flag in flags if flag)
-        return {name for name in names if f"{name}.".startswith(stems)}
+        stems = {path_name(path).removesuffix(".value") for path, flag in flags if flag}
+        # A mask that was made from the model has flags for its other leaves too.
+        paths = [path_name(it) for it, _ in jax.tree.leaves_with_path(structure.merge(leaves))]
+        known = set().union(*map(_stems_of, (*paths, *names)))
+        if is_strict and (unknown := stems - known):
+            raise ConfigError(
+                f"In trains, {abridge(unknown)} chooses no parameter. They are: {abridge(names)}."
+            )
+        return {name for name in names if stems & _stems_of(name)}
     if not callable(trains) or not jax.tree_util.all_leaves([trains]):
         raise ConfigError(f"trains takes {_FORMS}, not {trains!r}.")
     accepts, holders = nnx.filterlib.to_predicate(trains), structure.model.holders(leaves)
-    return {name for name in names if accepts(*holders[structure.index[name]])}
-
-
-def _by_name(pattern: str, names: list[str]) -> list[str]:
-    begun = [name for name in names if name.startswith(pattern)]
-    with suppress(ConfigError):
-        found = matching(names, pattern)
-        # "layers.1" never means "layers.10", but "head" may have been meant for "head_norm" too.
-        is_index = pattern.rpartition(".")[2].isdigit()
-        if not is_index and (others := set(begun).difference(found)):
-            warn(
-                f"trains={pattern!r} takes whole segments of a name, so it leaves out "
-                f"{abridge(others)}. Write '{pattern}*' to train those too, or '{pattern}.' if not."
-            )
-        return found
-    return begun  # with no whole segment to go by, it is the start of one
-
-
-def _warn_of_statistics(held: Iterable[str], names: tuple[str, ...]) -> None:
-    is_linen = any(name.startswith("params.") for name in names)
-    found = [
-        name
-        for name in held
-        if "batch_stats" in name.split(".")
-        or (is_linen and name.partition(".")[0] in _COLLECTIONS)
-        or name.endswith(("_ema.average", "_ema.hidden"))  # Haiku's
-    ]
-    if found:
-        warn(
-            f"The optimizer holds {abridge(found, 3)} as weights: no forward pass updates them, "
-            'and weight decay shrinks them. Build Trainer(variables["params"], ..., '
-            'state=variables["batch_stats"]), and return the new ones under "state".'
+    found = {name for name in names if accepts(*holders[structure.index[name]])}
+    if is_strict and not found:
+        raise ConfigError(
+            f"In trains, {trains!r} chooses no parameter. They are: {abridge(names)}."
         )
+    return found
+
+
+def _is_equinox_state(node: Any) -> bool:
+    return equinox_kind(node) == "State"
+
+
+def _stems_of(name: str) -> set[str]:
+    parts = name.split(".")
+    return {".".join(parts[: at + 1]) for at in range(len(parts))}

@@ -1,23 +1,24 @@
 """Plain means of running statistics, whichever library's layers keep them.
 
 A layer's momentum is hidden in the loss function, so it is measured. A running statistic follows
-`new = momentum * old + (1 - momentum) * the batch's`, and nothing else depends on it in training.
-A pass that starts it at 0 therefore leaves `(1 - momentum) * the batch's`.
+`new = momentum * old + (1 - momentum) * the batch's`, which is checked. Any other buffer follows
+its own rule over the batches, as in PyTorch's `update_bn`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from hookcore import UnsupportedError
+from hookcore.backends.jax._buffers import debiasing_counts, power_iteration, sibling
 from hookcore.backends.jax._forward import Forward
 from hookcore.backends.jax._tensors import JaxTensors
 from hookcore.backends.jax._weights import JaxWeights
-from hookcore.checks import abridge, warn
 
 Buffers = dict[int, Any]
 
@@ -31,51 +32,49 @@ def plain_means(
     with tensors.where.context(), weights.keeping_buffers():
         if (first := next(batches, None)) is None:
             return {}
-        names, leaves = weights.structure.names, weights.for_forward_pass()
-        before = {at: tensors.to_numpy(leaves[at]) for at in forward.changes(first, 0, {})}
-        momenta = _momenta(partial(forward.changes, first, 0), before, names)
-        zeros = {at: np.zeros_like(before[at]) for at in momenta}
+        structure, leaves = weights.structure, weights.for_forward_pass()
+        names, after = structure.names, partial(forward.changes, first, 0)
+        # Measured after a pass, since a layer may treat its first one apart.
+        settled = after({})
+        now = {
+            at: it if it.dtype == bool else tensors.to_numpy(leaves[at])
+            for at, it in settled.items()
+        }
+        counts = debiasing_counts(structure)
+        derived = {at: structure.index.get(sibling(names[at], "average")) for at in counts}
+        others = {*derived.values(), *map(structure.index.get, power_iteration(structure))}
+        momenta, are_independent = _momenta(after, settled, others)
+        _check_counts(now, settled, {at: momenta[at] for at in momenta.keys() - counts}, names)
         sums: Buffers = dict.fromkeys(momenta, 0.0)
-        now, count = before, 0
-        for batch in chain([first], batches):
-            now, count = forward.changes(batch, count, now | zeros), count + 1
-            sums = {at: it + now[at].astype(np.float64) for at, it in sums.items()}
-    unknown = [
-        names[at]
-        for at, it in before.items()
-        if at not in momenta and it.dtype.kind == "f" and not np.array_equal(it, now[at])
-    ]
-    if unknown:
-        warn(
-            f"{abridge(unknown)} is no simple moving average, or may be corrected by a count of "
-            f"steps, so it cannot be made a plain mean. It has followed its own rule over "
-            f"{count} more batches."
-        )
-    means = {at: np.array(it / count / (1 - momenta[at]), now[at].dtype) for at, it in sums.items()}
-    return {names[at]: it for at, it in (now | means).items()}
+        for count, batch in enumerate(chain([first], batches), 1):
+            # From 0, the batch's share is not rounded.
+            start = now | {at: np.zeros_like(now[at]) for at in momenta if are_independent}
+            now = forward.changes(batch, count - 1, start)
+            for at, momentum in momenta.items():
+                sums[at] += (now[at] - momentum * start[at].astype(np.float64)) / (1 - momentum)
+    means = {at: it / count for at, it in sums.items()}
+    for at in means.keys() & counts.keys():
+        if (average := derived[at]) is not None:  # Haiku evaluates with this one
+            means[average] = means[at]
+        means[at] = means[at] * (1 - momenta[at] ** int(now[counts[at]]))
+    return {names[at]: np.array(means.get(at, it), it.dtype) for at, it in now.items()}
 
 
 def _momenta(
-    after: Callable[[Buffers], Buffers], before: Buffers, names: list[str]
-) -> dict[int, float]:
-    """Of all floats that move, if all follow the rule; otherwise of those named as statistics."""
+    after: Callable[[Buffers], Buffers], before: Buffers, others: set[int | None]
+) -> tuple[dict[int, float], bool]:
+    """Those of the running statistics, and whether no one of them depends on another."""
     usual = after(before)
-    # Equinox and Haiku divide by 1 - momentum**count, which a plain mean must not be.
-    counts = [
-        int(it.min())
-        for at, it in before.items()
-        if it.dtype.kind in "iu" and it.size == 1 and usual[at] == it + 1
-    ]
     # A statistic may stand still on one batch, but a frozen layer's must not be set to 0.
     floats = [at for at, it in before.items() if it.dtype.kind == "f" and it.size]
     nudged = after(before | {at: before[at] * 2 + 1 for at in floats})
     moving = [
         at
-        for at in floats
+        for at in set(floats) - others
         if not (np.array_equal(usual[at], before[at]) and (nudged[at] == before[at] * 2 + 1).all())
     ]
-    named = [at for at in moving if any(it in names[at].split(".")[-1] for it in ("mean", "var"))]
-    for chosen in (moving, named):
+
+    def measured(chosen: Collection[int]) -> dict[int, float]:
         with np.errstate(all="ignore"):
             low, high = (
                 after(before | {at: np.full_like(before[at], it) for at in chosen})
@@ -83,10 +82,39 @@ def _momenta(
             )
             # By its shortest spelling, as the layer took 1 - momentum before it was rounded.
             found = {at: float(str((high[at] / _HUGE).max())) for at in chosen}
-            if all(_follows(before[at], usual[at], low[at], it) for at, it in found.items()):
-                is_young = counts and max(found.values(), default=0) ** max(min(counts), 0) > 1e-6
-                return {} if is_young else found
-    return {}
+            return {
+                at: it for at, it in found.items() if _follows(before[at], usual[at], low[at], it)
+            }
+
+    found = measured(moving)
+    for at in set(moving) - found.keys():  # another's start may have spoilt its measure
+        found |= measured([at])
+    zeroed = after(before | {at: np.zeros_like(before[at]) for at in found})
+    return found, all(
+        _follows(before[at], usual[at], zeroed[at], found[at])
+        if at in found
+        else np.array_equal(usual[at], zeroed[at], equal_nan=True)
+        for at in moving
+    )
+
+
+def _check_counts(
+    before: Buffers, after: Buffers, momenta: dict[int, float], names: list[str]
+) -> None:
+    """A layer of the user's may divide by `1 - momentum**count`, which a plain mean must not be."""
+    counts = {
+        sibling(names[at], ""): (names[at], int(it.min()))
+        for at, it in before.items()
+        if it.dtype.kind in "iu" and it.size == 1 and after[at] == it + 1
+    }
+    for at, momentum in momenta.items():
+        name, count = counts.get(sibling(names[at], ""), ("", 0))
+        if name and momentum ** max(count, 0) > 1e-6:
+            raise UnsupportedError(
+                f"{names[at]} may be corrected by the count {name} beside it, so its plain mean "
+                "is unknown. If it is not, keep the count in another part of the state. "
+                "SwaHook(max_batches=0) keeps the statistics that training has left."
+            )
 
 
 def _follows(old: Any, new: Any, share: Any, momentum: float) -> bool:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hookcore import ConfigError
-from hookcore.backends.jax._batches import size_of, unboxed
+from hookcore.backends.jax._batches import size_of
 from hookcore.backends.jax._functions import Numbers, UserFunction
 from hookcore.backends.jax._given import GivenGradients
 from hookcore.backends.jax._optimizer import OptimizerState, restored
@@ -22,7 +22,6 @@ from hookcore.backends.jax._tensors import JaxTensors
 from hookcore.backends.jax._unread import as_array
 from hookcore.backends.jax._weights import JaxWeights
 from hookcore.backends.jax._windows import Window, Windows
-from hookcore.checks import warn
 from hookcore.engine import Row, Scheduler, Step, UpdateOptions, wrong_framework
 
 _combine = jax.jit(combine, donate_argnums=0)
@@ -48,7 +47,6 @@ class JaxStep(Step):
         self._weights, self._tensors, self._where = weights, tensors, tensors.where
         self._takes = loss.takes if loss else set()
         self._values = values if "values" in self._takes else Numbers()
-        self._captures = loss.captures if loss else []
         self._key, self._scales_loss = key, scales_loss
         self._windows, self._schedule_free = Windows(self._where), ScheduleFree(state, weights)
         self._rates: Any = None
@@ -56,7 +54,7 @@ class JaxStep(Step):
         self.scale_updates(None)
         self._rows: list[Row] | Any = []
         self._outputs: list[dict[str, Any]] | Any = []
-        self._window = Window([], [None])
+        self._window = Window([], [None], [[]])
         self._keeps_outputs, self._was_fused = False, self.is_fused
         self._skipped_by_hooks = 0
         self._gradient: Gradient | None = None
@@ -81,10 +79,10 @@ class JaxStep(Step):
 
     def run(self, batches: list[Any]) -> Collection[Row]:
         weights = self._weights
-        if weights.is_lent or weights.revision != self._revision or self._captures:
+        if self._loss is not None and self._loss.watch.names:
             self._drop_stale_programs()
-            if weights.is_lent or weights.revision != self._revision:
-                self._catch_up()
+        if weights.has_news(self._revision):
+            self._catch_up()
         if not self._windows.passes_as_is or len(batches) > 1:
             self._window = self._windows.prepare(batches)
             if len(self._window.groups) > 1:
@@ -115,7 +113,7 @@ class JaxStep(Step):
 
     def backward(self, batches: list[Any]) -> None:
         self._drop_stale_programs()
-        if self._weights.is_lent or self._weights.revision != self._revision:
+        if self._weights.has_news(self._revision):
             self._catch_up()
         self._window = self._windows.prepare(batches)
         self._backward()
@@ -142,7 +140,7 @@ class JaxStep(Step):
             self._skipped_by_hooks += 1
             return self._rows
         weights, state = self._weights, self._state
-        if weights.is_lent or weights.revision != self._revision:
+        if weights.has_news(self._revision):
             self._catch_up(gradient.leaves)
         leaves, state.leaves, self._counters = self._program.apply(
             *self._program.divide(weights.leaves),
@@ -167,7 +165,6 @@ class JaxStep(Step):
         if weights.is_lent:
             weights.reclaim()
             self._windows.passes_as_is = None  # the data may be new too
-        weights.empty_model()
         state.follow()
         flags = weights.trainable()
         if gradients is None and not any(flags.values()):
@@ -177,6 +174,7 @@ class JaxStep(Step):
         weights.before_moving(moving)
         key = (weights.structure, state.prepare(moving))
         if key not in self._programs:
+            state.check_moving(moving)
             recipe = Recipe(
                 weights.structure,
                 moving,
@@ -194,7 +192,7 @@ class JaxStep(Step):
     @contextmanager
     def training(self) -> Iterator[None]:
         if self._loss and "train" not in self._takes:
-            self._weights.wake(has_key="key" in self._takes)
+            self._weights.wake(has_key="key" in self._takes, is_first=not self._state.is_used)
         with self._schedule_free.training():
             yield
 
@@ -207,7 +205,9 @@ class JaxStep(Step):
         outputs = {}
         for (names, _), numbers in list(self._rows)[-1:]:
             outputs = dict(zip(names, _unstack(self._numbers(numbers))[1:], strict=True))
-        return {**outputs, **unboxed(self._outputs[-1])} if self._outputs else outputs
+        if self._outputs:
+            outputs |= self._windows.last_outputs(self._outputs[-1], self._window)
+        return outputs
 
     def loss_row(self) -> tuple[Any, int]:
         for (names, _), numbers in reversed(self._rows):
@@ -227,9 +227,7 @@ class JaxStep(Step):
         self._keeps_outputs, self._programs, self._revision = True, {}, None
 
     def window_outputs(self) -> list[dict[str, Any]]:
-        return list(
-            map(unboxed, self._windows.own_outputs(self._outputs or [], self._window.owners))
-        )
+        return self._windows.own_outputs(self._outputs or [], self._window)
 
     def skipped(self) -> int:
         on_device = int(self._counters["skipped"]) if self._counts_skips else 0
@@ -285,19 +283,15 @@ class JaxStep(Step):
             self._rates = np.array([*rates, self._factor], self._rates.dtype)
 
     def scale_updates(self, factor: float | None) -> None:
+        if factor not in (None, 1):
+            self._state.check_factor()
         self._factor, rates = 1.0 if factor is None else factor, self._state.rates
         is_needed = rates or factor is not None
         self._rates = np.array([*rates, self._factor], self._widest) if is_needed else None
-        if self._factor != 1 and not rates and self._state.anatomy.averages:
-            warn(
-                "A factor on the updates of a schedule-free optimizer is not a factor on its rate. "
-                "Use its own warmup_steps, or build it with optax.inject_hyperparams."
-            )
 
     def scale_other_updates(self, factor: float) -> None:
         if factor != self._factor:
-            self._factor = factor
-            self._rates = np.array([*self._state.rates, factor], self._rates.dtype)
+            self.scale_updates(factor)
 
     def lr(self) -> float | None:
         scheduled = self._state.scheduled_rate()
@@ -307,9 +301,12 @@ class JaxStep(Step):
 
     def lrs(self) -> Sequence[float | None]:
         state = self._state
+        if (first := self.lr()) is None:
+            hidden = state.plain_rates() or [1.0] * (self._factor != 1)
+            return [None, *(it * self._factor for it in hidden)]
         if not self.has_schedule():
-            return state.rates or [None]
-        return [self.lr(), *(it * self._factor for it in state.later_schedules()), *state.rates]
+            return state.rates
+        return [first, *(it * self._factor for it in state.later_schedules()), *state.rates]
 
     def has_schedule(self) -> bool:
         return bool(self._state.anatomy.injected_schedules or self._state.anatomy.schedule_counts)

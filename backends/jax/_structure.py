@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from collections.abc import Hashable, MutableMapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from hookcore import ConfigError, UnsupportedError
-from hookcore.checks import abridge, warn
+from hookcore.checks import abridge
 
 STATE = "state"
 
@@ -28,6 +28,19 @@ def is_float(value: Any) -> bool:
 
 def is_equinox(value: Any) -> bool:
     return any(it.__module__.startswith("equinox.") for it in type(value).__mro__)
+
+
+def equinox_kind(value: Any) -> str:
+    """The name of the class in `equinox.nn` that `value` is of; or else an empty one."""
+    kinds = (it.__name__ for it in type(value).__mro__ if it.__module__.startswith("equinox.nn"))
+    return next(kinds, "")
+
+
+def children_of(node: Any) -> list[Any]:
+    """One level of a pytree."""
+    if jax.tree_util.all_leaves([node]):
+        return []
+    return jax.tree.leaves(node, is_leaf=lambda it: it is not node)
 
 
 def path_name(path: Sequence[Any]) -> str:
@@ -56,6 +69,10 @@ class Layout(ABC):
     @abstractmethod
     def changes(self, model: Any, leaves: list[Any]) -> dict[int, Any]:
         """What a forward pass has written into `merge(leaves)`, by index."""
+
+    def added(self, model: Any) -> list[str]:
+        """The variables that a forward pass has added to `merge(leaves)`, but for sown values."""
+        return []
 
     @abstractmethod
     def write(self, model: Any, leaves: list[Any]) -> Any:
@@ -95,11 +112,6 @@ class Structure:
 
     def write(self, model: Any, leaves: list[Any]) -> Any:
         return self.model.write(model, leaves[: self._size])
-
-    def emptied(self, model: Any, stand_in: Callable[[str], Any]) -> Any:
-        """`model` without its arrays. The user may hold a module, so that gets stand-ins."""
-        is_held = isinstance(model, nnx.Pytree)
-        return self.write(model, [stand_in(name) if is_held else None for name in self.names])
 
     def changes(self, model: Any, leaves: list[Any]) -> dict[int, Any]:
         return self.model.changes(model, leaves[: self._size])
@@ -169,13 +181,12 @@ class _Module(Layout):
         after = jax.tree.leaves([variable for path, variable in found if path in self._paths])
         if len(after) != len(self.names):
             raise ConfigError("The forward pass removed or restructured variables of the model.")
-        new = [(path, it) for path, it in found if path not in self._paths]
-        if lost := [path_name(path) for path, it in new if not isinstance(it, nnx.Intermediate)]:
-            warn(
-                f"The forward pass adds {abridge(lost)} to the model, which does not outlive the "
-                "pass. Create it in __init__, or call the model once before building the trainer."
-            )
         return {at: leaf for at, leaf in enumerate(after) if leaf is not leaves[at]}
+
+    def added(self, model: Any) -> list[str]:
+        found = jax.tree.flatten_with_path(nnx.state(model), is_leaf=is_variable)[0]
+        new = [(path, it) for path, it in found if path not in self._paths]
+        return [path_name(path) for path, it in new if not isinstance(it, nnx.Intermediate)]
 
     def write(self, model: Any, leaves: list[Any]) -> Any:
         nnx.update(model, self._tree.unflatten(leaves))
@@ -224,8 +235,18 @@ class _Pytree(Layout):
         self._paths = [named[at][0] for at in self._places]
         prefix = (STATE,) if is_state else ()
         self.names = [path_name((*prefix, *path)) or "params" for path in self._paths]
-        self.parameters = [at for at, leaf in enumerate(leaves) if is_float(leaf)]
-        self.random = [at for at, leaf in enumerate(leaves) if is_key(leaf)]
+        # The tree may hold nnx modules or their state, whose variables say what they are.
+        holders = jax.tree.leaves(root, is_leaf=is_variable)
+        kinds = [
+            type(it) if is_variable(it) else nnx.Param
+            for it in holders
+            for _ in jax.tree.leaves(it)
+        ]
+        found = [(at, leaf, kinds[self._places[at]]) for at, leaf in enumerate(leaves)]
+        self.parameters = [
+            at for at, it, kind in found if is_float(it) and issubclass(kind, nnx.Param)
+        ]
+        self.random = [at for at, it, kind in found if is_key(it) or issubclass(kind, nnx.RngState)]
         self.settings, self.sown = [], []
         if numbers := [self.names[at] for at in self.parameters if type(leaves[at]) is float]:
             nodes = jax.tree.leaves_with_path(root, is_leaf=is_equinox)

@@ -41,7 +41,9 @@ class Trainer(BaseTrainer):
     """
 
     def make_engine(self, model: Any, options: EngineOptions) -> Engine:
-        return JaxEngine(model, options, lambda: self._dispatcher.running())
+        engine = JaxEngine(model, options, lambda: self._dispatcher.running())
+        engine.weights.count_steps = lambda: self.step
+        return engine
 
     def describe(self) -> str:
         """The hooks that run at each stage, in order; with `time_hooks`, their times too.

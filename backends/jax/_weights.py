@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from hookcore import ConfigError
 from hookcore.backends.jax import _modes
@@ -17,7 +18,7 @@ from hookcore.backends.jax._average import JaxAverage
 from hookcore.backends.jax._layers import layers_of
 from hookcore.backends.jax._placement import Placement
 from hookcore.backends.jax._selection import Selection
-from hookcore.backends.jax._stand_in import StandIn
+from hookcore.backends.jax._stand_in import Emptied, StandIn
 from hookcore.backends.jax._structure import (
     STATE,
     Structure,
@@ -27,7 +28,7 @@ from hookcore.backends.jax._structure import (
     split,
 )
 from hookcore.backends.jax._unread import as_array, in_groups
-from hookcore.checks import abridge, warn
+from hookcore.checks import abridge
 from hookcore.engine import Average, Weights
 
 
@@ -59,14 +60,29 @@ class JaxWeights(Weights):
         self._frozen = set(self.structure.model.settings)
         self._moved: set[str] | None = None
         self._averages: weakref.WeakSet[JaxAverage] = weakref.WeakSet()
-        self._is_in_own_update = self._was_read = False
+        self.emptied: Emptied | None = None
+        """The user's module while it is not lent. They may still hold it, and write to it."""
+        self.count_steps: Callable[[], int] = int
+        self._own_update_at: int | None = None
+        """The step at which the user's code began an update, while its edits are not all in."""
+        self._spare: dict[str, Any] = {}
+        """Copies of the frozen parameters, since that code may donate them."""
         self.get_model()
 
     # Lending
 
     def get_model(self) -> Any:
+        if self._own_update_at is not None:
+            self._guard_frozen()
+        return self._lend()
+
+    def _lend(self) -> Any:
         if not self.is_lent:
-            self._model = self.structure.write(self._model, self.leaves)
+            if self.emptied is not None and self.emptied.is_edited():
+                self.emptied.refill(self.leaves)
+            else:
+                self._model = self.structure.write(self._model, self.leaves)
+            self.emptied = None
             self._state = self.structure.state_of(self.leaves)
             self._lent, self.is_lent = list(self.leaves), True
         self._may_have_changed = True
@@ -98,6 +114,8 @@ class JaxWeights(Weights):
 
     def refresh(self) -> None:
         """Take in what user code has done to the model."""
+        if self.emptied is not None and self.emptied.is_edited():
+            self._lend()
         if not self.is_lent:
             return
         structure, leaves = split(self._model, self._state)
@@ -111,24 +129,16 @@ class JaxWeights(Weights):
             for name, leaf in zip(structure.names, leaves, strict=True)
             if leaf is not lent.get(name)
         }
-        if new:
-            self._notice_edits(new, own)
+        undone = self._undone(new)
+        if moved := new.keys() - undone.keys():
+            self.edits += 1
+            self.before_moving(moved & self.parameter_names())
         if structure is not self.structure or new:
-            self.structure, self.revision = structure, self.revision + 1
-            self.leaves = [new[name] if name in new else own[name] for name in structure.names]
+            self.structure, self.revision, now = structure, self.revision + 1, own | new | undone
+            self.leaves = [now[name] for name in structure.names]
         self._lent, self._may_have_changed = leaves, False
-
-    def _notice_edits(self, new: dict[str, Any], old: dict[str, Any]) -> None:
-        self.edits += 1
-        frozen = {name for name in self._frozen & new.keys() if name in old}
-        if self._is_in_own_update and (
-            moved := [it for it in frozen if not jnp.array_equal(new[it], old[it])]
-        ):
-            warn(
-                f"Your own update has moved {abridge(moved)}, which is frozen. On JAX only the "
-                "trainer's updates heed that; yours can read it from trainer.parameters()."
-            )
-        self.before_moving(new.keys() & self.parameter_names())
+        if undone:
+            self._lend_again()
 
     def reclaim(self) -> None:
         """Make `leaves` safe to donate, but for the frozen parameters, which never are."""
@@ -137,18 +147,22 @@ class JaxWeights(Weights):
         self.leaves = list(self.leaves)
         for at, copy in zip(places, copy_all([self.leaves[at] for at in places]), strict=True):
             self.leaves[at] = copy
-        self.is_lent, self._lent, self._is_in_own_update = False, [], False
-        self._state, self._was_read = None, True
-        self.empty_model()
-
-    def empty_model(self) -> None:
-        """Again after each read through a stand-in, since `nnx.jit` leaves what it has read."""
-        if self._was_read:
+        self.is_lent, self._lent = False, []
+        self._state = None
+        if isinstance(self._model, nnx.Pytree):
             stand_in = partial(StandIn, self._read, self.load)
-            self._model, self._was_read = self.structure.emptied(self._model, stand_in), False
+            self.emptied = Emptied(self._model, self.structure, stand_in)
+        else:
+            self._model = self.structure.write(self._model, [None] * len(names))
+
+    def has_news(self, revision: int | None) -> bool:
+        """Whether a step that has seen `revision` must take the model back, or look again."""
+        emptied = self.emptied
+        if emptied is not None and emptied.is_edited():
+            self._lend()
+        return self.is_lent or self.revision != revision
 
     def _read(self, name: str) -> Any:
-        self._was_read, self.revision = True, self.revision + 1
         return self.leaves[self.structure.index[name]]
 
     def for_forward_pass(self) -> list[Any]:
@@ -189,6 +203,9 @@ class JaxWeights(Weights):
         return names, digests
 
     def load(self, values: Mapping[str, Any]) -> None:
+        if self._own_update_at is not None:
+            self._guard_frozen()
+            values = {**values, **self._undone(values)}
         self.refresh()
         self.leaves, self.edits = list(self.leaves), self.edits + 1
         names = enumerate(self.structure.names)
@@ -200,7 +217,7 @@ class JaxWeights(Weights):
     def _lend_again(self) -> None:
         if self.is_lent:
             self.is_lent = False
-            self.get_model()
+            self._lend()
 
     def replace_buffer(self, name: str, value: Any) -> None:
         model, value = self.get_model(), as_array(value)
@@ -256,9 +273,33 @@ class JaxWeights(Weights):
             average.start(self._named(map(self.structure.index.__getitem__, names)))
 
     def before_own_update(self) -> None:
-        if self._frozen:
+        self._end_own_update()
+        if self._frozen.difference(self.structure.model.settings):
             self.refresh()
-            self._is_in_own_update = True
+            self._own_update_at = self.count_steps()
+
+    def _end_own_update(self) -> None:
+        if self._own_update_at is not None:
+            self.refresh()
+            self._own_update_at, self._spare = None, {}
+
+    def _guard_frozen(self) -> None:
+        """Before user code gets at the arrays. After the update, a hook's edits stand."""
+        if self._own_update_at != self.count_steps():
+            self._end_own_update()
+        elif names := [it for it in self._guarded(self.structure.index) if it not in self._spare]:
+            arrays = [self.leaves[self.structure.index[it]] for it in names]
+            self._spare |= zip(names, copy_all(arrays), strict=True)
+
+    def _guarded(self, names: Collection[str]) -> list[str]:
+        frozen = self._frozen.difference(self.structure.model.settings)
+        return [it for it in self.structure.names if it in frozen and it in names]
+
+    def _undone(self, new: Mapping[str, Any]) -> dict[str, Any]:
+        """The earlier values of the frozen parameters that the user's own update has written."""
+        names = () if self._own_update_at is None else self._guarded(new)
+        old = {it: self._spare.pop(it, self.leaves[self.structure.index[it]]) for it in names}
+        return {name: it for name, it in old.items() if it.shape == new[name].shape}
 
     def updated(self) -> set[str]:
         return super().updated() | (self._moved or set())
@@ -283,8 +324,17 @@ class JaxWeights(Weights):
         if modes:
             self._model = _modes.with_modes(self.get_model(), modes)
 
-    def wake(self, *, has_key: bool) -> None:
-        self._model = _modes.woken(self.get_model(), self.trainable(), has_key=has_key)
+    def wake(self, *, has_key: bool, is_first: bool) -> None:
+        model, has_random = self.get_model(), has_key or bool(self.structure.random)
+        self._model, asleep = _modes.woken(
+            model, self.trainable(), has_key=has_key, has_random=has_random
+        )
+        if asleep and is_first:  # later the mode is a hook's choice
+            raise ConfigError(
+                f"The whole model is in evaluation mode, in which {abridge(asleep)} would stay. "
+                "Switch it to training mode before fit; or, if this is meant, freeze the layer or "
+                "give the loss function a parameter named train."
+            )
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -293,7 +343,7 @@ class JaxWeights(Weights):
             try:
                 yield
             finally:
-                self._is_in_own_update = False
+                self._end_own_update()
                 # They are gone only if the device failed, or Ctrl-C came twice, inside the step.
                 if not any(leaf.is_deleted() for leaf in self.leaves if not is_key(leaf)):
                     self.get_model()
@@ -316,12 +366,15 @@ class JaxWeights(Weights):
     def evaluating(self) -> Iterator[None]:
         with self._placement.context():
             random = self.extra_state()
+            own_update_at = self._own_update_at
+            self._end_own_update()  # an average may stand in for frozen weights too
             try:
                 with self._in_mode(training=False):
                     yield
             finally:
                 if random:
                     self.load(random)
+                self._own_update_at = own_update_at
 
     def as_in_training(self) -> AbstractContextManager[None]:
         is_needed = self.is_evaluating and _modes.has_own_modes(self._model)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import zlib
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from hookcore.backends.jax._batches import is_traceable, mapped, size_of, traceable
+from hookcore.backends.jax._batches import is_traceable, mapped, size_of, traceable, unboxed
 from hookcore.backends.jax._placement import Placement
 from hookcore.engine import RepeatedLast
 
@@ -20,6 +21,8 @@ class Window(NamedTuple):
     groups: list[list[Any]]
     """The fewest calls of `jit` that the batches' shapes allow."""
     owners: Owners
+    texts: list[list[Any]]
+    """For each of this process's batches, what `jit` cannot take."""
 
 
 def _shapes(batch: Any) -> Any:
@@ -39,17 +42,18 @@ class Windows:
             self.passes_as_is = where.is_implicit and all(map(is_traceable, batches))
         repeats_last = isinstance(batches, RepeatedLast)
         owners: Owners = [None] * len(batches)
+        texts: list[list[Any]] = [[] for _ in batches]
         if not self.passes_as_is:
-            batches = [traceable(batch) for batch in batches]
+            batches = list(map(traceable, batches, texts))
         if where.ranks.world_size > 1:
             batches, owners = self._global(batches, repeats_last)
         elif not where.is_implicit:
             batches = [mapped(where.local_batch_leaf, batch) for batch in batches]
         shapes = [_shapes(batch) for batch in batches] if len(batches) > 1 else []
         if all(it == shapes[0] for it in shapes):
-            return Window([batches], owners)
+            return Window([batches], owners, texts)
         # One call for each batch, rather than a compilation for each combination of shapes.
-        return Window([[batch] for batch in batches], owners)
+        return Window([[batch] for batch in batches], owners, texts)
 
     def _global(self, batches: list[Any], repeats_last: bool) -> tuple[list[Any], Owners]:
         """The batches of all processes, as arrays that span them."""
@@ -76,16 +80,20 @@ class Windows:
             [rank for rank, theirs in enumerate(everyone) for _ in theirs],
         )
 
-    def own_outputs(self, outputs: list[dict[str, Any]], owners: Owners) -> list[dict[str, Any]]:
+    def own_outputs(self, outputs: list[dict[str, Any]], window: Window) -> list[dict[str, Any]]:
         """This process's share of each batch's outputs, of which every process has all."""
         where = self._where
-        if where.ranks.world_size == 1:
-            return outputs
-        return [
-            mapped(where.own_rows if owner is None else where.local_copy, it)
-            for it, owner in zip(outputs, owners, strict=True)
-            if owner in (None, where.ranks.rank)
-        ]
+        if where.ranks.world_size > 1:
+            outputs = [
+                mapped(where.own_rows if owner is None else where.local_copy, it)
+                for it, owner in zip(outputs, window.owners, strict=True)
+                if owner in (None, where.ranks.rank)
+            ]
+        return list(map(unboxed, outputs, chain(window.texts, repeat(()))))
+
+    def last_outputs(self, outputs: dict[str, Any], window: Window) -> Any:
+        is_own = window.owners[-1] in (None, self._where.ranks.rank)
+        return unboxed(outputs, window.texts[-1] if is_own else ())
 
 
 def _doubled(leaf: Any) -> Any:

@@ -141,6 +141,21 @@ def test_a_reference_to_the_module_reads_and_edits_the_current_weights():
     close(compiled.seen, [0, -1, 10, 9])
 
 
+@pytest.mark.parametrize("fuse", [1, 4])
+def test_whatever_is_written_to_a_reference_to_the_module_takes_effect_at_once(fuse):
+    model = nnx.Dict(w=nnx.Param(jnp.zeros(1)), scale=1.0, bare=jnp.ones(1))
+    hooks = [
+        at_step(1, lambda _: model.w.set_value(model.w[...] + 10)),
+        at_step(3, lambda _: setattr(model, "scale", 2.0)),
+        at_step(5, lambda _: setattr(model, "bare", jnp.full(1, 3.0))),
+        at_step(7, lambda _: nnx.update(model, jax.tree.map(jnp.negative, nnx.state(model)))),
+    ]
+    loss_fn = lambda it, x: it.w[0] * it.scale * it.bare[0]  # noqa: E731
+    Trainer(model, optax.sgd(1.0), loss_fn, hooks=hooks, fuse=fuse).fit(ones(8), max_epochs=1)
+    close(model.w[...], [-(10 - 3 * 1 - 2 * 2 - 2 * 6) + 6])
+    assert _private.raw_value_of(model.w) is model.w.get_raw_value()
+
+
 @pytest.mark.parametrize("name", ["lr[0.1]", "a*b?", "100% {x} #1"])
 def test_any_folder_name_resumes(name, tmp_path):
     for limit in (1, 2):
@@ -298,3 +313,16 @@ def test_diff_sees_a_second_injected_schedule(tmp_path, capsys, fuse):
         trainer.fit(ones(4), max_epochs=1)
     main(["diff", str(tmp_path / "a"), str(tmp_path / "b")])
     assert capsys.readouterr().out.startswith("step 3: lr")
+
+
+@pytest.mark.parametrize(
+    ("rate", "factor", "said"),
+    [(5e-3, 0.5, "step 3: lr"), (1e-3, 1.0, "step 1: lr"), (5e-3, 1.0, "The runs agree")],
+)
+def test_diff_sees_a_plain_rate_and_a_factor_on_it(tmp_path, capsys, rate, factor, said):
+    hook = at_step(2, lambda it: it.set_lr_factor(hook, factor))
+    for name, optimizer, more in (("a", optax.adam(5e-3), []), ("b", optax.adam(rate), [hook])):
+        options = {"hooks": [FingerprintHook(), *more], "work_dir": tmp_path / name, "seed": 0}
+        Trainer({"w": jnp.ones(1)}, optimizer, tree_loss, **options).fit(ones(4), max_epochs=1)
+    main(["diff", str(tmp_path / "a"), str(tmp_path / "b")])
+    assert capsys.readouterr().out.startswith(said)

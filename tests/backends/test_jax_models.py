@@ -1,6 +1,7 @@
 """linen, Haiku, Equinox and nnx as people write them, and the batches that they are given."""
 
 import dataclasses
+import functools
 import types
 
 import equinox as eqx
@@ -16,7 +17,7 @@ from hookcore import ConfigError, HookcoreWarning, UnsupportedError
 from hookcore.backends.jax import Trainer
 from hookcore.conformance._expect import close, equal
 from hookcore.conformance._fixtures import On, at_step, ones, rows
-from hookcore.hooks import BackwardHook, CheckpointHook, ModelEmaHook
+from hookcore.hooks import BackwardHook, CheckpointHook, FreezeHook, ModelEmaHook
 
 PAIR = np.array([[9.0], [11.0]], "f4")
 
@@ -64,14 +65,33 @@ def test_linen_statistics_follow_each_batch_of_a_window_and_are_averaged_and_res
     close(trainer.state["mean"], [8])
 
 
-def test_statistics_among_the_parameters_are_named():
-    params, state, _ = linen_norm()
-    with pytest.warns(HookcoreWarning, match="batch_stats.mean.*state="):
-        Trainer({"params": params, "batch_stats": state}, optax.adamw(0.1), line)
-    kept = Trainer(
-        {"params": params, "batch_stats": state}, optax.adamw(0.1), line, trains="params"
-    )
-    assert not kept.parameters()["batch_stats.mean"].trainable
+def test_statistics_among_the_parameters_are_refused_unless_they_stay_fixed():
+    params, state, loss_fn = linen_norm()
+    variables, adamw = {"params": params, "batch_stats": state}, optax.adamw(0.1)
+
+    def whole(variables, x):
+        return loss_fn(variables["params"], x, variables["batch_stats"], False)["loss"]
+
+    refused = Trainer(variables, adamw, whole)
+    with pytest.raises(ConfigError, match=r"batch_stats.mean.*state=.*trains="):
+        refused.fit([PAIR], max_epochs=1)
+    equal(refused.get_weights("params.bias"), {"params.bias": np.zeros(1, "f4")})
+    nested = {"net": {"params": params, "cache": state}}
+    with pytest.raises(ConfigError, match=r"net.cache.mean"):
+        Trainer(nested, adamw, lambda it, x: it["net"]["params"]["bias"][0]).fit(
+            [PAIR], max_iters=1
+        )
+    labels = {"params": "on", "batch_stats": "off"}
+    for trainer in (
+        Trainer(variables, adamw, whole, trains="params"),
+        Trainer(variables, adamw, whole, hooks=[FreezeHook("batch_stats")]),
+        Trainer(
+            variables, optax.partition({"on": adamw, "off": optax.set_to_zero()}, labels), whole
+        ),
+    ):
+        trainer.fit([PAIR], max_epochs=1)
+        close(trainer.model["batch_stats"], state)
+        close(trainer.model["params"]["bias"], [-0.1], tolerance=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -171,8 +191,9 @@ def test_a_loaded_model_wakes_but_for_frozen_statistics_and_a_hooks_choice_is_re
     model.eval()
     Trainer(model, optax.sgd(0.1), called, trains="w").fit([PAIR], max_epochs=1)
     equal([model.norm.mean[0], model.drop.deterministic], [0, False])
-    with pytest.warns(HookcoreWarning, match="whole model is in evaluation mode"):
+    with pytest.raises(ConfigError, match="whole model is in evaluation mode"):
         Trainer(model.norm, optax.sgd(0.1), lambda it, x: it(x).mean()).fit([PAIR], max_epochs=1)
+    Trainer(model.norm, optax.sgd(0.1), lambda it, x, train: it(x).mean()).fit([PAIR], max_iters=1)
     equal(model.norm.mean[0], 0)
     for limit in (2, 3):
         hooks = [at_step(1, lambda it: it.model.norm.eval())]
@@ -180,6 +201,19 @@ def test_a_loaded_model_wakes_but_for_frozen_statistics_and_a_hooks_choice_is_re
         trainer.fit([PAIR] * 3, [PAIR], max_iters=limit)
     close(trainer.model.norm.mean[0], 1)
     assert not trainer.model.drop.deterministic
+
+
+def test_evaluation_mode_is_not_refused_where_it_is_the_only_one_or_a_hooks_choice():
+    model = nnx.Sequential(nnx.PReLU(), nnx.Dropout(0.5, deterministic=True))
+    mean = lambda it, x: it(x).mean()  # noqa: E731
+    close(Trainer(model, optax.sgd(0.1), mean).fit([PAIR], max_epochs=1)["train/loss"], [10])
+    with pytest.raises(ConfigError, match=r"layers\.1 would stay"):
+        Trainer(model, optax.sgd(0.1), lambda it, x, key: mean(it, x)).fit([PAIR], max_epochs=1)
+    hooks = [at_step(1, lambda it: it.model.eval())]
+    trainer = Trainer(Net().norm, optax.sgd(0.1), mean, hooks=hooks)
+    for limit in (2, 3):
+        trainer.fit([PAIR] * 3, max_iters=limit)
+    close(trainer.model.mean[0], 1)
 
 
 def test_a_model_that_manages_its_own_modes():
@@ -209,16 +243,23 @@ def test_a_model_that_manages_its_own_modes():
     close([trainer.model(None), trainer.model.is_folded], [1.6, True])
 
 
-def test_what_the_forward_pass_writes_is_kept_and_what_it_adds_is_named():
+def test_what_the_forward_pass_writes_is_kept_and_what_it_adds_must_not_be_needed():
     def loss_fn(model, x):
         model.teacher[...] = model.w[...]
         model.late = nnx.BatchStat(jnp.zeros(1))
         return model.w[0]
 
     model = nnx.Dict(w=nnx.Param(jnp.ones(1)), teacher=nnx.Param(jnp.zeros(1)))
-    with pytest.warns(HookcoreWarning, match="adds late"):
-        Trainer(model, optax.sgd(0.1), loss_fn, trains="w").fit(ones(3), max_epochs=1)
+    Trainer(model, optax.sgd(0.1), loss_fn, trains="w").fit(ones(3), max_epochs=1)
     close([model.w[0], model.teacher[0]], [0.7, 0.8])
+
+    def counting(model, x):
+        model.calls = nnx.BatchStat(1 + (model.calls[...] if hasattr(model, "calls") else 0.0))
+        return model.w[0]
+
+    with pytest.raises(ConfigError, match="adds calls"):
+        Trainer(model, optax.sgd(0.1), counting).fit(ones(3), max_epochs=1)
+    close(model.w[0], 0.7)
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
@@ -274,7 +315,7 @@ def test_the_average_has_no_copy_of_a_frozen_weight_and_blends_complex_ones():
     assert [it.shape for it in jax.tree.leaves(trainer.opt_state)] == [(1,)]
 
 
-def test_a_loop_of_ones_own_gets_edited_gradients_and_hears_of_a_frozen_weight_that_it_moves():
+def test_a_loop_of_ones_own_gets_edited_gradients_and_a_frozen_weight_is_put_back():
     double = On(before_update=lambda it: it.map_gradients(lambda name, gradient: gradient * 2))
     trainer = Trainer({"w": jnp.ones(1), "v": jnp.ones(1)}, optax.sgd(0.1), None, hooks=[double])
     trainer.set_trainable("v", False)
@@ -288,11 +329,46 @@ def test_a_loop_of_ones_own_gets_edited_gradients_and_hears_of_a_frozen_weight_t
                     run.end_iter(0.0)
                 run.end_epoch()
 
-    with pytest.warns(HookcoreWarning, match="moved v, which is frozen"):
-        own_loop(trainer)
-    close(trainer.model["w"], [-1])
+    own_loop(trainer)
+    close(trainer.model, {"v": [1], "w": [-1]})
     with pytest.raises(UnsupportedError, match="tuple"):
         own_loop(Trainer((jnp.ones(1),), optax.sgd(0.1), None, hooks=[double]))
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def minus_one(params):
+    return jax.tree.map(lambda it: it - 1, params)
+
+
+def in_place(trainer):
+    nnx.update(trainer.model, minus_one(nnx.state(trainer.model)))
+
+
+def by_weights(trainer):
+    trainer.set_weights(minus_one(trainer.get_weights()))
+
+
+def after_an_update(trainer):
+    trainer.update()
+    in_place(trainer)
+
+
+@pytest.mark.parametrize(
+    "step_fn",
+    [lambda it: setattr(it, "model", minus_one(it.model)), in_place, by_weights, after_an_update],
+)
+def test_a_step_fn_leaves_frozen_weights_and_a_hook_may_edit_them(step_fn):
+    model = nnx.Dict(v=nnx.Param(jnp.zeros(1)), w=nnx.Param(jnp.zeros(1)))
+    edit = at_step(2, lambda it: it.model.v.__setitem__(0, it.model.v[0] + 10))
+    trainer = Trainer(
+        model,
+        optax.sgd(0.0),
+        lambda it, x: it.w[0],
+        step_fn=lambda trainer: step_fn(trainer) or 0.0,
+        hooks=[FreezeHook("v", until=3), edit],
+    )
+    trainer.fit(ones(4), max_epochs=1)
+    close(trainer.get_weights(), {"v": [9], "w": [-4]})
 
 
 # What the loss function reads
@@ -409,6 +485,32 @@ def test_half_precision_rounds_the_models_inputs_and_not_the_targets():
     names = ("train/loss", "val/loss", "val/widened", "val/t")
     equal([history[it][0] for it in names], [1001, 1001, 1001, 999])
     assert seen["product"] == jnp.bfloat16
+
+
+def test_half_precision_asks_for_a_cast_rather_than_round_the_targets():
+    def error(cast):
+        def loss_fn(params, batch):
+            x, y = batch
+            return jax.lax.sub(y, cast(x @ params["w"])).mean()
+
+        batch = np.full((2, 1), 1000, "f4"), np.full(2, 1001, "f4")
+        return trainer_of(loss_fn, precision="bf16").evaluate([batch])["val/loss"]
+
+    with pytest.raises(ConfigError, match=r"output\.astype\(jnp\.float32\)"):
+        error(lambda it: it)
+    assert error(lambda it: it.astype(jnp.float32)) == 1
+
+
+def test_targets_in_a_loop_or_times_a_constant_are_not_rounded():
+    def loss_fn(params, batch):
+        x, y = batch
+        body = lambda it: (it[0] + 1, it[1] * params["w"], it[2])  # noqa: E731
+        _, output, looped = jax.lax.while_loop(lambda it: it[0] < 2, body, (0, x, y))
+        assert output.dtype == jnp.bfloat16
+        return (looped - output).mean() + (y @ np.ones(1, "f4") - 1000).mean()
+
+    batch = np.full((2, 1), 1000, "f4"), np.full((2, 1), 1001, "f4")
+    assert trainer_of(loss_fn, precision="bf16").evaluate([batch]) == {"val/loss": 2}
 
 
 def test_float64_stays_float64():

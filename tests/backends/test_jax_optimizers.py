@@ -119,17 +119,25 @@ def test_trains_takes_segments_patterns_filters_and_masks():
     equal(moved(lora, nnx.LoRAParam), ["lora.lora_a", "lora.lora_b"])
     equal(moved(lora, ["bias", nnx.PathContains("lora_b")]), ["bias", "lora.lora_b"])
     tree = {"head": {"w": 1.0}, "head_norm": {"w": np.ones(1)}}
-    equal(moved(tree, "hea"), ["head.w", "head_norm.w"])
+    equal(moved(tree, "hea*"), ["head.w", "head_norm.w"])
     equal(moved(tree, "head."), ["head.w"])
     equal(moved(tree, "*_norm"), ["head_norm.w"])
     equal(moved(tree, {"head": False, "head_norm": True}), ["head_norm.w"])
     equal(moved(tree, lambda path, leaf: leaf.ndim == 0), ["head.w"])
-    with pytest.warns(HookcoreWarning, match="leaves out head_norm.w"):
-        equal(moved(tree, "head"), ["head.w"])
-    with pytest.warns(HookcoreWarning, match="'tail' chooses no parameter"):
-        moved(tree, ["head.", "tail"])
+    equal(moved(tree, "head"), ["head.w"])
+    equal(moved(tree | {"f": jnp.sin}, {"head_norm": True, "f": True}), ["head_norm.w"])
+    equal(moved(lora, jax.tree.map(lambda it: it.ndim == 1, nnx.state(lora))), ["bias"])
+    for idle in ("hea", ["head", "haed"], ["head", nnx.LoRAParam], {"head": True, "haed": True}):
+        with pytest.raises(ConfigError, match="chooses no parameter"):
+            moved(tree, idle)
     with pytest.raises(ConfigError, match="trains takes"):
         moved(tree, 3)
+
+
+def test_a_hook_may_remove_all_that_an_item_of_trains_has_chosen():
+    trainer = pair(optax.sgd(0.1), at_step(1, lambda it: it.model.pop("b")), trains=["a", "b"])
+    trainer.fit(ones(2), max_epochs=1)
+    close(trainer.get_weights(), {"a": [0.8]})
 
 
 def test_several_optimizers_share_one_backward_pass_and_resume(tmp_path):
