@@ -233,9 +233,6 @@ class JaxStep(Step):
         on_device = int(self._counters["skipped"]) if self._counts_skips else 0
         return self._skipped_by_hooks + on_device
 
-    def forget_skipped(self) -> None:
-        self.set_skipped(0)
-
     def set_skipped(self, count: int) -> None:
         self._skipped_by_hooks = count
         if "skipped" in self._counters:

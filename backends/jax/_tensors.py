@@ -16,7 +16,6 @@ from xxhash import xxh3_64_intdigest
 from hookcore.backends.jax._placement import Placement, instead_of_set_mesh, whole
 from hookcore.backends.jax._structure import is_key
 from hookcore.engine import (
-    SAMPLED,
     Tensors,
     host_digest,
     host_scalar,
@@ -35,15 +34,6 @@ def _norms(tensors: list[Any]) -> Any:
         return unit * jnp.sqrt(jnp.sum(jnp.square(sizes / unit)))
 
     return jnp.stack(list(map(norm, tensors)))
-
-
-@jax.jit
-def _samples(tensors: list[Any]) -> list[Any]:
-    places = [np.arange(0, it.size, it.size // SAMPLED + 1) for it in tensors]
-    return [
-        it[np.unravel_index(at, it.shape)] if it.ndim and it.size else it.ravel()
-        for it, at in zip(tensors, places, strict=True)
-    ]
 
 
 @jax.jit
@@ -135,12 +125,6 @@ class JaxTensors(Tensors):
             return []
         with instead_of_set_mesh(None):
             return self.read([_norms(self.where.readable(tensors))])[0]
-
-    def sample(self, tensors: Sequence[Any]) -> list[list[float]]:
-        if not tensors:
-            return []
-        with instead_of_set_mesh(None):
-            return [self.to_numpy(it).tolist() for it in _samples(self.where.readable(tensors))]
 
     @cached_property
     def _only_arrays(self) -> set[type]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from hookcore.backends.jax._batches import is_traceable, mapped, size_of, traceable, unboxed
 from hookcore.backends.jax._placement import Placement
-from hookcore.engine import RepeatedLast
+from hookcore.engine import RepeatedLast, own_count
 
 Owners = list[int | None]
 """For each batch, the rank whose samples it holds; None if it holds those of all."""
@@ -40,13 +40,15 @@ class Windows:
         where = self._where
         if self.passes_as_is is None:
             self.passes_as_is = where.is_implicit and all(map(is_traceable, batches))
+        # Rank 0 alone counts a batch that all ranks have.
         repeats_last = isinstance(batches, RepeatedLast)
+        own = own_count(batches) - (repeats_last and where.ranks.rank > 0)
         owners: Owners = [None] * len(batches)
         texts: list[list[Any]] = [[] for _ in batches]
         if not self.passes_as_is:
             batches = list(map(traceable, batches, texts))
         if where.ranks.world_size > 1:
-            batches, owners = self._global(batches, repeats_last)
+            batches, owners = self._global(batches, own)
         elif not where.is_implicit:
             batches = [mapped(where.local_batch_leaf, batch) for batch in batches]
         shapes = [_shapes(batch) for batch in batches] if len(batches) > 1 else []
@@ -55,13 +57,13 @@ class Windows:
         # One call for each batch, rather than a compilation for each combination of shapes.
         return Window([[batch] for batch in batches], owners, texts)
 
-    def _global(self, batches: list[Any], repeats_last: bool) -> tuple[list[Any], Owners]:
-        """The batches of all processes, as arrays that span them."""
+    def _global(self, batches: list[Any], own: int) -> tuple[list[Any], Owners]:
+        """The batches of all processes, as arrays that span them. This one's first `own` count."""
         where, ranks = self._where, self._where.ranks
         leaves = jax.tree.leaves(batches)
         if not all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves):
             return batches, [None] * len(batches)  # the loader has made them so
-        can_join = not repeats_last and all(
+        can_join = own == len(batches) and all(
             where.can_join(size := size_of(batch))
             and all(np.shape(leaf)[:1] == (size,) for leaf in jax.tree.leaves(batch))
             and size_of(mapped(_doubled, batch)) == 2 * size  # not a list of samples, say
@@ -73,8 +75,7 @@ class Windows:
             return [mapped(where.joined_leaf, batch) for batch in batches], [None] * len(batches)
         # Unequal batches, as at an epoch's end, cannot be parts of one array. All processes
         # then take each of them in turn, which gives the same weighted mean.
-        own = batches[:-1] if repeats_last and ranks.rank else batches
-        everyone = ranks.all_gather([mapped(np.asarray, batch) for batch in own])
+        everyone = ranks.all_gather([mapped(np.asarray, batch) for batch in batches[:own]])
         return (
             [mapped(where.shared_leaf, it) for theirs in everyone for it in theirs],
             [rank for rank, theirs in enumerate(everyone) for _ in theirs],

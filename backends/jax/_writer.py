@@ -137,7 +137,7 @@ class JaxWriter(ReusesBuffers, Writer):
     def to_safetensors(self, tensors: dict[str, Any], path: Path | None) -> None:
         arrays = {name: _copy(array, None) for name, array in tensors.items()}
         if path is not None:
-            write_safetensors(save_file, arrays, path)
+            write_safetensors(save_file, arrays, path, {"format": "flax"})
 
     def from_safetensors(self, path: Path) -> dict[str, Any]:
         return dict(load_file(path))

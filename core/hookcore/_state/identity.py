@@ -49,7 +49,7 @@ class Identity:
         """At the start of each `fit`, on all ranks. Data is read only if the run `is_saved`."""
         data, ranks = self._data, self._engine.ranks
         if not self.has_stated:
-            self._layers, self.has_stated = described(self._engine.weights.layers()), True
+            self._layers, self.has_stated = described(self._engine.weights), True
         own = {
             "config": self._config,
             "seed": self._seed,
@@ -133,7 +133,7 @@ class Identity:
         if not self._recorded:
             return
         recorded, stated, data = self._recorded, self._stated, self._data
-        now = self._engine.ranks.broadcast(described(self._engine.weights.layers()))
+        now = self._engine.ranks.broadcast(described(self._engine.weights))
         layers = dict(recorded["layers"])
         for name in stated["layers"] | now:
             first, last = stated["layers"].get(name, {}), now.get(name, {})

@@ -2,10 +2,10 @@
 
 import inspect
 import re
-from collections.abc import Mapping
 from functools import lru_cache, partial
 from typing import Any
 
+from hookcore._contracts.protocols import Weights
 from hookcore._contracts.secrets import has_secret
 
 KIND = "$kind"
@@ -20,9 +20,15 @@ _WORD = re.compile(r"[a-z_]{1,24}\d?|[A-Z_]{1,24}")
 _CLOCK_OR_ADDRESS = 1e9
 
 
-def described(layers: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def described(weights: Weights) -> dict[str, dict[str, Any]]:
     """Each layer's kind, with the numbers, flags, option words and functions that it holds."""
-    return {name: {KIND: _kind(layer), **_settings(layer)} for name, layer in layers.items()}
+    found: dict[str, dict[str, Any]] = {}
+    stored = weights.tensors().keys()  # a quantized layer's scale is among its weights
+    for name, layer in weights.layers().items():
+        settings = _settings(layer).items()
+        found[name] = {KIND: _kind(layer)}
+        found[name] |= {k: it for k, it in settings if f"{name}.{k}".lstrip(".") not in stored}
+    return found
 
 
 def _kind(layer: Any) -> str:
