@@ -121,17 +121,18 @@ def woken(
         for path, _ in jax.tree.leaves_with_path(model)
         if path[-1:] == (_INFERENCE,)
     }
-    dropouts = [
-        name
-        for name, flag in flags
-        if flag == "deterministic" or equinox_kind(layers[name]) == "Dropout"
-    ]
-    norms = [name for name, _ in flags if name not in dropouts and not _is_frozen(name, trainable)]
+    dropouts = [name for name, _ in flags if _is_dropout(layers[name])]
+    others = [name for name, _ in flags if name not in dropouts and not _is_frozen(name, trainable)]
     keyless = [name for name in dropouts if _lacks_key(layers[name], has_key)]
     if dropouts and not keyless:
-        return with_modes(model, dict.fromkeys(dropouts + norms, True)), []
+        return with_modes(model, dict.fromkeys(dropouts + others, True)), []
     # Without any RNG state, dropout can only be off.
-    return model, [name or "the model" for name in norms + keyless * has_random]
+    return model, [name or "the model" for name in others + keyless * has_random]
+
+
+def _is_dropout(layer: Any) -> bool:
+    is_nnx = isinstance(layer, nnx.Dropout | nnx.MultiHeadAttention)
+    return is_nnx or equinox_kind(layer) == "Dropout"
 
 
 def _lacks_key(layer: Any, has_key: bool) -> bool:
@@ -140,7 +141,7 @@ def _lacks_key(layer: Any, has_key: bool) -> bool:
         return bool(layer.rate) and layer.rngs is None
     if isinstance(layer, nnx.MultiHeadAttention):
         return bool(layer.dropout_rate) and layer.rngs is None
-    return equinox_kind(layer) == "Dropout" and bool(layer.p) and not has_key
+    return bool(layer.p) and not has_key
 
 
 def _is_frozen(layer: str, trainable: Mapping[str, bool]) -> bool:

@@ -90,7 +90,7 @@ def _chosen(
             return {aliases.get(it, it) for it in matching([*names, *aliases], trains)}
         except ConfigError as error:
             if is_strict:
-                raise ConfigError(f"In trains, {trains!r} chooses no parameter. {error}") from None
+                raise ConfigError(f"trains={trains!r} chooses no parameter. {error}") from None
             return set()
     flags = jax.tree.leaves_with_path(trains)
     if flags and all(path and isinstance(flag, bool) for path, flag in flags):
@@ -108,9 +108,7 @@ def _chosen(
     accepts, holders = nnx.filterlib.to_predicate(trains), structure.model.holders(leaves)
     found = {name for name in names if accepts(*holders[structure.index[name]])}
     if is_strict and not found:
-        raise ConfigError(
-            f"In trains, {trains!r} chooses no parameter. They are: {abridge(names)}."
-        )
+        raise ConfigError(f"trains={trains!r} chooses no parameter. They are: {abridge(names)}.")
     return found
 
 
