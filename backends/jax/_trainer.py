@@ -71,6 +71,7 @@ class Trainer(BaseTrainer):
 
 class JaxEngine(Engine):
     name = "jax"
+    shares_weights = True
     tensors: JaxTensors
     weights: JaxWeights
     random: JaxRandom

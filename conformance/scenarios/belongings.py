@@ -198,14 +198,19 @@ def an_edit_of_one_frozen_number_is_saved(kit: Kit, folder: Path) -> None:
 
 def _once(step: int, action: Callable[[BaseTrainer], Any]) -> On:
     done: list[Any] = []
-    return at_step(step, lambda trainer: done or done.append(action(trainer)))
+
+    def act(trainer: BaseTrainer) -> None:
+        if not done:
+            done.append(action(trainer))
+
+    return at_step(step, act)
 
 
 @scenario
 def a_rollback_goes_back_past_a_thaw(kit: Kit, folder: Path) -> None:
     for name, pauses in (("unbroken", False), ("paused", True)):
         back = _once(7, lambda it: it.request_rollback(5))
-        pause = _once(6, lambda it, pauses=pauses: pauses and it.request_stop(pause=True))
+        pause = _once(6, lambda it: it.request_stop(pause=True)) if pauses else On()
         for _ in range(1 + pauses):
             ema = ModelEmaHook(0.5)
             hooks = FreezeHook("a", until=5), CheckpointHook(4, save_frozen=False), ema, back, pause

@@ -148,4 +148,4 @@ def a_hooks_other_data_does_not_reach_the_monitors(kit: Kit, folder: Path) -> No
     trainer = dot_trainer(kit, test, EarlyStopHook("val/loss", "min", 1))
     with warns("logged as other-val"):
         history = trainer.fit(ones(1), ones(1), max_epochs=3)
-    close([history["val/loss"], history["other-val/loss"]], [[-0.1, -0.2, -0.3], [0.2]])
+    close([*history["val/loss"], *history["other-val/loss"]], [-0.1, -0.2, -0.3, 0.2])

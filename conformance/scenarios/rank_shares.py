@@ -113,8 +113,9 @@ def ranks_that_drift_apart_end_the_run_at_once(kit: Kit, folder: Path) -> None:
 
 def _local(kit: Kit, rank: int, folder: Path) -> float:
     for limit in (3, 7):
-        options = {"loss_fn": None, "step_fn": _add_the_rank, "local_sgd": True}
-        trainer = dot_trainer(kit, work_dir=folder, **options)
+        trainer = dot_trainer(
+            kit, loss_fn=None, step_fn=_add_the_rank, local_sgd=True, work_dir=folder
+        )
         trainer.fit(PerRank(ones(4)), max_iters=limit)
     return w_of(trainer)
 

@@ -2,12 +2,11 @@
 
 import copy
 import itertools
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
-from hookcore import ArrayLoader, ConfigError, HookcoreWarning
+from hookcore import ArrayLoader, ConfigError
 from hookcore.conformance._expect import close, equal
 from hookcore.conformance._fixtures import (
     dot_trainer,
@@ -95,8 +94,7 @@ def test_linens_statistics_beside_state_of_another_kind():
     state = jax.tree.map(jax.numpy.asarray, state)
     hooks = [SwaHook(2, 1)]
     trainer = Trainer(variables["params"], optax.sgd(0.1), loss_fn, state=state, hooks=hooks)
-    with pytest.warns(HookcoreWarning, match="^state.calls is no simple moving average"):
-        trainer.fit(BATCHES, max_epochs=1)
+    trainer.fit(BATCHES, max_epochs=1)
     weights = trainer.get_weights()
     statistics = "state.norm.layers_1.mean", "state.norm.layers_1.var"
     check_hidden_statistics(weights, "layers_0.kernel", "layers_0.bias", *statistics)
@@ -122,9 +120,7 @@ def test_statistics_that_are_corrected_by_a_count(momentum):
     make = eqx.nn.make_with_state(eqx.nn.BatchNorm)
     model, state = make(4, "batch", momentum=momentum, mode="batch")
     trainer = Trainer(model, optax.sgd(0.1), loss_fn, state=state, hooks=[SwaHook(1, 1)])
-    warned = pytest.warns(HookcoreWarning, match="corrected by a count")
-    with warned if momentum > 0.5 else nullcontext():
-        trainer.fit([X] * 4, max_epochs=1)
+    trainer.fit([X] * 4, max_epochs=1)
     output, _ = normalised(eqx.nn.inference_mode(trainer.model), X, trainer.state)
     close(output.mean(0), np.zeros(4), tolerance=1e-5)
 

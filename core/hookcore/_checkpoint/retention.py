@@ -39,7 +39,7 @@ class Retention(NamedTuple):
     @classmethod
     def of(cls, run: str, policy: CheckpointPolicy, newest: Manifest) -> "Retention":
         """What `policy` leaves open is as in the run's `newest` checkpoint."""
-        own = policy.keep, policy.keep_best
+        own: tuple[Any, Any] = policy.keep, policy.keep_best
         keep, keep_best = (
             saved if isinstance(it, NotGiven) else it
             for it, saved in zip(own, newest.get("keep", own), strict=True)

@@ -271,7 +271,7 @@ class Feed:
             return None
         position = state["position"] + state.get("skip", 0)
         is_within = position not in (0, before["number of batches"]) and not state["ended"]
-        facts = {"world size": (world_size, ranks.world_size)}
+        facts: dict[str, tuple[Any, Any]] = {"world size": (world_size, ranks.world_size)}
         for fact in ("batch size", "sampler"):
             facts[fact] = before.get(fact), now.get(fact)
         found = [

@@ -7,6 +7,7 @@ from typing import Any
 
 from hookcore._contracts.config import Config
 from hookcore._contracts.contents import EVALUATION_WEIGHTS, LEFT_OUT, OWN_WEIGHTS, WEIGHTS
+from hookcore._contracts.errors import UnsupportedError
 from hookcore._contracts.options import CheckpointPolicy
 from hookcore._contracts.protocols import Engine
 from hookcore._data.random_state import RandomState, derive_seed
@@ -28,6 +29,10 @@ class RunState:
     def __init__(
         self, engine: Engine, seed: int | None, config: Config | None, *, local_sgd: bool = False
     ) -> None:
+        if local_sgd and engine.shares_weights and engine.ranks.world_size > 1:
+            raise UnsupportedError(
+                f"On {engine.name} all processes have one set of weights, so there is no local SGD."
+            )
         self.engine, self.seed, self.config, self._local_sgd = engine, seed, config, local_sgd
         self.progress, self.requests, self.phase = Progress(), Requests(), Phase()
         self.optimizers = Optimizers(lambda: self.progress.step)

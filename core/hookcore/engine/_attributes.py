@@ -106,7 +106,7 @@ class Attributes:
             name
             for it in self._holders.values()
             if hasattr(it, "step")
-            for name in _names_in(type(it))
+            for name in _names_in(type(it))  # type: ignore[arg-type]
         }
         found = {
             path: it.stored
@@ -148,9 +148,9 @@ class Attributes:
                     put = None if isinstance(holder, tuple) else partial(holder.__setitem__, key)
                     yield from self._walk(item, f"{path}/{key}", depth + 1, put)
         elif isinstance(holder, types.FunctionType | partial):
-            for name, value, put in read_by(holder):
+            for name, value, put_back in read_by(holder):
                 if isinstance(value, Iterator) and not hasattr(value, "__dict__"):
-                    self._follow_iterator(value, f"{path}/{name}", put)
+                    self._follow_iterator(value, f"{path}/{name}", put_back)
                 elif _is_numeric(value) and not has_secret(name, value):
                     self._constants[f"{path}/{name}"] = copy.deepcopy(value)
         elif self._is_part(holder):

@@ -47,8 +47,8 @@ class HistoryHook(Hook):
         history = self._history
         return {
             name: [
-                it.packed(own)
-                for it, own in zip(self._columns[name], (history.steps[name], values), strict=True)
+                self._columns[name][0].packed(history.steps[name]),
+                self._columns[name][1].packed(values),
             ]
             for name, values in history.items()
         }

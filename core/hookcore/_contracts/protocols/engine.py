@@ -47,6 +47,8 @@ class Engine(ABC):
     random: Random
     ranks: Communicator
     writer: Writer
+    shares_weights = False
+    """Whether the weights are one array over all processes, and not a copy in each."""
 
     @abstractmethod
     def step(self, optimizer: Any, loss_fn: Any, trains: tuple[Any, ...] | None) -> Step:
