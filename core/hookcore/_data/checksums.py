@@ -137,7 +137,7 @@ class _Checksum:
             self.add([(matrix.indptr, matrix.indices, matrix.data)], field)
         elif isinstance(array, np.ndarray) and array.dtype.kind in "OUST":
             self.add(array.ravel().tolist(), field)
-        elif hasattr(array, "dtype") and math.prod(_shape(array) or (0,)):
+        elif hasattr(array, "dtype") and 0 not in (_shape(array) or (0,)):
             for block in self._blocks(array):
                 if block.dtype.hasobject:
                     self.add(block.ravel().tolist(), field)
