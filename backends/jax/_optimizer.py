@@ -197,7 +197,11 @@ class OptimizerState:
 
     def check(self, saved: Named) -> None:
         own = {k: jax.random.key_data(it) if is_key(it) else it for k, it in self._named().items()}
-        check_same_tensors(saved["state"], own, CheckpointError, "Its state has other parts")
+        # Format 2 has slots for the statistics of nnx modules in a list or dict, too.
+        buffers = self._weights.tensors().keys() - self._weights.parameter_names()
+        ends = tuple(f".{name}" for name in buffers)
+        state = {k: it for k, it in saved["state"].items() if k in own or not k.endswith(ends)}
+        check_same_tensors(state, own, CheckpointError, "Its state has other parts")
 
     def load(self, saved: Named) -> None:
         for group in in_groups(dict(enumerate(saved["state"][name] for name in self._named()))):

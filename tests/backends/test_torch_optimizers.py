@@ -288,3 +288,29 @@ def test_what_cannot_work_is_said_before_the_first_update(tmp_path):
     assert trainer.step == 0
     with pytest.raises(ConfigError, match="Two of the optimizers hold"):
         Trainer(model := network(), [adam(model), adam(model)], loss_fn)
+
+
+def test_an_optimizers_state_is_found_at_any_depth(tmp_path):
+    class Link:
+        def __init__(self, depth):
+            self.inner = Link(depth - 1) if depth else [[[[[[[[0]]]]]]]]
+
+    class Counting(torch.optim.SGD):
+        """The n-th update is n times the gradient."""
+
+        def step(self):
+            count = self.chain
+            while not (isinstance(count, list) and isinstance(count[0], int)):
+                count = count.inner if isinstance(count, Link) else count[0]
+            count[0] += 1
+            [weight] = self.param_groups[0]["params"]
+            weight.data -= count[0] * weight.grad
+
+    for limit in (2, 4):
+        model = nn.Linear(1, 1, bias=False)
+        nn.init.zeros_(model.weight)
+        optimizer = Counting(model.parameters(), 1.0)
+        optimizer.chain = Link(10)
+        trainer = Trainer(model, optimizer, lambda it, x: it(x).mean(), work_dir=tmp_path)
+        trainer.fit(ONES, max_iters=limit)
+    assert model.weight.item() == -(1 + 2 + 3 + 4)

@@ -220,7 +220,7 @@ class _Search:
 def _is_shut(kind: type) -> bool:
     is_trainer = hasattr(kind, "__hookcore_run__")
     # A dataset of the user's may have a dtype too.
-    is_array = hasattr(kind, "dtype") and not _is_users(sys.modules.get(kind.__module__))
+    is_array = hasattr(kind, "dtype") and not is_users_class(kind)
     return issubclass(kind, _PLAIN + _SHARED) or is_trainer or is_array
 
 
@@ -261,7 +261,7 @@ def _named_within(function: types.FunctionType) -> Iterator[tuple[object, Any]]:
     if _is_installed(function.__code__.co_filename) or _package(function) in _FRAMEWORKS:
         return
     yield "keyword defaults", function.__kwdefaults__
-    names = list(dict.fromkeys(_names_in(function.__code__)))
+    names = list(dict.fromkeys(names_used(function.__code__)))
     named, modules = list(_closure(function)), set()
     named += [(it, function.__globals__[it]) for it in names if it in function.__globals__]
     for path, value in named:  # which grows
@@ -273,17 +273,18 @@ def _named_within(function: types.FunctionType) -> Iterator[tuple[object, Any]]:
             named += [(f"{path}.{it}", vars(value)[it]) for it in names if it in vars(value)]
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
+def names_used(code: types.CodeType) -> Iterator[str]:
+    """The globals and attributes that `code` names, also in its inner functions."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+            yield from names_used(constant)
 
 
 def _users_members(kind: type) -> Iterator[tuple[object, Any]]:
     """The methods and class attributes of a class and its bases, as far as the user wrote them."""
     for own in kind.__mro__:
-        if _package(own) not in _FRAMEWORKS and _is_users(sys.modules.get(own.__module__)):
+        if _package(own) not in _FRAMEWORKS and is_users_class(own):
             for name, member in vars(own).items():
                 if isinstance(member, staticmethod | classmethod | property):
                     member = member.fget if isinstance(member, property) else member.__func__
@@ -293,6 +294,10 @@ def _users_members(kind: type) -> Iterator[tuple[object, Any]]:
 
 def _package(thing: Any) -> str:
     return str(thing.__module__).partition(".")[0]
+
+
+def is_users_class(kind: type) -> bool:
+    return _is_users(sys.modules.get(kind.__module__))
 
 
 def _is_users(module: Any) -> bool:

@@ -3,9 +3,10 @@
 import difflib
 import inspect
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from hookcore._contracts.errors import ConfigError
+from hookcore._data.objects import names_used
 from hookcore._hook.base import FALLS_THROUGH_TO, STAGES, Hook
 from hookcore._hook.priority import priority_value
 
@@ -133,13 +134,6 @@ def _check_method_names(hook: Hook) -> None:
                 f"{hook.name}.{name} is not a hookcore stage and would never run. Did you mean "
                 f"{_signature(meant)}? If it is a helper, start its name with an underscore."
             )
-
-
-def names_used(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from names_used(constant)
 
 
 def _nearest_stage(name: str, method: types.FunctionType) -> str | None:

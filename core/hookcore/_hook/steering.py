@@ -158,7 +158,7 @@ class Steering:
 
         place = Path(path).expanduser().absolute()
         found, left_out, extra = read_weights(place, self._engine, ema=ema, best=best)
-        own = self._engine.weights.tensors()
+        found, own = self._state.weights.without_extra_state(found), self._engine.weights.tensors()
         try:
             self._state.weights.left_out.check_state(left_out)
             base = self.base_weights()

@@ -200,11 +200,17 @@ class ModelWeights:
                 "is of a run that changed its model's parameters while it trained. A hook must "
                 "make the same change again in after_resume; then their values are restored"
             )
-        check_same_tensors(saved, ours, Misfit, message)
+        check_same_tensors(self.without_extra_state(saved), ours, Misfit, message)
+
+    def without_extra_state(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """Format 2 has the RNG counts of nnx modules in a list or dict among the weights."""
+        others = saved.keys() - self._weights.tensors().keys()
+        extra = others & self._weights.extra_state().keys() if others else ()
+        return {name: it for name, it in saved.items() if name not in extra}
 
     def load_state_dict(self, saved: dict[str, Any]) -> list[str]:
         current = self._weights.tensors()
-        recast = [name for name, it in saved.items() if it.dtype != current[name].dtype]
+        recast = [name for name, it in saved.items() if it.dtype != current.get(name, it).dtype]
         del current  # a backend may free each as it is replaced
         self._weights.load(saved)
         return [f"the data type of {abridge(recast)} has changed"] if recast else []

@@ -15,6 +15,7 @@ from hookcore._contracts.errors import CheckpointError, abridge
 from hookcore._contracts.protocols import Stateful
 from hookcore._contracts.secrets import has_secret
 from hookcore._data.generators import host_generator
+from hookcore._data.objects import is_users_class, names_used
 from hookcore.engine._eager import EagerTensors
 from hookcore.engine._given_text import with_given_text, without_given_text
 from hookcore.engine._iterators import Counted, Replace, read_by
@@ -23,6 +24,7 @@ _PARAMETER, _TENSOR, _DEQUE = "$parameter", "$tensor", "$deque"
 _SCALARS = (type(None), bool, int, float, str, bytes)
 _SHARED = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger)
 _DEEPEST = 6
+"""Into other libraries' objects, such as a tracker's client. The user's own have no limit."""
 _LONGEST_SETTING = 1000
 
 
@@ -88,6 +90,7 @@ class Attributes:
         values = {
             path: it.stored
             for path, it in self._first.items()
+            if path not in self._passed_over
             if path not in slots or self._is_progress(path, slots[path])
         }
         values |= {path: with_given_text(it, self._as_built(path)) for path, it in saved.items()}
@@ -129,16 +132,18 @@ class Attributes:
         self._generators: dict[str, Stateful] = {}
         self._constants: dict[str, Any] = {}
         self._lost: list[str] = []
-        return dict(self._walk(self._thing, "", 0, None))
+        self._passed_over: set[str] = set()
+        return dict(self._walk(self._thing, "", (), None))
 
     def _walk(
-        self, holder: Any, path: str, depth: int, replace: Replace | None
+        self, holder: Any, path: str, within: tuple[int, ...], replace: Replace | None
     ) -> Iterator[tuple[str, _Slot]]:
+        inner = (*within, id(holder))
         if (generator := host_generator(holder)) is not None:
             self._generators[path] = generator
         elif isinstance(holder, Iterator) and not hasattr(holder, "__dict__"):
             self._follow_iterator(holder, path, replace)
-        elif depth >= _DEEPEST:
+        elif id(holder) in within or (len(within) >= _DEEPEST and not _is_own(holder)):
             return
         elif isinstance(holder, list | tuple | dict):
             for key, item in list(
@@ -146,7 +151,7 @@ class Attributes:
             ):
                 if type(key) in (int, str) and not self._is_saved_elsewhere(holder, "", item):
                     put = None if isinstance(holder, tuple) else partial(holder.__setitem__, key)
-                    yield from self._walk(item, f"{path}/{key}", depth + 1, put)
+                    yield from self._walk(item, f"{path}/{key}", inner, put)
         elif isinstance(holder, types.FunctionType | partial):
             for name, value, put_back in read_by(holder):
                 if isinstance(value, Iterator) and not hasattr(value, "__dict__"):
@@ -158,13 +163,14 @@ class Attributes:
             for name, value in list(vars(holder).items()):
                 is_secret = isinstance(value, str | bytes) and has_secret(name, value)
                 if is_secret or self._is_saved_elsewhere(holder, name, value):
+                    self._passed_over.add(f"{path}/{name}")
                     continue
                 self._has_tensors = False
                 try:
-                    stored = self._stored(value, 0)
+                    stored = self._stored(value, ())
                 except _NotData:
                     put = partial(vars(holder).__setitem__, name)
-                    yield from self._walk(value, f"{path}/{name}", depth + 1, put)
+                    yield from self._walk(value, f"{path}/{name}", inner, put)
                 else:
                     yield f"{path}/{name}", _Slot(holder, name, stored, self._has_tensors)
 
@@ -186,7 +192,7 @@ class Attributes:
             and not any(value is it for it in self._holders.values())
         )
 
-    def _stored(self, value: Any, depth: int) -> Any:
+    def _stored(self, value: Any, within: tuple[int, ...]) -> Any:
         import numpy as np
 
         if type(value) in _SCALARS:
@@ -199,15 +205,16 @@ class Attributes:
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             self._has_tensors |= value.size > 1
             return value.copy()
-        if depth < _DEEPEST and type(value) in (list, tuple, set, deque):
-            items = [self._stored(it, depth + 1) for it in value]
+        if id(value) in within:
+            raise _NotData
+        inner = (*within, id(value))
+        if type(value) in (list, tuple, set, deque):
+            items = [self._stored(it, inner) for it in value]
             return (_DEQUE, items, value.maxlen) if type(value) is deque else type(value)(items)
-        if depth < _DEEPEST and isinstance(value, dict):
+        if isinstance(value, dict):
             if any(self._tensors.is_tensor(it) and id(it) not in self._names for it in value):
                 raise _NotData
-            return {
-                self._stored(k, depth + 1): self._stored(it, depth + 1) for k, it in value.items()
-            }
+            return {self._stored(k, inner): self._stored(it, inner) for k, it in value.items()}
         raise _NotData
 
     def _revived(self, stored: Any, current: Any) -> Any:
@@ -251,6 +258,10 @@ class Attributes:
         return current
 
 
+def _is_own(value: Any) -> bool:
+    return isinstance(value, list | tuple | dict) or is_users_class(type(value))
+
+
 def _is_numeric(value: Any) -> bool:
     items = value if type(value) in (list, tuple) else [value]
     items = [*value, *value.values()] if type(value) is dict else items
@@ -262,10 +273,8 @@ def _is_numeric(value: Any) -> bool:
 @cache
 def _names_in(kind: type) -> frozenset[str]:
     functions = (it for own in kind.__mro__ for it in vars(own).values())
-    codes = [it.__code__ for it in functions if isinstance(it, types.FunctionType)]
-    for code in codes:
-        codes += [it for it in code.co_consts if isinstance(it, types.CodeType)]
-    return frozenset(name for code in codes for name in code.co_names)
+    codes = (it.__code__ for it in functions if isinstance(it, types.FunctionType))
+    return frozenset(name for code in codes for name in names_used(code))
 
 
 def data_only(value: Any, is_tensor: Callable[[Any], bool]) -> Any:

@@ -1,6 +1,6 @@
-"""Made the runs in this folder: python tests/checkpoints/format_2/make.py
+"""Writes a run of each backend into the folder of the current format, from version 2 on.
 
-They use what version 2 has added. Once it is released they are never made again.
+Once a version is released, its runs are never made again.
 """
 
 import json
@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from hookcore import ArrayLoader, hooks
-from hookcore._checkpoint.manifest import read_manifest, seal
+from hookcore._checkpoint.manifest import FORMAT_VERSION, read_manifest, seal
 from hookcore.conformance import load_kit
 from hookcore.conformance._fixtures import Crash, On, crash_after, mlp_trainer, samples
 
-HERE = Path(__file__).parent
+TARGET = Path(__file__).parents[1] / f"format_{FORMAT_VERSION}"
 SAVED_STEP = 4
 
 
@@ -52,7 +52,7 @@ def fit(kit, work_dir, *more):
 
 
 def make(backend):
-    kit, target = load_kit(backend), HERE / backend
+    kit, target = load_kit(backend), TARGET / backend
     with tempfile.TemporaryDirectory() as folder:
         _, end = fit(kit, Path(folder, "unbroken"))
         with suppress(Crash):
