@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 from hookcore import BaseTrainer, ConfigError, UnsupportedError
 
 _BUILT_IN = {
-    "torch": "hookcore.conformance.kits.torch_kit:TorchKit",
-    "paddle": "hookcore.conformance.kits.paddle_kit:PaddleKit",
-    "jax": "hookcore.conformance.kits.jax_kit:JaxKit",
-    "jax-fused": "hookcore.conformance.kits.jax_kit:FusedJaxKit",
-    "paddle-fit": "hookcore.conformance.kits.paddle_fit_kit:PaddleFitKit",
-    "paddle-engine": "hookcore.conformance.kits.paddle_engine_kit:PaddleEngineKit",
-    "lightning": "hookcore.conformance.kits.lightning_kit:LightningKit",
-    "transformers": "hookcore.conformance.kits.transformers_kit:TransformersKit",
+    "torch": "hookcore.conformance.kits.backends.torch_kit:TorchKit",
+    "paddle": "hookcore.conformance.kits.backends.paddle_kit:PaddleKit",
+    "jax": "hookcore.conformance.kits.backends.jax_kit:JaxKit",
+    "jax-fused": "hookcore.conformance.kits.backends.jax_kit:FusedJaxKit",
+    "paddle-fit": "hookcore.conformance.kits.hosts.paddle_fit_kit:PaddleFitKit",
+    "paddle-engine": "hookcore.conformance.kits.hosts.paddle_engine_kit:PaddleEngineKit",
+    "lightning": "hookcore.conformance.kits.hosts.lightning_kit:LightningKit",
+    "transformers": "hookcore.conformance.kits.hosts.transformers_kit:TransformersKit",
 }
 _GROUP = "hookcore.conformance"
 

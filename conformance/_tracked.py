@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from hookcore import UnsupportedError
 from hookcore.conformance._expect import equal
-from hookcore.hooks._wandb_files import history_row, offline_records
+from hookcore.hooks._logging.trackers.wandb_files import history_row, offline_records
 
 Points = Callable[[str], list[tuple[int, float]]]
 """Gives the steps and the values of a metric."""

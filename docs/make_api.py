@@ -10,6 +10,7 @@ MODULES = [
     "hookcore.hooks",
     "hookcore.schedules",
     "hookcore.checks",
+    "hookcore.tools",
     "hookcore.backends.torch",
     "hookcore.backends.torch.lightning",
     "hookcore.backends.torch.transformers",

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from hookcore import ConfigError, UnsupportedError
-from hookcore.backends.jax._structure import is_variable, key_of, node_at, path_name
+from hookcore.backends.jax._model.structure import is_variable, key_of, node_at, path_name
 from hookcore.checks import abridge
 
 

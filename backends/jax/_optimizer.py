@@ -11,17 +11,18 @@ import numpy as np
 import optax
 
 from hookcore import CheckpointError, ConfigError, UnsupportedError
-from hookcore.backends.jax import _lookahead, _private
-from hookcore.backends.jax._anatomy import Anatomy, named_tuples
-from hookcore.backends.jax._flow import Marks, spread
-from hookcore.backends.jax._placement import Placement
-from hookcore.backends.jax._schedules import Table, as_float
-from hookcore.backends.jax._selection import Selection
-from hookcore.backends.jax._structure import Structure, is_key
-from hookcore.backends.jax._unread import in_groups, replace_each
+from hookcore._contracts.refusals import check_same_tensors
+from hookcore.backends.jax import _private
+from hookcore.backends.jax._compiled.flow import Marks, spread
+from hookcore.backends.jax._model.structure import Structure, is_key
+from hookcore.backends.jax._optax import lookahead as _lookahead
+from hookcore.backends.jax._optax.anatomy import Anatomy, named_tuples
+from hookcore.backends.jax._optax.schedules import Table, as_float
+from hookcore.backends.jax._optax.selection import Selection
+from hookcore.backends.jax._sharding.placement import Placement
+from hookcore.backends.jax._sharding.unread import in_groups, replace_each
 from hookcore.backends.jax._weights import JaxWeights, copy_all
 from hookcore.checks import abridge
-from hookcore.engine import check_same_tensors
 
 Named = dict[str, Any]
 _OF_THE_LOSS = ("value_fn", "obj_fn", "grad_fn")

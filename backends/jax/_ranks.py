@@ -16,9 +16,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from hookcore import HookcoreError
+from hookcore._io.byte_ranks import ByteCommunicator
 from hookcore.backends.jax import _private
-from hookcore.backends.jax._placement import instead_of_set_mesh
-from hookcore.engine import ByteCommunicator, Communicator
+from hookcore.backends.jax._sharding.placement import instead_of_set_mesh
+from hookcore.engine import Communicator
 
 _TIME_OUT_FLAG = "--xla_cpu_collective_timeout_seconds"
 _USUAL_TIME_OUT = 1800

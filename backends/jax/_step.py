@@ -11,18 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from hookcore import ConfigError
-from hookcore.backends.jax._batches import size_of
-from hookcore.backends.jax._functions import Numbers, UserFunction
+from hookcore._contracts.refusals import wrong_framework
+from hookcore.backends.jax._compiled.batches import size_of
+from hookcore.backends.jax._compiled.functions import Numbers, UserFunction
+from hookcore.backends.jax._compiled.program import Gradient, Program, Recipe, combine, global_norm
+from hookcore.backends.jax._compiled.windows import Window, Windows
 from hookcore.backends.jax._given import GivenGradients
+from hookcore.backends.jax._optax.schedule_free import ScheduleFree
+from hookcore.backends.jax._optax.schedules import InjectedSchedule, ScheduleAsScheduler
 from hookcore.backends.jax._optimizer import OptimizerState, restored
-from hookcore.backends.jax._program import Gradient, Program, Recipe, combine, global_norm
-from hookcore.backends.jax._schedule_free import ScheduleFree
-from hookcore.backends.jax._schedules import InjectedSchedule, ScheduleAsScheduler
+from hookcore.backends.jax._sharding.unread import as_array
 from hookcore.backends.jax._tensors import JaxTensors
-from hookcore.backends.jax._unread import as_array
 from hookcore.backends.jax._weights import JaxWeights
-from hookcore.backends.jax._windows import Window, Windows
-from hookcore.engine import Row, Scheduler, Step, UpdateOptions, wrong_framework
+from hookcore.engine import Row, Scheduler, Step, UpdateOptions
 
 _combine = jax.jit(combine, donate_argnums=0)
 _global_norm = jax.jit(global_norm)

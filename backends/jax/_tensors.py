@@ -13,14 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from hookcore.backends.jax._placement import Placement, instead_of_set_mesh, whole
-from hookcore.backends.jax._structure import is_key
-from hookcore.engine import (
-    Tensors,
-    host_digest,
-    host_scalar,
-    map_batch,
-)
+from hookcore._contracts.digests import host_digest
+from hookcore._data.batches import map_batch
+from hookcore._data.outputs import host_scalar
+from hookcore.backends.jax._model.structure import is_key
+from hookcore.backends.jax._sharding.placement import Placement, instead_of_set_mesh, whole
+from hookcore.engine import Tensors
 
 _SHARDED = "sharded"
 

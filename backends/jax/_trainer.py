@@ -11,25 +11,31 @@ import jax
 from flax import nnx
 
 from hookcore import BaseTrainer, ConfigError
-from hookcore.backends.jax._forward import Forward
-from hookcore.backends.jax._functions import Numbers, UserFunction
-from hookcore.backends.jax._fused import FusedOptimizerState, FusedStep, FusedTensors, FusedWeights
-from hookcore.backends.jax._keys import JaxKeys
-from hookcore.backends.jax._nnx_state import NnxState
+from hookcore._contracts.refusals import wrong_framework
+from hookcore.backends.jax._compiled.forward import Forward
+from hookcore.backends.jax._compiled.functions import Numbers, UserFunction
+from hookcore.backends.jax._fuse.fused import (
+    FusedOptimizerState,
+    FusedStep,
+    FusedTensors,
+    FusedWeights,
+)
+from hookcore.backends.jax._fuse.queue import Queue
+from hookcore.backends.jax._model.keys import JaxKeys
+from hookcore.backends.jax._model.nnx_state import NnxState
+from hookcore.backends.jax._model.statistics import plain_means
+from hookcore.backends.jax._model.structure import split
+from hookcore.backends.jax._optax.selection import Selection
 from hookcore.backends.jax._optimizer import OptimizerState
-from hookcore.backends.jax._placement import Placement
 from hookcore.backends.jax._profiler import JaxProfiler
-from hookcore.backends.jax._queue import Queue
 from hookcore.backends.jax._random import JaxRandom
 from hookcore.backends.jax._ranks import join_ranks
-from hookcore.backends.jax._selection import Selection
-from hookcore.backends.jax._statistics import plain_means
+from hookcore.backends.jax._sharding.placement import Placement
 from hookcore.backends.jax._step import JaxStep
-from hookcore.backends.jax._structure import split
 from hookcore.backends.jax._tensors import JaxTensors
 from hookcore.backends.jax._weights import JaxWeights
 from hookcore.backends.jax._writer import JaxWriter
-from hookcore.engine import Engine, EngineOptions, Profiler, Row, Stateful, Step, wrong_framework
+from hookcore.engine import Engine, EngineOptions, Profiler, Row, Stateful, Step
 
 
 class Trainer(BaseTrainer):

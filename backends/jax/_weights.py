@@ -13,13 +13,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from hookcore import ConfigError
-from hookcore.backends.jax import _modes
-from hookcore.backends.jax._average import JaxAverage
-from hookcore.backends.jax._layers import layers_of
-from hookcore.backends.jax._placement import Placement
-from hookcore.backends.jax._selection import Selection
-from hookcore.backends.jax._stand_in import Emptied, StandIn
-from hookcore.backends.jax._structure import (
+from hookcore.backends.jax._model import modes as _modes
+from hookcore.backends.jax._model.average import JaxAverage
+from hookcore.backends.jax._model.layers import layers_of
+from hookcore.backends.jax._model.stand_in import Emptied, StandIn
+from hookcore.backends.jax._model.structure import (
     STATE,
     Structure,
     is_equinox,
@@ -27,7 +25,9 @@ from hookcore.backends.jax._structure import (
     put_buffer,
     split,
 )
-from hookcore.backends.jax._unread import as_array, in_groups
+from hookcore.backends.jax._optax.selection import Selection
+from hookcore.backends.jax._sharding.placement import Placement
+from hookcore.backends.jax._sharding.unread import as_array, in_groups
 from hookcore.checks import abridge
 from hookcore.engine import Average, Weights
 

@@ -18,11 +18,12 @@ import numpy as np
 from safetensors.flax import load_file
 from safetensors.numpy import save_file
 
-from hookcore.backends.jax._placement import whole
+from hookcore._io.tensor_files import NothingToWrite, ReusesBuffers, write_safetensors
+from hookcore.backends.jax._model.structure import is_key
 from hookcore.backends.jax._ranks import time_out
-from hookcore.backends.jax._structure import is_key
-from hookcore.backends.jax._unread import Unread
-from hookcore.engine import NothingToWrite, PendingWrite, ReusesBuffers, Writer, write_safetensors
+from hookcore.backends.jax._sharding.placement import whole
+from hookcore.backends.jax._sharding.unread import Unread
+from hookcore.engine import PendingWrite, Writer
 
 _OF_OPTIMIZERS = re.compile(r"\d+\.optimizers\.")
 

@@ -11,8 +11,8 @@ try:
 except ModuleNotFoundError as error:
     raise _engine.missing_framework("paddle", error) from error
 
-from hookcore.backends.paddle._from_callback import from_callback
-from hookcore.backends.paddle._hook_callback import HookCallback
+from hookcore.backends.paddle._hosts.callback import HookCallback
+from hookcore.backends.paddle._hosts.from_callback import from_callback
 from hookcore.backends.paddle._trainer import Trainer
 
 _engine.filter_framework_handlers()

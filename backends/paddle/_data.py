@@ -16,8 +16,12 @@ import numpy as np
 import paddle
 from paddle.io import BatchSampler, DataLoader, DistributedBatchSampler, IterableDataset
 
+from hookcore._data.random_state import RandomState
+from hookcore._data.sources import StreamSource
+from hookcore._eager.indexed import IndexedSource
+from hookcore._eager.workers import SeededBatches
 from hookcore.backends.paddle import _private
-from hookcore.engine import Engine, IndexedSource, RandomState, SeededBatches, Source, StreamSource
+from hookcore.engine import Engine, Source
 
 
 def source_for(data: Any, engine: Engine, *, training: bool, shard: bool) -> Source | None:

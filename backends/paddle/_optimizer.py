@@ -7,9 +7,13 @@ from typing import Any
 import paddle
 
 from hookcore import CheckpointError
+from hookcore._contracts.refusals import plateau_scheduler
+from hookcore._data.objects import reachable
+from hookcore._eager.attributes import Attributes
+from hookcore._eager.model import EagerTensors
+from hookcore._eager.schedulers import EagerScheduler
 from hookcore.backends.paddle import _private
 from hookcore.checks import abridge
-from hookcore.engine import Attributes, EagerScheduler, EagerTensors, plateau_scheduler, reachable
 
 Names = dict[int, str]
 """Each parameter's name, by its `id`."""

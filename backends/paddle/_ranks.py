@@ -7,8 +7,9 @@ import time
 
 import paddle.distributed as dist
 
+from hookcore._io.sockets import SocketCommunicator
 from hookcore.backends.paddle import _private
-from hookcore.engine import Communicator, SocketCommunicator
+from hookcore.engine import Communicator
 
 _KEY = "hookcore/address"
 _LONGEST_WAIT_SECONDS = 5

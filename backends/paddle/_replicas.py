@@ -8,8 +8,8 @@ from typing import Any
 import paddle
 
 from hookcore import ConfigError
+from hookcore._eager.replicas import Replicas
 from hookcore.backends.paddle import _private
-from hookcore.engine import Replicas
 
 
 class _Holder(paddle.nn.Layer):  # type: ignore[misc]

@@ -9,18 +9,15 @@ from typing import Any
 import paddle
 
 from hookcore import ConfigError
+from hookcore._contracts.refusals import wrong_framework
+from hookcore._eager.schedulers import Schedulers
+from hookcore._eager.step import EagerStep
 from hookcore.backends.paddle import _private
 from hookcore.backends.paddle._optimizer import OptimizerState, refuse_plateau
 from hookcore.backends.paddle._replicas import PaddleReplicas, is_replicated
 from hookcore.backends.paddle._tensors import PaddleTensors
 from hookcore.backends.paddle._weights import PaddleWeights
-from hookcore.engine import (
-    Communicator,
-    EagerStep,
-    Scheduler,
-    Schedulers,
-    wrong_framework,
-)
+from hookcore.engine import Communicator, Scheduler
 
 
 class PaddleStep(EagerStep):

@@ -11,7 +11,10 @@ import paddle
 from numpy.typing import NDArray
 
 from hookcore import ConfigError, UnsupportedError
-from hookcore.engine import DIGEST_PRIME, EagerTensors, EngineOptions, map_batch
+from hookcore._contracts.digests import DIGEST_PRIME
+from hookcore._data.batches import map_batch
+from hookcore._eager.model import EagerTensors
+from hookcore.engine import EngineOptions
 
 _HALF = {"bf16": "bfloat16", "fp16": "float16"}
 FLOAT8 = {"float8_e4m3fn": paddle.float8_e4m3fn, "float8_e5m2": paddle.float8_e5m2}

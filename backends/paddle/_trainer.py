@@ -9,6 +9,9 @@ from typing import Any
 import paddle
 
 from hookcore import BaseTrainer, UnsupportedError
+from hookcore._contracts.refusals import wrong_framework
+from hookcore._eager.model import EagerEngine
+from hookcore._eager.schedulers import SchedulerState
 from hookcore.backends.paddle._compiling import compiled
 from hookcore.backends.paddle._data import source_for
 from hookcore.backends.paddle._optimizer import LayerState, OptimizerState
@@ -19,17 +22,7 @@ from hookcore.backends.paddle._step import PaddleStep
 from hookcore.backends.paddle._tensors import PaddleTensors, at_precision, choose_device
 from hookcore.backends.paddle._weights import PaddleWeights
 from hookcore.backends.paddle._writer import PaddleWriter
-from hookcore.engine import (
-    EagerEngine,
-    Engine,
-    EngineOptions,
-    Profiler,
-    SchedulerState,
-    Source,
-    Stateful,
-    Step,
-    wrong_framework,
-)
+from hookcore.engine import Engine, EngineOptions, Profiler, Source, Stateful, Step
 
 _SCHEMES = ("GroupShardedStage2", "GroupShardedStage3", "PipelineLayer", "MetaParallelBase")
 

@@ -9,9 +9,11 @@ from typing import Any
 
 import paddle
 
+from hookcore._eager.average import EagerAverage
+from hookcore._eager.model import EagerWeights
 from hookcore.backends.paddle import _private
 from hookcore.backends.paddle._tensors import PaddleTensors
-from hookcore.engine import Average, EagerAverage, EagerWeights
+from hookcore.engine import Average
 
 _COMPLEX = (paddle.complex64, paddle.complex128)
 

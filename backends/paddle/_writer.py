@@ -14,8 +14,9 @@ from safetensors import safe_open
 from safetensors.paddle import save_file
 
 from hookcore import CheckpointError
+from hookcore._io.tensor_files import NothingToWrite, ReusesBuffers, write_safetensors
 from hookcore.backends.paddle._tensors import FLOAT8
-from hookcore.engine import NothingToWrite, PendingWrite, ReusesBuffers, Writer, write_safetensors
+from hookcore.engine import PendingWrite, Writer
 
 _FLOAT8_KEY = "Float8Types@@"
 _RECONSTRUCT = np.empty(0).__reduce__()[0]  # its module differs between NumPy 1 and 2

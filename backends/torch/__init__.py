@@ -1,6 +1,6 @@
 """hookcore on PyTorch."""
 
-from hookcore.engine import missing_framework as _missing_framework
+from hookcore._contracts.refusals import missing_framework as _missing_framework
 
 try:
     import torch as _torch  # noqa: F401

@@ -16,7 +16,10 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from hookcore.engine import Engine, IndexedSource, SeededBatches, Source, parts_of
+from hookcore._data.parts import parts_of
+from hookcore._eager.indexed import IndexedSource
+from hookcore._eager.workers import SeededBatches
+from hookcore.engine import Engine, Source
 
 _KNOWN_LOADERS = (
     "torch.utils.data.dataloader",

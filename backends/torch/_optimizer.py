@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from hookcore import CheckpointError
+from hookcore._eager.attributes import Attributes
+from hookcore._eager.given_text import with_given_text, without_given_text
 from hookcore.backends.torch import _private
-from hookcore.backends.torch._sharding import like
+from hookcore.backends.torch._distributed.sharding import like
 from hookcore.backends.torch._tensors import TorchTensors
-from hookcore.engine import Attributes, with_given_text, without_given_text
 
 _NOT_SETTINGS = ("params", "param_names", "lr")
 

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from hookcore.backends.torch._exit import wait_for_gloo_at_exit
-from hookcore.backends.torch._neighbours import Neighbours, connect
+from hookcore.backends.torch._distributed.exit import wait_for_gloo_at_exit
+from hookcore.backends.torch._distributed.neighbours import Neighbours, connect
 from hookcore.backends.torch._private import timeout_of
 from hookcore.engine import Communicator
 

@@ -12,21 +12,16 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from hookcore import ConfigError
+from hookcore._contracts.refusals import plateau_scheduler, wrong_framework
+from hookcore._eager.schedulers import EagerScheduler, Schedulers
+from hookcore._eager.step import EagerStep
 from hookcore.backends.torch import _private
+from hookcore.backends.torch._distributed.replicas import TorchReplicas
+from hookcore.backends.torch._distributed.sharding import is_sharded, local, whole
 from hookcore.backends.torch._optimizer import OptimizerState, load_in_place
-from hookcore.backends.torch._replicas import TorchReplicas
-from hookcore.backends.torch._sharding import is_sharded, local, whole
 from hookcore.backends.torch._tensors import TorchTensors
 from hookcore.backends.torch._weights import TorchWeights
-from hookcore.engine import (
-    Communicator,
-    EagerScheduler,
-    EagerStep,
-    Scheduler,
-    Schedulers,
-    plateau_scheduler,
-    wrong_framework,
-)
+from hookcore.engine import Communicator, Scheduler
 
 
 class TorchStep(EagerStep):

@@ -12,8 +12,11 @@ import torch
 from numpy.typing import NDArray
 
 from hookcore import ConfigError, UnsupportedError
-from hookcore.backends.torch._sharding import is_sharded, like, local, whole
-from hookcore.engine import DIGEST_PRIME, EagerTensors, EngineOptions, map_batch
+from hookcore._contracts.digests import DIGEST_PRIME
+from hookcore._data.batches import map_batch
+from hookcore._eager.model import EagerTensors
+from hookcore.backends.torch._distributed.sharding import is_sharded, like, local, whole
+from hookcore.engine import EngineOptions
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)

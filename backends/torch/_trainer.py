@@ -9,27 +9,20 @@ from typing import Any
 import torch
 
 from hookcore import BaseTrainer, UnsupportedError
+from hookcore._contracts.refusals import wrong_framework
+from hookcore._eager.model import EagerEngine
+from hookcore._eager.schedulers import SchedulerState
 from hookcore.backends.torch._data import source_for
+from hookcore.backends.torch._distributed.schemes import shares_samples, unsupported_wrapper
 from hookcore.backends.torch._optimizer import RegisteredOptimizer, is_optimizer
 from hookcore.backends.torch._profiler import TorchProfiler
 from hookcore.backends.torch._random import GeneratorState, TorchRandom
 from hookcore.backends.torch._ranks import join_ranks
-from hookcore.backends.torch._schemes import shares_samples, unsupported_wrapper
 from hookcore.backends.torch._step import TorchStep
 from hookcore.backends.torch._tensors import TorchTensors, at_precision, choose_device
 from hookcore.backends.torch._weights import TorchWeights
 from hookcore.backends.torch._writer import TorchWriter
-from hookcore.engine import (
-    EagerEngine,
-    Engine,
-    EngineOptions,
-    Profiler,
-    SchedulerState,
-    Source,
-    Stateful,
-    Step,
-    wrong_framework,
-)
+from hookcore.engine import Engine, EngineOptions, Profiler, Source, Stateful, Step
 
 
 class Trainer(BaseTrainer):

@@ -11,11 +11,14 @@ import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from hookcore import ConfigError
+from hookcore._data.batches import fingerprint
+from hookcore._eager.average import EagerAverage
+from hookcore._eager.model import EagerWeights
 from hookcore.backends.torch import _private, _quantized
-from hookcore.backends.torch._sharding import is_sharded, local
-from hookcore.backends.torch._shards import Unread
+from hookcore.backends.torch._distributed.sharding import is_sharded, local
+from hookcore.backends.torch._distributed.shards import Unread
 from hookcore.backends.torch._tensors import TorchTensors
-from hookcore.engine import Average, EagerAverage, EagerWeights, fingerprint
+from hookcore.engine import Average
 
 
 class TorchWeights(EagerWeights):

@@ -11,18 +11,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from hookcore import CheckpointError
+from hookcore._io.tensor_files import NothingToWrite, ReusesBuffers, write_safetensors
 from hookcore.backends.torch import _private
+from hookcore.backends.torch._distributed.sharding import is_sharded, local, whole
+from hookcore.backends.torch._distributed.shards import Shards
 from hookcore.backends.torch._ranks import host_group
-from hookcore.backends.torch._sharding import is_sharded, local, whole
-from hookcore.backends.torch._shards import Shards
-from hookcore.engine import (
-    Communicator,
-    NothingToWrite,
-    PendingWrite,
-    ReusesBuffers,
-    Writer,
-    write_safetensors,
-)
+from hookcore.engine import Communicator, PendingWrite, Writer
 
 _METADATA = {"format": "pt"}  # transformers asks for it
 _EXTRA = "checksum of "

@@ -28,13 +28,13 @@ if _typing.TYPE_CHECKING:
     from hookcore._data.arrays import ArrayLoader
     from hookcore._data.sources import PerRank
     from hookcore._hook.function import on
-    from hookcore._probes import ProbeData
     from hookcore._run.driver import Driver
     from hookcore._run.lr_range import LrRange
     from hookcore._state.digests import Digests
     from hookcore._state.metrics import Metrics
     from hookcore._state.weights import Parameter
     from hookcore._trainer import BaseTrainer
+    from hookcore.hooks._diagnostics.probes import ProbeData
 else:
     _MODULE_OF = {
         "ArrayLoader": "_data.arrays",
@@ -47,7 +47,7 @@ else:
         "Metrics": "_state.metrics",
         "Parameter": "_state.weights",
         "PerRank": "_data.sources",
-        "ProbeData": "_probes",
+        "ProbeData": "hooks._diagnostics.probes",
         "UpdateOptions": "_contracts.options",
         "build_hooks": "_config",
         "on": "_hook.function",

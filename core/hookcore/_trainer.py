@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 from hookcore._contracts.config import plain_config
 from hookcore._contracts.console import print_lines
 from hookcore._contracts.errors import ConfigError, one_of, real_number, whole_number
+from hookcore._contracts.options import EngineOptions
+from hookcore._contracts.protocols import Engine
 from hookcore._data.sources import source_for
 from hookcore._hook import registration
 from hookcore._hook.base import Hook
@@ -29,7 +31,6 @@ from hookcore._state.history import History
 from hookcore._state.optimizers import MAIN
 from hookcore._state.registry import Part
 from hookcore._state.run_state import RunState
-from hookcore.engine import Engine, EngineOptions
 
 if TYPE_CHECKING:
     from hookcore._checkpoint.choice import Resume

@@ -8,6 +8,7 @@ import numpy as np
 from launched import data_parallel, ddp, fully_shard
 
 from hookcore import ArrayLoader, ConfigError, PerRank
+from hookcore._io.sockets import SocketCommunicator
 from hookcore.conformance._expect import close, raises, warns
 from hookcore.conformance._fixtures import (
     On,
@@ -18,7 +19,6 @@ from hookcore.conformance._fixtures import (
     squared_error,
     w_of,
 )
-from hookcore.engine import SocketCommunicator
 from hookcore.hooks import BackwardHook
 
 
@@ -78,7 +78,7 @@ def swapped_in_the_optimizer(kit, rank):
 
 def an_earlier_trainer_collected_during_backward(kit, rank):
     """Its wrapper then takes its hooks off the parameters, whose hooks are being called."""
-    from hookcore.backends.torch._replicas import TorchReplicas
+    from hookcore.backends.torch._distributed.replicas import TorchReplicas
 
     def on_gradient(self, parameter, call):
         def collect_and_call():
@@ -267,7 +267,7 @@ def messages_besides_the_gradients(kit, rank):
     spies = {it: mock.Mock(wraps=getattr(distributed, it)) for it in names}
     kind, method = SocketCommunicator, "_exchange"
     if kit.name == "torch":
-        from hookcore.backends.torch._neighbours import Neighbours
+        from hookcore.backends.torch._distributed.neighbours import Neighbours
 
         kind, method = Neighbours, "maximum_later"
     own = mock.patch.object(kind, method, autospec=True, side_effect=getattr(kind, method))

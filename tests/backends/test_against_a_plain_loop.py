@@ -8,9 +8,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hookcore._data.batches import map_batch
 from hookcore.conformance._expect import close, equal
 from hookcore.conformance._fixtures import layers, samples
-from hookcore.engine import map_batch
 from hookcore.hooks import BackwardHook, LrHook
 
 Named = collections.namedtuple("Named", "x y")

@@ -8,7 +8,7 @@ from threading import Thread
 
 import pytest
 
-from hookcore.engine import SocketCommunicator
+from hookcore._io.sockets import SocketCommunicator
 
 
 @pytest.mark.parametrize("stranger", ["closes", "sends text", "stays silent"])

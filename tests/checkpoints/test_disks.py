@@ -11,7 +11,8 @@ import pytest
 from hookcore import CheckpointError
 from hookcore._checkpoint.mirror import Mirror
 from hookcore.conformance._fixtures import On, at_step, dot_trainer, logged_rows, ones
-from hookcore.hooks import CheckpointHook, CsvLogHook, LogHook, SafetensorsHook, _csv
+from hookcore.hooks import CheckpointHook, CsvLogHook, LogHook, SafetensorsHook
+from hookcore.hooks._logging import csv as _csv
 
 
 def failing(number):

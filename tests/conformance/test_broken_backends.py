@@ -9,7 +9,7 @@ import torch
 
 from hookcore.backends.torch import Trainer
 from hookcore.conformance import all_scenarios
-from hookcore.conformance.kits.torch_kit import TorchKit
+from hookcore.conformance.kits.backends.torch_kit import TorchKit
 
 
 def unweighted_accumulation(engine, step):

@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 
+from hookcore._contracts.patterns import matching
 from hookcore.backends.torch import Trainer
-from hookcore.engine import matching
 from hookcore.hooks import FreezeHook, LayerStatsHook
 
 NAMES = ["a.1.w", "a.10.w", "a.1.b", "ab.w", "c[0].w"]

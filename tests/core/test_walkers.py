@@ -16,9 +16,11 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from hookcore import ConfigError
+from hookcore._data.batches import children, leaves, map_batch, rebuild
+from hookcore._data.objects import reachable
+from hookcore._data.parts import parts_of
 from hookcore.backends.torch import Trainer
 from hookcore.conformance._expect import equal
-from hookcore.engine import children, leaves, map_batch, parts_of, reachable, rebuild
 
 
 class Items(list):

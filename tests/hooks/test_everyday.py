@@ -40,8 +40,8 @@ from hookcore.hooks import (
     SwaHook,
     SystemStatsHook,
     TimeLimitHook,
-    _time_limit,
 )
+from hookcore.hooks._training import time_limit as _time_limit
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from hookcore.conformance._fixtures import (
 )
 from hookcore.conformance._tracked import tensorboard_points, tensorboard_reader
 from hookcore.hooks import CheckpointHook, CsvLogHook, LoggerHook, LogHook, TensorboardLogHook
-from hookcore.hooks._csv import _heading
+from hookcore.hooks._logging.csv import _heading
 
 
 class Recorder(LoggerHook):
@@ -228,7 +228,7 @@ def test_tensorboard_takes_each_form_of_probe(any_kit, tmp_path):
 
 
 def test_a_missing_tensorboard_names_its_extra(any_kit, monkeypatch):
-    monkeypatch.delitem(sys.modules, "hookcore.hooks._event_file", raising=False)
+    monkeypatch.delitem(sys.modules, "hookcore.hooks._logging.event_file", raising=False)
     monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.event_pb2", None)
     with pytest.raises(ModuleNotFoundError, match=r"\[tensorboard\]"):
         dot_trainer(any_kit, TensorboardLogHook())

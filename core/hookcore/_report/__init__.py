@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from hookcore import ConfigError
+from hookcore._contracts.refusals import missing_framework
 from hookcore.checks import real_number
-from hookcore.engine import missing_framework
 
 
 def write_report(folders: Sequence[Path], output: Path, media_mb: float) -> None:

@@ -10,6 +10,10 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from hookcore._contracts.errors import ConfigError, UnsupportedError, one_of, whole_number
+from hookcore._contracts.options import UpdateOptions
+from hookcore._contracts.protocols import Row
+from hookcore._data.outputs import make_row, named_outputs
+from hookcore._data.sizes import leading_size
 from hookcore._data.sources import source_for
 from hookcore._run.boundary import Boundary
 from hookcore._run.passes import Pass, check_name, validation
@@ -18,7 +22,6 @@ from hookcore._run.run import run_of
 from hookcore._run.session import Host, Session
 from hookcore._run.signals import exception_for
 from hookcore._run.training import Training
-from hookcore.engine import Row, UpdateOptions, leading_size, make_row, named_outputs
 
 if TYPE_CHECKING:
     from hookcore._checkpoint.choice import Resume

@@ -7,12 +7,13 @@ from functools import partial
 from typing import Any
 
 from hookcore._contracts.errors import ConfigError, suggest
-from hookcore._data.sizes import SizeCheck, doubt_in, total_size
+from hookcore._contracts.protocols import Row, Step, own_count
+from hookcore._data.outputs import make_row, names_with
+from hookcore._data.sizes import SizeCheck, doubt_in, leading_size, total_size
 from hookcore._hook.dispatch import Dispatcher
 from hookcore._state.metrics import add_rows, mean_of
 from hookcore._state.optimizers import MAIN
 from hookcore._state.run_state import RunState
-from hookcore.engine import Row, Step, leading_size, make_row, names_with, own_count
 
 Update = Callable[[list[Any]], Collection[Row]]
 

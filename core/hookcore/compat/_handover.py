@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from hookcore import BaseTrainer, ConfigError, Hook, UnsupportedError, UpdateOptions
+from hookcore._data.outputs import named_outputs
+from hookcore._eager.model import EagerEngine
 from hookcore._run.run import run_of
-from hookcore.engine import EagerEngine, named_outputs
 
 FOR_THE_UPDATE = (
     "For a hook that makes the update itself, build the Trainer with "

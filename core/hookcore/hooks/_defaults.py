@@ -1,14 +1,14 @@
 """The hooks that a trainer has unless it is told otherwise."""
 
 from hookcore import Hook
-from hookcore.hooks._backward import BackwardHook
-from hookcore.hooks._checkpoint import CheckpointHook
-from hookcore.hooks._dist_sampler import DistSamplerHook
-from hookcore.hooks._eval import EvalHook
-from hookcore.hooks._history import HistoryHook
-from hookcore.hooks._log import LogHook
-from hookcore.hooks._lr import LrHook
-from hookcore.hooks._progress import ProgressHook
+from hookcore.hooks._evaluation.eval import EvalHook
+from hookcore.hooks._logging.history import HistoryHook
+from hookcore.hooks._logging.log import LogHook
+from hookcore.hooks._logging.progress import ProgressHook
+from hookcore.hooks._saving.checkpoint import CheckpointHook
+from hookcore.hooks._training.backward import BackwardHook
+from hookcore.hooks._training.dist_sampler import DistSamplerHook
+from hookcore.hooks._training.lr import LrHook
 
 _DEFAULTS: tuple[type[Hook], ...] = (
     BackwardHook,

@@ -46,7 +46,7 @@ def fit(kit, work_dir, checkpoints, *more, data_seed=1):
 
 
 def fit_in_host(host, folder, resume=None):
-    jobs = runpy.run_path(str(HERE.parents[1] / "hosts" / "jobs.py"))
+    jobs = runpy.run_path(str(HERE.parents[1] / "backends/torch/hosts/jobs.py"))
     kind = jobs["LightningJob" if host == "lightning" else "TransformersJob"]
     ema = hooks.ModelEmaHook(0.7)
     plateau = hooks.ReduceLrOnPlateauHook("val/loss", "max", factor=0.5, patience=1)

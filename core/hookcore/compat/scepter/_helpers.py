@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hookcore import UnsupportedError
+from hookcore._data.outputs import host_scalar
 from hookcore.compat._ranks import latest
 from hookcore.compat.scepter._hook import Registry
-from hookcore.engine import host_scalar
 
 DATASETS = Registry()
 """Classes for a hook's DATA. Each has `dataset`, `dataloader` and `batch_size`."""

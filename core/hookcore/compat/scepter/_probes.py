@@ -55,7 +55,7 @@ class ProbeData(hookcore.ProbeData):
     def _write(self, data: Any, prefix: str, endings: tuple[str, str], rank: int) -> Any:
         import numpy as np
 
-        from hookcore._probes import media
+        from hookcore.hooks._diagnostics.probes import media
 
         if isinstance(data, list | tuple):
             own = (f"{prefix}_{rank}_{at}" for at in range(len(data)))

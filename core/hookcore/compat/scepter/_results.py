@@ -8,11 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 from hookcore import BaseTrainer, ConfigError
+from hookcore._data.outputs import host_scalar
 from hookcore._run.run import run_of
 from hookcore.compat._handover import FOR_THE_UPDATE
 from hookcore.compat._outputs import FixedDict, Watched
 from hookcore.compat._view import NotProvided, View
-from hookcore.engine import host_scalar
 
 READER = "scepter solver"
 """The name under which the training epoch's means are collected."""

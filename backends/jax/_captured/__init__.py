@@ -1,0 +1,1 @@
+"""Compiling again when a Python value changes that a trace has taken for a constant."""

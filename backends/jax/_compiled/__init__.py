@@ -1,0 +1,1 @@
+"""The user's functions and batches inside `jit`."""

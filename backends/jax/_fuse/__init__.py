@@ -1,0 +1,1 @@
+"""Several iterations as one compiled call."""

@@ -1,0 +1,1 @@
+"""nnx modules, Equinox modules and plain pytrees as flat lists of arrays."""

@@ -1,0 +1,1 @@
+"""What an optax transformation holds and trains."""

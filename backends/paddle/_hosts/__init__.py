@@ -1,0 +1,1 @@
+"""Hooks inside Paddle's own trainers, and Paddle's callbacks as hooks."""

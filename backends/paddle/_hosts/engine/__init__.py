@@ -1,0 +1,1 @@
+"""Hooks inside the auto-parallel Engine."""

@@ -1,0 +1,1 @@
+"""Hooks inside `paddle.Model`."""

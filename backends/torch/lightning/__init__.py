@@ -1,0 +1,254 @@
+"""hookcore's hooks as one callback of Lightning's Trainer."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from hookcore import BaseTrainer, ConfigError, Hook, UnsupportedError
+from hookcore._contracts.refusals import missing_framework
+from hookcore.backends.torch._hosts.bridge import Trainers, patched, take_what_was_evaluated
+from hookcore.backends.torch._hosts.hosted import HostedTrainer
+from hookcore.backends.torch.lightning import _private as private
+from hookcore.backends.torch.lightning._data import DataPosition, WrappedLoader
+from hookcore.backends.torch.lightning._fit import LightningFit
+from hookcore.backends.torch.lightning._passes import LightningPasses, step_as_eval_fn
+
+__all__ = ["HookCallback"]
+
+_KEY = "hookcore"
+_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy"}
+_SHARDING = {"DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"}
+
+
+def _callback_classes() -> list[type]:
+    """Lightning is published under two names, and each checks for its own `Callback`."""
+    found, errors = [], []
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            found.append(importlib.import_module(package).Callback)
+        except ModuleNotFoundError as error:
+            errors.append(error)
+    if not found:
+        raise missing_framework("lightning", errors[0]) from errors[0]
+    return found
+
+
+_Callback: Any = type("Callback", tuple(_callback_classes()), {"__module__": __name__})
+
+
+class HookCallback(_Callback):  # type: ignore[misc]
+    """Runs hooks inside `fit`, `validate`, `test` and `predict` of Lightning's `Trainer`::
+
+        L.Trainer(callbacks=[HookCallback([EarlyStopHook("val/loss", "min")])]).fit(module, ...)
+
+    Their state is in Lightning's checkpoints, and comes back with `ckpt_path=`.
+
+    Args:
+        hooks: Hook instances.
+        work_dir: Where logs and probes go. Checkpoints go where Lightning puts them.
+        eval_fn: `eval_fn(module, batch)`, for hooks that evaluate data of their own. It defaults
+            to the module's `validation_step`.
+        default_hooks: Add a `HistoryHook`, and with `work_dir` a `LogHook`.
+        time_hooks: As in `Trainer`.
+        config: As in `Trainer`, for the logs and the report.
+    """
+
+    # Lightning passes over these, where even an empty method would cost it microseconds.
+    on_train_batch_start = on_train_batch_end = on_before_zero_grad = None
+    on_before_backward = on_after_backward = None
+    on_before_optimizer_step: Callable[..., None] | None = None
+
+    def __init__(
+        self,
+        hooks: Iterable[Hook] = (),
+        *,
+        work_dir: str | os.PathLike[str] | None = None,
+        eval_fn: Callable[..., Any] | None = None,
+        default_hooks: bool = True,
+        time_hooks: bool = False,
+        config: Any = None,
+    ) -> None:
+        self._trainers = Trainers(
+            hooks,
+            work_dir=work_dir,
+            eval_fn=eval_fn,
+            default_hooks=default_hooks,
+            time_hooks=time_hooks,
+            config=config,
+        )
+        self._host: Any = None
+        self._fit: LightningFit | None = None
+        self._passes: LightningPasses | None = None
+        self._source: tuple[Any, DataPosition] | None = None
+        self._data: tuple[HostedTrainer, DataPosition] | None = None
+        self._to_evaluate: Any = None
+        self._saved: dict[str, Any] | None = None
+        self._is_shown = self._has_failed = False
+        self._patches = ExitStack()
+
+    @property
+    def trainer(self) -> BaseTrainer:
+        """What the hooks get, with `history`, `metrics` and `stop_reason`."""
+        return self._trainers.latest()
+
+    def wrap(self, loader: Any) -> Any:
+        """The training loader, such that a resume is exact in the middle of an epoch too.
+
+        Its position and the global random state are then saved. On several processes it is
+        divided among them as in hookcore's own `Trainer`.
+        """
+        return WrappedLoader(loader, self._data_source, self._is_tuning)
+
+    def _data_source(self) -> tuple[Any, DataPosition] | None:
+        return None if self._is_tuning() else self._source
+
+    def _is_tuning(self) -> bool:
+        """Lightning's tuners take the callbacks out, and undo their runs afterwards."""
+        return self._host is not None and self not in self._host.callbacks
+
+    # Around a call
+
+    def setup(self, host: Any, module: Any, stage: str) -> None:
+        if sum(isinstance(it, HookCallback) for it in host.callbacks) > 1:
+            raise ConfigError("A Trainer takes one HookCallback. Give it all the hooks.")
+        kinds = {it.__name__ for it in type(host.strategy).__mro__}
+        if not kinds & _STRATEGIES or kinds & _SHARDING:
+            raise UnsupportedError(
+                f"Hooks need whole weights and gradients, which {type(host.strategy).__name__} "
+                "does not keep. Use one device or DDP, or hookcore's Trainer with fully_shard."
+            )
+        self._host = host
+        if stage == "fit":
+            # A second fit of the same Trainer goes on, with new optimizers.
+            earlier, self._saved, self._has_failed = self._fit, None, False
+            if earlier is not None and earlier.host is host and host.global_step:
+                self._saved = earlier.state_for_checkpoint(of_all_ranks=True)
+            self._fit = None
+
+    def on_load_checkpoint(self, host: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if host.state.fn == "fit":
+            self._saved = checkpoint.get(_KEY)
+        else:
+            self._to_evaluate = checkpoint.get(_KEY)
+
+    def on_save_checkpoint(self, host: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._fit is not None and self._fit.host is host and hasattr(self._fit, "run"):
+            # After an error the other ranks may never answer.
+            checkpoint[_KEY] = self._fit.state_for_checkpoint(of_all_ranks=not self._has_failed)
+        elif self._saved is not None and self._saved["step"] == host.global_step:
+            checkpoint[_KEY] = self._saved
+
+    def _trainer_for(self, host: Any, optimizers: list[Any] | None) -> HostedTrainer:
+        return self._trainers.get(
+            host.lightning_module,
+            optimizers,
+            is_scheduled=bool(host.lr_scheduler_configs),
+            eval_fn=step_as_eval_fn(host),
+        )
+
+    def on_fit_start(self, host: Any, module: Any) -> None:
+        trainer = self._trainer_for(host, list(host.optimizers))
+        if self._data is None or self._data[0] is not trainer:
+            self._data = trainer, DataPosition(trainer)
+            trainer.register_state("the wrapped loader", self._data[1], per_rank=True)
+        self._data[1].reset()
+        self._source = host, self._data[1]
+        self._patches.enter_context(
+            patched(*private.all_epochs(host), lambda it: partial(self._train, it, host))
+        )
+
+    def _train(self, train: Any, host: Any) -> None:
+        if self._is_tuning():
+            train()
+            return
+        self._patches.close()
+        if self._saved is not None and self._saved["open epoch"] is not None and self._source:
+            private.load_train_data(host)
+            if self._source[1].feed is not None:
+                private.reopen_epoch(host, self._saved["open epoch"])
+        train()
+        if self._fit is None and self._saved is not None:  # finished: the hooks still get restored
+            self.on_train_start(host, host.lightning_module)
+            self.on_train_end(host, host.lightning_module)
+
+    def on_train_start(self, host: Any, module: Any) -> None:
+        assert self._data is not None
+        saved = self._saved if self._saved and self._saved["step"] == host.global_step else None
+        self._saved, self._fit = None, LightningFit(self._data[0], host, self._data[1])
+        self._passes = self._fit
+        self._fit.begin(saved)
+        self.on_before_optimizer_step = self._show_gradients if self._fit.shows_gradients else None
+
+    def _show_gradients(self, host: Any, module: Any, optimizer: Any) -> None:
+        if self._fit is not None:
+            self._fit.show_gradients(optimizer)
+
+    def on_train_epoch_start(self, host: Any, module: Any) -> None:
+        if self._fit is not None:
+            self._fit.begin_epoch()
+
+    def on_train_end(self, host: Any, module: Any) -> None:
+        if self._fit is not None:
+            self._fit.end()
+
+    def on_exception(self, host: Any, module: Any, exception: BaseException) -> None:
+        self._has_failed = True
+        if self._passes is not None:
+            self._passes.close(exception)
+        self.teardown(host, module, "")
+
+    def teardown(self, host: Any, module: Any, stage: str) -> None:
+        self._patches.close()
+        if self._source is not None and (feed := self._source[1].feed) is not None:
+            feed.close()
+        self._host = self._passes = self._source = self.on_before_optimizer_step = None
+
+    # Validation, test and prediction
+
+    def _begin_loop(self, host: Any, stage: str) -> None:
+        if host.state.fn != "fit":
+            trainer = self._trainer_for(host, None)
+            if host.ckpt_path is not None:
+                take_what_was_evaluated(trainer, self._to_evaluate)
+                self._to_evaluate = None
+            self._passes = LightningPasses(trainer, host)
+            self._passes.open("predict" if stage == "predict" else "evaluate")
+        passes = self._passes
+        # The sanity check is no evaluation. Nor is one that a stop forces into an update.
+        self._is_shown = not (passes is None or host.sanity_checking or passes.in_iter)
+        if passes is not None and self._is_shown:
+            passes.begin_loop(stage)
+
+    def _begin_batch(
+        self, host: Any, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._passes is not None and self._is_shown:
+            self._passes.begin_batch(batch, dataloader_idx)
+
+    def _end_batch(self, host: Any, module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        if self._passes is not None and self._is_shown:
+            self._passes.end_batch(outputs)
+
+    def _end_loop(self, host: Any, module: Any) -> None:
+        if self._passes is not None and self._is_shown:
+            self._passes.end_loop()
+            if host.state.fn != "fit":
+                self._passes.close()
+
+    def on_validation_start(self, host: Any, module: Any) -> None:
+        self._begin_loop(host, "val")
+
+    def on_test_start(self, host: Any, module: Any) -> None:
+        self._begin_loop(host, "test")
+
+    def on_predict_start(self, host: Any, module: Any) -> None:
+        self._begin_loop(host, "predict")
+
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_batch
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
+    on_validation_end = on_test_end = on_predict_end = _end_loop

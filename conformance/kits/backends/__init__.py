@@ -1,0 +1,1 @@
+"""The kits of hookcore's own trainers."""

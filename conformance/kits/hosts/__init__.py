@@ -1,0 +1,1 @@
+"""The kits of other people's trainers."""

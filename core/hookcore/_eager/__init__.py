@@ -1,0 +1,1 @@
+"""What PyTorch and Paddle share: models that own their tensors, and run op by op."""

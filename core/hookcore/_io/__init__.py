@@ -1,0 +1,1 @@
+"""Files, sockets and background work that several layers need."""

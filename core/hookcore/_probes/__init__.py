@@ -1,5 +1,0 @@
-"""Probes: values other than metrics, and their way to disk. Nothing here knows the trainer."""
-
-from hookcore._probes.data import ProbeData
-
-__all__ = ["ProbeData"]

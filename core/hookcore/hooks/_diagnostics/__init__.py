@@ -1,0 +1,1 @@
+"""Hooks that look into a run."""

@@ -1,0 +1,114 @@
+from __future__ import annotations
+
+import logging
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+from hookcore import BaseTrainer, Hook, Priority
+from hookcore.checks import printable
+from hookcore.hooks._logging.logger import NOT_SHOWN
+
+_MOST_METRICS = 4
+
+
+class ProgressHook(Hook):
+    """Shows a tqdm bar in a terminal or a notebook, and costs nothing elsewhere.
+
+    It shows the metrics that something else has read, so it never waits for the device.
+
+    Args:
+        enabled: True or False to decide yourself whether there is a bar.
+    """
+
+    priority = Priority.LOWEST
+    skips_trials = True
+
+    def __init__(
+        self,
+        enabled: bool | None = None,
+        *,
+        priority: float | str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(priority=priority, name=name)
+        self.enabled = enabled
+        self._bar: Any = None
+        self._opened = ExitStack()
+
+    def get_triggered_stages(self) -> list[str]:
+        stages = super().get_triggered_stages()
+        is_idle = self._bar is None and type(self).after_iter is ProgressHook.after_iter
+        return [stage for stage in stages if not (is_idle and stage.endswith("_iter"))]
+
+    def before_run(self, trainer: BaseTrainer) -> None:
+        if not (trainer.is_main and (_is_watched() if self.enabled is None else self.enabled)):
+            return
+        from tqdm.auto import tqdm
+        from tqdm.contrib import DummyTqdmFile
+
+        is_fit = trainer.task == "fit"
+        bar = tqdm(
+            desc=trainer.task,
+            total=trainer.total_iters if is_fit else None,
+            unit="step" if is_fit else "batch",
+            leave=is_fit,
+            dynamic_ncols=True,
+        )
+        self._bar = self._opened.enter_context(bar)
+        for handler in _console_handlers():  # their lines would tear the bar
+            self._opened.callback(handler.setStream, handler.stream)
+            handler.setStream(DummyTqdmFile(handler.stream))
+
+    def after_resume(self, trainer: BaseTrainer) -> None:
+        if self._bar is not None:
+            self._bar.initial = self._bar.last_print_n = self._bar.n = trainer.step
+            self._label(trainer)
+            self._bar.refresh()
+
+    def after_iter(self, trainer: BaseTrainer) -> None:
+        bar = self._bar
+        if bar is None:
+            return
+        if trainer.task != "fit":
+            bar.update()
+        elif trainer.mode != "train":
+            bar.set_description_str(f"{trainer.mode} batch {trainer.inner_iter + 1}", refresh=False)
+            bar.miniters = 0  # or an update by nothing is never drawn
+            bar.update(0)
+        elif bar.update():  # true when it has just been drawn
+            self._label(trainer)
+
+    def before_epoch(self, trainer: BaseTrainer) -> None:
+        self.after_epoch(trainer)
+
+    def after_epoch(self, trainer: BaseTrainer) -> None:
+        if self._bar is not None and trainer.task == "fit":
+            self._label(trainer)
+
+    def teardown(self, trainer: BaseTrainer) -> None:
+        self._bar = None
+        self._opened.close()
+
+    def _label(self, trainer: BaseTrainer) -> None:
+        known = trainer.metrics.already_read().items()
+        shown = [it for it in known if not it[0].startswith(NOT_SHOWN)][:_MOST_METRICS]
+        self._bar.total = trainer.total_iters  # a hook may have changed the data
+        self._bar.set_description_str(f"epoch {trainer.epoch + 1}", refresh=False)
+        self._bar.set_postfix_str(
+            printable(" ".join(f"{name}={it:.3g}" for name, it in shown)), refresh=False
+        )
+
+
+def _console_handlers() -> set[logging.StreamHandler[Any]]:
+    return {
+        handler
+        for handler in (*logging.root.handlers, *logging.getLogger("hookcore").handlers)
+        if isinstance(handler, logging.StreamHandler)
+        and vars(handler).get("stream", False) in (sys.stdout, sys.stderr)
+    }
+
+
+def _is_watched() -> bool:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return hasattr(shell, "kernel") or (sys.stderr is not None and sys.stderr.isatty())

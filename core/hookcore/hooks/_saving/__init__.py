@@ -1,0 +1,1 @@
+"""Hooks that save checkpoints and weights."""
