@@ -4,7 +4,16 @@
 """
 
 from hookcore.conformance._check_hook import check_hook
-from hookcore.conformance._kit import Kit, kit_names, load_kit
+from hookcore.conformance._kit import Kit, NotTested, kit_names, load_kit
 from hookcore.conformance._scenario import Outcome, Scenario, all_scenarios
 
-__all__ = ["Kit", "Outcome", "Scenario", "all_scenarios", "check_hook", "kit_names", "load_kit"]
+__all__ = [
+    "Kit",
+    "NotTested",
+    "Outcome",
+    "Scenario",
+    "all_scenarios",
+    "check_hook",
+    "kit_names",
+    "load_kit",
+]

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections import Counter
 from collections.abc import Sequence
 
 from hookcore import ConfigError
@@ -46,11 +47,11 @@ def _load(names: list[str] | None) -> list[Kit]:
 
 
 class Table:
-    """Markdown, with a numbered note for each reason that a backend gives for refusing."""
+    """Markdown, with a numbered note for each reason that a scenario has not run."""
 
     def __init__(self, backends: list[str], width: int) -> None:
         self._backends = backends
-        self._widths = [width, *(max(len(name), 12) for name in backends)]
+        self._widths = [width, *(max(len(name), 19) for name in backends)]
         self._reasons: list[str] = []
         self._statuses: list[str] = []
         self.failures: list[tuple[str, str]] = []
@@ -63,18 +64,24 @@ class Table:
         cells = [scenario]
         for backend, (status, detail) in zip(self._backends, outcomes, strict=True):
             self._statuses.append(status)
-            if status == "refused" and detail not in self._reasons:
+            has_reason = status not in ("pass", "fail")
+            if has_reason and detail not in self._reasons:
                 self._reasons.append(detail)
             if status == "fail":
                 self.failures.append((f"{scenario} on {backend}", detail))
-            note = f" ({self._reasons.index(detail) + 1})" if status == "refused" else ""
+            note = f" ({self._reasons.index(detail) + 1})" if has_reason else ""
             cells.append("FAIL" if status == "fail" else status + note)
         return self._line(cells)
 
     def footer(self) -> str:
         notes = "".join(f"\n{at}. {reason}" for at, reason in enumerate(self._reasons, 1))
-        passed, failed, refused = map(self._statuses.count, ("pass", "fail", "refused"))
-        return f"{notes}{notes and chr(10)}\n{passed} passed, {failed} failed, {refused} refused"
+        counts = Counter(self._statuses)
+        totals = [f"{counts.pop('pass', 0)} passed", f"{counts.pop('fail', 0)} failed"]
+        totals += [
+            f"{counts.pop('refused', 0)} refused",
+            *(f"{n} {it}" for it, n in counts.items()),
+        ]
+        return f"{notes}{notes and chr(10)}\n{', '.join(totals)}"
 
     def _line(self, cells: list[str]) -> str:
         padded = (cell.ljust(width) for cell, width in zip(cells, self._widths, strict=True))

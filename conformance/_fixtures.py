@@ -112,6 +112,20 @@ class On(Hook):
             setattr(self, stage, lambda *args, call=function: self.seen.append(call(*args)))
 
 
+class Transfers(Hook):
+    """Keeps in `values` all that hooks give to `trainer.to_numpy`."""
+
+    def after_init(self, trainer: BaseTrainer) -> None:
+        self.values: list[Any] = []
+        convert = trainer.to_numpy
+
+        def to_numpy(value: Any) -> Any:
+            self.values.append(value)
+            return convert(value)
+
+        vars(trainer)["to_numpy"] = to_numpy
+
+
 def at_step(step: int, action: Callable[[BaseTrainer], Any], stage: str = "after_train_iter") -> On:
     return On(None, **{stage: lambda trainer: action(trainer) if trainer.step == step else None})
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any, ClassVar
+from types import MappingProxyType
+from typing import Any
 
 from hookcore import BaseTrainer, ConfigError, UnsupportedError
 
@@ -25,6 +26,10 @@ Layer = tuple[Any, Any]
 """A NumPy matrix of shape (inputs, outputs), and a bias."""
 
 
+class NotTested(Exception):
+    """The kit cannot set a scenario up, which says nothing of what the product can do."""
+
+
 class Kit(ABC):
     """Builds a backend's native objects. Scenarios compute with what all tensors share:
     arithmetic, indexing, `.sum(axis)` and `.mean()`."""
@@ -34,9 +39,11 @@ class Kit(ABC):
     """Whether a dataset's draws from the global generators are reproducible in `loader`."""
     has_boundary_before_epochs_end = True
     """Whether requests are served between an epoch's last iteration and `after_train_epoch`."""
-    out_of_scope: ClassVar[Mapping[str, str]] = {}
-    """For a kit of another trainer: fnmatch patterns of the scenarios whose subject that trainer
-    keeps for itself, each with the reason. They count as refused."""
+    host_owns: frozenset[str] = frozenset()
+    """For the kit of a host: the `Concern`s that it keeps for itself. A scenario about what
+    hookcore's own loop does with one of them is not applicable."""
+    untested_concerns: Mapping[str, str] = MappingProxyType({})
+    """Others whose scenarios the kit cannot set up, each with the reason."""
 
     @abstractmethod
     def trainer(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> BaseTrainer: ...
@@ -85,9 +92,13 @@ class Kit(ABC):
     def read_weights(self, checkpoint: Any) -> dict[str, Any]:
         """A checkpoint's weights as NumPy arrays, read with the framework alone."""
 
+    def plain_trainer(self, model: Any, optimizer: Any) -> BaseTrainer:
+        """For the kit of a host: the backend's own trainer, without hooks or a loss."""
+        raise NotImplementedError
+
     def backward(self, model: Any, loss_fn: Callable[..., Any], batch: Any) -> Any:
         """Find the gradients without hookcore, and return what `Driver.before_update` takes."""
-        raise UnsupportedError(f"{self.name}'s kit cannot find gradients by itself.")
+        raise NotTested(f"{self.name}'s kit cannot find gradients by itself.")
 
     def loader(
         self, dataset: Any, batch_size: int, *, shuffle: bool = False, workers: int = 0
@@ -101,11 +112,11 @@ class Kit(ABC):
 
     def rank_environment(self, rank: int, world_size: int, ports: Sequence[int]) -> dict[str, str]:
         """What a launcher would set for one process, given `world_size + 1` free local ports."""
-        raise UnsupportedError(f"{self.name} does not run on several processes.")
+        raise NotTested(f"{self.name}'s kit does not run on several processes.")
 
     def join_ranks(self) -> int:
         """Do what a user's script must do first in such a process, and return the rank."""
-        raise UnsupportedError(f"{self.name} does not run on several processes.")
+        raise NotTested(f"{self.name}'s kit does not run on several processes.")
 
 
 def _entry_points() -> dict[str, EntryPoint]:

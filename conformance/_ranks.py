@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from hookcore import HookcoreWarning, UnsupportedError
-from hookcore.conformance._kit import Kit, load_kit
+from hookcore.conformance._kit import Kit, NotTested, load_kit
 from hookcore.conformance._scenario import quiet_logs
 
 _SECONDS = 240
@@ -87,6 +87,8 @@ class Ranks:
             raise self._failure(f"Rank {rank} has died.") from None
         if status == "refused":
             raise UnsupportedError(result)
+        if status == "not tested":
+            raise NotTested(result)
         if status == "fail":
             raise AssertionError(f"On rank {rank}: {result}")
         return result
@@ -162,6 +164,8 @@ def _serve(kit_name: str, descriptor: int) -> None:
             answer = pickle.dumps(("pass", function(kit, rank, *arguments)))
         except UnsupportedError as refusal:
             answer = pickle.dumps(("refused", str(refusal)))
+        except NotTested as reason:
+            answer = pickle.dumps(("not tested", str(reason)))
         except Exception:
             answer = pickle.dumps(("fail", traceback.format_exc()))
         pipe.send_bytes(answer)

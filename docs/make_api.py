@@ -17,6 +17,7 @@ MODULES = [
     "hookcore.backends.paddle",
     "hookcore.backends.jax",
     "hookcore.conformance",
+    "hookcore.hosts",
 ]
 INTRODUCTION = """# API reference
 

@@ -12,19 +12,20 @@ from typing import TYPE_CHECKING, Any
 from hookcore._contracts.config import plain_config
 from hookcore._contracts.console import print_lines
 from hookcore._contracts.errors import ConfigError, one_of, real_number, whole_number
+from hookcore._contracts.host import Host
 from hookcore._contracts.options import EngineOptions
 from hookcore._contracts.protocols import Engine
 from hookcore._data.sources import source_for
 from hookcore._hook import registration
 from hookcore._hook.base import Hook
+from hookcore._hook.steering import needs_weights
 from hookcore._hook.view import TrainerView
 from hookcore._run import passes, statistics, trials
 from hookcore._run.boundary import Boundary
 from hookcore._run.driver import Driver
 from hookcore._run.lr_range import LrRange
-from hookcore._run.portable import parts_in
 from hookcore._run.run import Run
-from hookcore._run.session import Host, Session
+from hookcore._run.session import Session
 from hookcore._run.training import Training
 from hookcore._run.updater import Updater
 from hookcore._state.history import History
@@ -67,6 +68,7 @@ class BaseTrainer(TrainerView):
             see each iteration as always. The other backends accept it, to no effect.
         local_sgd: The ranks' weights are meant to differ, so they are not compared, and each
             rank's weights and optimizer are saved.
+        host: For `hookcore.hosts`, which builds the trainer that hooks see in another trainer.
     """
 
     def __init__(
@@ -90,12 +92,16 @@ class BaseTrainer(TrainerView):
         config: Any = None,
         fuse: int | None = None,
         local_sgd: bool = False,
+        host: Host | None = None,
     ) -> None:
         from hookcore.hooks._defaults import with_defaults
 
         print_lines()
         listed = registration.listed(hooks)
-        self.hooks = registration.in_order(with_defaults(listed) if default_hooks else listed)
+        if default_hooks:
+            listed += host.default_hooks(listed) if host else []
+            listed = with_defaults(listed, host.owns if host else (), has_work_dir=bool(work_dir))
+        self.hooks = registration.in_order(listed)
         for what, function in {"loss_fn": loss_fn, "eval_fn": eval_fn, "step_fn": step_fn}.items():
             if function is not None and not callable(function):
                 raise ConfigError(f"{what} must be a function, not {function!r}.")
@@ -104,8 +110,10 @@ class BaseTrainer(TrainerView):
         folder = None if work_dir is None else Path(work_dir).expanduser().absolute()
         config = plain_config(config)
         fuse = 1 if fuse is None else whole_number("fuse", fuse)
-        engine = self.make_engine(model, EngineOptions(device, precision, compile, state, fuse))
-        owners = RunState(engine, seed, config, local_sgd=bool(local_sgd))
+        options = EngineOptions(device, precision, compile, state, fuse)
+        engine = (host or self).make_engine(model, options)
+        owners = RunState(engine, seed, config, local_sgd=bool(local_sgd), host=host)
+        owners.hosting.check_hooks(self.hooks)
         super().__init__(owners, folder, time_hooks=time_hooks)
         owners.seed_random_state(by_rank=False)  # so that a split of the data is the same on all
         self._run = Run(
@@ -120,7 +128,8 @@ class BaseTrainer(TrainerView):
         self._can_train = step_fn is not None or (optimizer is not None and loss_fn is not None)
         if optimizer is not None:
             self.add_optimizer(MAIN, optimizer, loss_fn, trains=trains)
-        if loss_fn is None and self.world_size > 1 and not (optimizer is None and step_fn is None):
+        has_own_step = loss_fn is None and not (optimizer is None and step_fn is None)
+        if has_own_step and self.world_size > 1 and host is None:
             engine.weights.copy_from_main()
         self._run.check_ranks_agree("hooks", [(it.name, type(it).__name__) for it in self.hooks])
         self._dispatcher.fire("after_init")
@@ -159,16 +168,11 @@ class BaseTrainer(TrainerView):
         training = Training(self._run, max_epochs, max_iters)
         self._state.data.take(train_data, val_data, max_epochs)
         training.read_from(train_data, whole_number("prefetch", prefetch, minimum=0))
-        evaluate, session = passes.validation(self._run, val_data), Session(self._run, Host())
+        evaluate, session = passes.validation(self._run, val_data), Session(self._run)
         training.save_if_reading_fails(session)
         with session.open(resume):
             training.loop(Boundary(self._state, session, evaluate))
         return self.history
-
-    def hook_states_in(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """Each hook's state by name, out of what a driven run's `portable_state` has given."""
-        parts = parts_in(state, self._engine.tensors, self.world_size, only=("hooks",))
-        return dict(parts["hooks"])
 
     def drive(
         self,
@@ -205,6 +209,7 @@ class BaseTrainer(TrainerView):
             seeding=seeding,
         )
 
+    @needs_weights
     def evaluate(
         self, data: Any, *, name: str = "val", seed: int | None = None
     ) -> dict[str, float]:
@@ -213,10 +218,14 @@ class BaseTrainer(TrainerView):
         With them comes what hooks log under that prefix. A dict of sets gives each its own.
         `seed` fixes the random draws. A hook may call this during `fit`, on all ranks.
         """
+        host, is_usual = self.host, data is self.val_data and (name, seed) == ("val", None)
+        if host and is_usual and self.task == "fit" and (means := host.evaluate_for_hook()):
+            return means
         evaluation = passes.evaluate_for_user(self._run, data, name, seed)
         with self._call_unless_nested("evaluate"):
             return evaluation()
 
+    @needs_weights
     def predict(
         self,
         data: Any,
@@ -235,6 +244,7 @@ class BaseTrainer(TrainerView):
         with self._call_unless_nested("predict"):
             return passes.predict(self._run, data, source, fn or call_model, seed, keeps=keep)
 
+    @needs_weights
     def recompute_statistics(self, data: Any, *, max_batches: int | None = None) -> None:
         """Make each running statistic, as of a batch normalisation, its plain mean over `data`.
 
@@ -285,6 +295,7 @@ class BaseTrainer(TrainerView):
         return trials.replay(self, train_data, step, val_data, [max_epochs, max_iters])
 
     def _check_can_train(self, call: str) -> None:
+        self._state.hosting.refuse("training")
         if not self._can_train:
             raise ConfigError(f"{call} needs an optimizer and a loss_fn, or else a step_fn.")
 

@@ -261,7 +261,8 @@ def what_the_users_wrapper_averages(kit, rank):
 
 
 def messages_besides_the_gradients(kit, rank):
-    """How many have been sent by the end of each iteration, starting from the second's."""
+    """How many have been sent by the end of each iteration, starting from the fifth's. Ranks
+    compare their weights after steps 1, 2, 4, 8 and so on."""
     distributed = __import__(kit.name).distributed
     names = [it for it in dir(distributed) if it.startswith(("all_", "broadcast", "barrier"))]
     spies = {it: mock.Mock(wraps=getattr(distributed, it)) for it in names}
@@ -274,7 +275,7 @@ def messages_besides_the_gradients(kit, rank):
     with mock.patch.multiple(distributed, **spies), own as spy:
         count = On(after_train_iter=lambda _: sum(it.call_count for it in (spy, *spies.values())))
         fit(kit, two_parts(kit, rank), lambda it, x: {"loss": it.a(x).mean(), "x": x.mean()}, count)
-    return [it - count.seen[1] for it in count.seen[1:4]]
+    return [it - count.seen[4] for it in count.seen[4:7]]
 
 
 def unbroken_and_resumed(kit, rank, folder):

@@ -6,12 +6,13 @@ tests/backends/paddle/hosts/test_fit_private.py pins each.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import paddle
 from paddle.hapi.callbacks import CallbackList
+
+from hookcore.hosts import require_names
 
 _TASKS = ("fit", "evaluate", "predict")
 
@@ -53,22 +54,13 @@ def take_events(callbacks: Any, receiver: Callable[..., None]) -> None:
     callbacks._call = receiver
 
 
-@contextmanager
-def replaced(model: Any, method: str, replacement: Callable[..., Any]) -> Iterator[Any]:
-    """Give this one `Model` another `method` for a while, and yield the one that it had."""
-    original, was_own = getattr(model, method), method in vars(model)
-    setattr(model, method, replacement)
-    try:
-        yield original
-    finally:
-        if was_own:
-            setattr(model, method, original)
-        else:
-            delattr(model, method)
-
-
 PASS_METHOD = "_run_one_epoch"
 """`(loader, callbacks, mode, logs)`: the loop over batches, for training and for passes."""
+
+
+def check(model: Any) -> None:
+    names = (PASS_METHOD, "_optimizer", "_loss", "_metrics", "_inputs", "_adapter._amp_level")
+    require_names(model, names, f"the Model of Paddle {paddle.__version__}", "3.3")
 
 
 def take_num_iters(model: Any) -> int | None:

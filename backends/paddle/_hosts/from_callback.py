@@ -15,7 +15,7 @@ from hookcore.backends.paddle import _private
 from hookcore.backends.paddle._hosts import _private as _private_fit
 from hookcore.backends.paddle._hosts.callback import HookCallback
 from hookcore.backends.paddle._hosts.engine import _private as _private_engine
-from hookcore.backends.paddle._hosts.model.loop import Logs, length_of
+from hookcore.backends.paddle._hosts.host import Logs
 from hookcore.backends.paddle._hosts.state import (
     apply_reduced_rate,
     callback_state,
@@ -23,6 +23,7 @@ from hookcore.backends.paddle._hosts.state import (
     load_callback_state,
 )
 from hookcore.hooks import LrHook
+from hookcore.hosts import length_of
 
 _PROVIDED = ("history", "mode", "network", "optimizer", "parameters", "save", "stop_training")
 _EVENT_OF = {

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
+
 from hookcore import UnsupportedError
+from hookcore._eager.step import EagerStep
 from hookcore.backends.torch._step import TorchStep
 from hookcore.backends.torch._trainer import TorchEngine
 from hookcore.backends.torch._weights import TorchWeights
-from hookcore.engine import EngineOptions, Scheduler
+from hookcore.engine import EngineOptions
 
 
 class HostedWeights(TorchWeights):
-    is_hosts_pass = False
-    """Whether the pass that begins is the host's, which then does to the model what it would."""
-    training_modes: dict[str, bool] | None = None
-    """What a checkpoint gets while the host has the model in evaluation mode."""
     _averaged: set[int] | None = None
     _may_leave_out = True
 
@@ -40,35 +38,13 @@ class HostedWeights(TorchWeights):
             )
         super().freeze(parameter, is_frozen)
 
-    def copy_from_main(self) -> None:
-        return None
-
-    def training(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()
-
-    def evaluating(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext() if self.is_hosts_pass else super().evaluating()
-
-    def keeping_buffers(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext() if self.is_hosts_pass else super().keeping_buffers()
-
-    def modes(self) -> dict[str, bool]:
-        return super().modes() if self.training_modes is None else self.training_modes
-
 
 class HostedStep(TorchStep):
-    """It shows the gradients, and hides the rates from the core: `HostedRates` has those."""
+    """The gradients and the learning rates. The optimizer's state and options are the host's."""
 
-    is_scheduled = False
-
-    def get_lrs(self) -> list[float]:
-        return []
-
-    def has_schedule(self) -> bool:
-        return False
-
-    def training(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()
+    def __init__(self, optimizer: Any, engine: HostedEngine) -> None:
+        parts = engine.weights, engine.tensors, engine.ranks
+        EagerStep.__init__(self, optimizer, *parts, scales_loss=False)
 
     def settings(self) -> dict[str, Any]:
         return {}
@@ -76,26 +52,18 @@ class HostedStep(TorchStep):
     def set_settings(self, settings: Mapping[str, Any]) -> None:
         return None
 
-    def scheduler(self, native: Any) -> Scheduler | None:
-        if native is not None and self.is_scheduled:
-            raise UnsupportedError(
-                "The host steps a scheduler itself, so a hook cannot step one too. Use "
-                "LrHook(factor=...), which multiplies the host's schedule."
-            )
-        return super().scheduler(native)
-
 
 class HostedEngine(TorchEngine):
+    """With `hides_weights`, as under FSDP or DeepSpeed, it is as if the model had none."""
+
     weights: HostedWeights
 
-    def __init__(self, model: Any, options: EngineOptions, *, is_scheduled: bool) -> None:
-        super().__init__(model, options)
-        self.weights, self._is_scheduled = HostedWeights(model, self.tensors), is_scheduled
-        self.main_step: HostedStep | None = None
+    def __init__(self, model: Any, options: EngineOptions, *, hides_weights: bool) -> None:
+        seen = torch.nn.Module() if hides_weights else model
+        super().__init__(seen, options)
+        self.weights = HostedWeights(seen, self.tensors)
+        self.weights.model = model
 
     def step(self, optimizer: Any, loss_fn: Any, trains: tuple[str, ...] | None) -> HostedStep:
-        step = self.main_step = HostedStep(
-            optimizer, None, self.weights, self.tensors, self.ranks, scales_loss=False
-        )
-        step.is_scheduled = self._is_scheduled
-        return step
+        self.main_step = HostedStep(optimizer, self)
+        return self.main_step

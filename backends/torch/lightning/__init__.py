@@ -9,20 +9,18 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from hookcore import BaseTrainer, ConfigError, Hook, UnsupportedError
+from hookcore import BaseTrainer, ConfigError, Hook
 from hookcore._contracts.refusals import missing_framework
-from hookcore.backends.torch._hosts.bridge import Trainers, patched, take_what_was_evaluated
-from hookcore.backends.torch._hosts.hosted import HostedTrainer
+from hookcore.backends.torch._hosts.state import loaded_state
 from hookcore.backends.torch.lightning import _private as private
 from hookcore.backends.torch.lightning._data import DataPosition, WrappedLoader
 from hookcore.backends.torch.lightning._fit import LightningFit
-from hookcore.backends.torch.lightning._passes import LightningPasses, step_as_eval_fn
+from hookcore.backends.torch.lightning._passes import LightningHost, hides_weights
+from hookcore.hosts import Trainers, wrapped
 
 __all__ = ["HookCallback"]
 
 _KEY = "hookcore"
-_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy"}
-_SHARDING = {"DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"}
 
 
 def _callback_classes() -> list[type]:
@@ -58,11 +56,6 @@ class HookCallback(_Callback):  # type: ignore[misc]
         config: As in `Trainer`, for the logs and the report.
     """
 
-    # Lightning passes over these, where even an empty method would cost it microseconds.
-    on_train_batch_start = on_train_batch_end = on_before_zero_grad = None
-    on_before_backward = on_after_backward = None
-    on_before_optimizer_step: Callable[..., None] | None = None
-
     def __init__(
         self,
         hooks: Iterable[Hook] = (),
@@ -81,11 +74,10 @@ class HookCallback(_Callback):  # type: ignore[misc]
             time_hooks=time_hooks,
             config=config,
         )
-        self._host: Any = None
+        self._native: Any = None
         self._fit: LightningFit | None = None
-        self._passes: LightningPasses | None = None
+        self._passes: LightningHost | None = None
         self._source: tuple[Any, DataPosition] | None = None
-        self._data: tuple[HostedTrainer, DataPosition] | None = None
         self._to_evaluate: Any = None
         self._saved: dict[str, Any] | None = None
         self._is_shown = self._has_failed = False
@@ -109,145 +101,129 @@ class HookCallback(_Callback):  # type: ignore[misc]
 
     def _is_tuning(self) -> bool:
         """Lightning's tuners take the callbacks out, and undo their runs afterwards."""
-        return self._host is not None and self not in self._host.callbacks
+        return self._native is not None and self not in self._native.callbacks
 
     # Around a call
 
-    def setup(self, host: Any, module: Any, stage: str) -> None:
-        if sum(isinstance(it, HookCallback) for it in host.callbacks) > 1:
+    def setup(self, native: Any, module: Any, stage: str) -> None:
+        if sum(isinstance(it, HookCallback) for it in native.callbacks) > 1:
             raise ConfigError("A Trainer takes one HookCallback. Give it all the hooks.")
-        kinds = {it.__name__ for it in type(host.strategy).__mro__}
-        if not kinds & _STRATEGIES or kinds & _SHARDING:
-            raise UnsupportedError(
-                f"Hooks need whole weights and gradients, which {type(host.strategy).__name__} "
-                "does not keep. Use one device or DDP, or hookcore's Trainer with fully_shard."
-            )
-        self._host = host
+        private.check(native)
+        hides_weights(native.strategy)
+        self._native = native
         if stage == "fit":
             # A second fit of the same Trainer goes on, with new optimizers.
             earlier, self._saved, self._has_failed = self._fit, None, False
-            if earlier is not None and earlier.host is host and host.global_step:
+            if earlier is not None and earlier.native is native and native.global_step:
                 self._saved = earlier.state_for_checkpoint(of_all_ranks=True)
             self._fit = None
 
-    def on_load_checkpoint(self, host: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        if host.state.fn == "fit":
+    def on_load_checkpoint(self, native: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if native.state.fn == "fit":
             self._saved = checkpoint.get(_KEY)
         else:
             self._to_evaluate = checkpoint.get(_KEY)
 
-    def on_save_checkpoint(self, host: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._fit is not None and self._fit.host is host and hasattr(self._fit, "run"):
+    def on_save_checkpoint(self, native: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if (
+            self._fit is not None
+            and self._fit.native is native
+            and hasattr(self._fit.bridge, "run")
+        ):
             # After an error the other ranks may never answer.
             checkpoint[_KEY] = self._fit.state_for_checkpoint(of_all_ranks=not self._has_failed)
-        elif self._saved is not None and self._saved["step"] == host.global_step:
+        elif self._saved is not None and self._saved["step"] == native.global_step:
             checkpoint[_KEY] = self._saved
 
-    def _trainer_for(self, host: Any, optimizers: list[Any] | None) -> HostedTrainer:
-        return self._trainers.get(
-            host.lightning_module,
-            optimizers,
-            is_scheduled=bool(host.lr_scheduler_configs),
-            eval_fn=step_as_eval_fn(host),
-        )
-
-    def on_fit_start(self, host: Any, module: Any) -> None:
-        trainer = self._trainer_for(host, list(host.optimizers))
-        if self._data is None or self._data[0] is not trainer:
-            self._data = trainer, DataPosition(trainer)
-            trainer.register_state("the wrapped loader", self._data[1], per_rank=True)
-        self._data[1].reset()
-        self._source = host, self._data[1]
+    def on_fit_start(self, native: Any, module: Any) -> None:
+        self._next_fit = LightningFit(native, self._trainers)
+        self._source = native, self._next_fit.data
         self._patches.enter_context(
-            patched(*private.all_epochs(host), lambda it: partial(self._train, it, host))
+            wrapped(*private.all_epochs(native), partial(self._train, native))
         )
 
-    def _train(self, train: Any, host: Any) -> None:
+    def _train(self, native: Any, train: Any) -> None:
         if self._is_tuning():
             train()
             return
         self._patches.close()
         if self._saved is not None and self._saved["open epoch"] is not None and self._source:
-            private.load_train_data(host)
+            private.load_train_data(native)
             if self._source[1].feed is not None:
-                private.reopen_epoch(host, self._saved["open epoch"])
+                private.reopen_epoch(native, self._saved["open epoch"])
         train()
         if self._fit is None and self._saved is not None:  # finished: the hooks still get restored
-            self.on_train_start(host, host.lightning_module)
-            self.on_train_end(host, host.lightning_module)
+            self.on_train_start(native, native.lightning_module)
+            self.on_train_end(native, native.lightning_module)
 
-    def on_train_start(self, host: Any, module: Any) -> None:
-        assert self._data is not None
-        saved = self._saved if self._saved and self._saved["step"] == host.global_step else None
-        self._saved, self._fit = None, LightningFit(self._data[0], host, self._data[1])
-        self._passes = self._fit
-        self._fit.begin(saved)
-        self.on_before_optimizer_step = self._show_gradients if self._fit.shows_gradients else None
+    def on_train_start(self, native: Any, module: Any) -> None:
+        saved = self._saved if self._saved and self._saved["step"] == native.global_step else None
+        self._saved, self._fit, self._passes = None, self._next_fit, self._next_fit
+        self._next_fit.begin(saved)
 
-    def _show_gradients(self, host: Any, module: Any, optimizer: Any) -> None:
+    def on_before_optimizer_step(self, native: Any, module: Any, optimizer: Any) -> None:
         if self._fit is not None:
-            self._fit.show_gradients(optimizer)
+            self._fit.before_optimizer_step(optimizer)
 
-    def on_train_epoch_start(self, host: Any, module: Any) -> None:
+    def on_train_epoch_start(self, native: Any, module: Any) -> None:
         if self._fit is not None:
             self._fit.begin_epoch()
 
-    def on_train_end(self, host: Any, module: Any) -> None:
+    def on_train_end(self, native: Any, module: Any) -> None:
         if self._fit is not None:
             self._fit.end()
 
-    def on_exception(self, host: Any, module: Any, exception: BaseException) -> None:
+    def on_exception(self, native: Any, module: Any, exception: BaseException) -> None:
         self._has_failed = True
         if self._passes is not None:
-            self._passes.close(exception)
-        self.teardown(host, module, "")
+            self._passes.bridge.close(exception)
+        self.teardown(native, module, "")
 
-    def teardown(self, host: Any, module: Any, stage: str) -> None:
+    def teardown(self, native: Any, module: Any, stage: str) -> None:
         self._patches.close()
         if self._source is not None and (feed := self._source[1].feed) is not None:
             feed.close()
-        self._host = self._passes = self._source = self.on_before_optimizer_step = None
+        self._native = self._passes = self._source = None
 
     # Validation, test and prediction
 
-    def _begin_loop(self, host: Any, stage: str) -> None:
-        if host.state.fn != "fit":
-            trainer = self._trainer_for(host, None)
-            if host.ckpt_path is not None:
-                take_what_was_evaluated(trainer, self._to_evaluate)
+    def _begin_loop(self, native: Any, stage: str) -> None:
+        if native.state.fn != "fit":
+            self._passes = alone = LightningHost(native, self._trainers)
+            if native.ckpt_path is not None:
+                self._trainers.take_what_was_evaluated(loaded_state(alone, self._to_evaluate))
                 self._to_evaluate = None
-            self._passes = LightningPasses(trainer, host)
-            self._passes.open("predict" if stage == "predict" else "evaluate")
+            alone.bridge.open("predict" if stage == "predict" else "evaluate")
         passes = self._passes
         # The sanity check is no evaluation. Nor is one that a stop forces into an update.
-        self._is_shown = not (passes is None or host.sanity_checking or passes.in_iter)
+        self._is_shown = not (passes is None or native.sanity_checking or passes.bridge.in_iter)
         if passes is not None and self._is_shown:
             passes.begin_loop(stage)
 
     def _begin_batch(
-        self, host: Any, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, native: Any, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._passes is not None and self._is_shown:
             self._passes.begin_batch(batch, dataloader_idx)
 
-    def _end_batch(self, host: Any, module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+    def _end_batch(self, native: Any, module: Any, outputs: Any, *_: Any, **__: Any) -> None:
         if self._passes is not None and self._is_shown:
             self._passes.end_batch(outputs)
 
-    def _end_loop(self, host: Any, module: Any) -> None:
+    def _end_loop(self, native: Any, module: Any) -> None:
         if self._passes is not None and self._is_shown:
             self._passes.end_loop()
-            if host.state.fn != "fit":
+            if native.state.fn != "fit":
                 self._passes.close()
 
-    def on_validation_start(self, host: Any, module: Any) -> None:
-        self._begin_loop(host, "val")
+    def on_validation_start(self, native: Any, module: Any) -> None:
+        self._begin_loop(native, "val")
 
-    def on_test_start(self, host: Any, module: Any) -> None:
-        self._begin_loop(host, "test")
+    def on_test_start(self, native: Any, module: Any) -> None:
+        self._begin_loop(native, "test")
 
-    def on_predict_start(self, host: Any, module: Any) -> None:
-        self._begin_loop(host, "predict")
+    def on_predict_start(self, native: Any, module: Any) -> None:
+        self._begin_loop(native, "predict")
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_batch
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch

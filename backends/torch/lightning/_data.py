@@ -9,15 +9,15 @@ from hookcore import CheckpointError, ConfigError
 from hookcore._data.feed import Feed
 from hookcore._data.parts import parts_of
 from hookcore._data.random_state import RandomState
-from hookcore.backends.torch._hosts.hosted import HostedTrainer
 from hookcore.checks import warn
+from hookcore.engine import Engine
 
 
 class DataPosition:
     """For `register_state`. It belongs to one call of `fit`."""
 
-    def __init__(self, trainer: HostedTrainer) -> None:
-        self._trainer, self._random = trainer, RandomState(trainer.hosted.random)
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._random = engine, RandomState(engine.random)
         self.feed: Feed | None = None
         self.epoch: int | None = None
         """The epoch that `feed` is in."""
@@ -34,7 +34,7 @@ class DataPosition:
         if self.feed is not None and self.epoch is None:
             raise ConfigError("Only one training loader can be wrapped. Combine them first.")
         self.reset()
-        self.feed = Feed(data, 1, self._trainer.hosted)
+        self.feed = Feed(data, 1, self._engine)
         return self.feed
 
     def begin(self, epoch: int) -> None:
@@ -51,7 +51,7 @@ class DataPosition:
     def state_dict(self) -> dict[str, Any] | None:
         if self.feed is None:
             return None
-        world_size = self._trainer.world_size
+        world_size = self._engine.ranks.world_size
         return {"feed": self.feed.state(), "random": self._random.get(), "ranks": world_size}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
@@ -62,7 +62,7 @@ class DataPosition:
                     "and the random draws will differ from an unbroken run's."
                 )
             return
-        if state["ranks"] != self._trainer.world_size:
+        if state["ranks"] != self._engine.ranks.world_size:
             warn("The world size has changed, so Lightning reads this epoch's data from its start.")
             return
         if differences := self.feed.differences(state["feed"], state["ranks"]):
@@ -103,9 +103,9 @@ class WrappedLoader:
             raise ConfigError(
                 "A wrapped loader is the training data of a Trainer that has this HookCallback."
             )
-        host, position = source
+        native, position = source
         feed = position.read_from(self.loader)
-        position.begin(host.current_epoch)
+        position.begin(native.current_epoch)
         while window := feed.fetch():
             yield window[0]
 

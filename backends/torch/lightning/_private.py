@@ -2,106 +2,146 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+from hookcore.hosts import require_names
 
 Place = tuple[Any, str]
 """An object and the name of a method of it."""
 
+_OF_THE_FIT = (
+    *("run", "on_advance_end", "setup_data", "epoch_progress", "is_resuming", "_restart_stage"),
+    *("_restarting", "_data_fetcher"),
+)
+_OF_AN_EPOCH = (
+    *("automatic_optimization.run", "manual_optimization.run", "on_advance_end", "batch_progress"),
+    *("_results.update_metrics", "_results._get_cache", "_should_accumulate", "_restart_stage"),
+    *("_should_check_val_fx", "_skip_next_val", "_batches_that_stepped", "val_loop.run"),
+    *("val_loop.setup_data", "val_loop.increment_progress_to_evaluation_end"),
+)
+_NAMES = (
+    *("_results", "_logger_connector._first_loop_iter", "_logger_connector.on_epoch_end"),
+    "precision_plugin._after_closure",
+    *(f"fit_loop.{it}" for it in _OF_THE_FIT),
+    *(f"fit_loop.epoch_loop.{it}" for it in _OF_AN_EPOCH),
+)
 
-def all_epochs(host: Any) -> Place:
+
+def check(native: Any) -> None:
+    package = sys.modules[type(native.fit_loop).__module__.partition(".")[0]]
+    require_names(native, _NAMES, f"the Trainer of Lightning {package.__version__}", "2.5 to 2.6")
+
+
+def all_epochs(native: Any) -> Place:
     """If the run is finished already, it returns without a word to the callbacks."""
-    return host.fit_loop, "run"
+    return native.fit_loop, "run"
 
 
-def batch_step(host: Any) -> Place:
+def batch_step(native: Any) -> Place:
     """Runs one training batch, with the step if one is due. Its last argument has the batch."""
-    loop = host.fit_loop.epoch_loop
-    is_automatic = host.lightning_module.automatic_optimization
+    loop = native.fit_loop.epoch_loop
+    is_automatic = native.lightning_module.automatic_optimization
     return loop.automatic_optimization if is_automatic else loop.manual_optimization, "run"
 
 
-def before_step(host: Any) -> Place:
+def before_step(native: Any) -> Place:
     """Between the gradients and their use: it calls `on_before_optimizer_step`, and clips."""
-    return host.precision_plugin, "_after_closure"
+    return native.precision_plugin, "_after_closure"
 
 
-def after_batch(host: Any) -> Place:
+def after_batch(native: Any) -> Place:
     """Follows each training batch, and validates if that is due."""
-    return host.fit_loop.epoch_loop, "on_advance_end"
+    return native.fit_loop.epoch_loop, "on_advance_end"
 
 
-def after_epoch(host: Any) -> Place:
-    return host.fit_loop, "on_advance_end"
+def after_epoch(native: Any) -> Place:
+    return native.fit_loop, "on_advance_end"
 
 
-def validation(host: Any) -> Place:
-    return host.fit_loop.epoch_loop.val_loop, "run"
+def epoch_logged(native: Any) -> Place:
+    """Within `after_epoch`, once the module and the callbacks have logged the epoch's values."""
+    return native._logger_connector, "on_epoch_end"
 
 
-def skipped_validation(host: Any) -> Place:
+def wait_for_checkpoint(native: Any) -> None:
+    """`AsyncCheckpointIO` writes on one thread, in order, and keeps the first error."""
+    plugin = native.strategy.checkpoint_io
+    if (writer := getattr(plugin, "_executor", None)) is not None:
+        writer.submit(bool).result()
+        if plugin._error:
+            raise plugin._error
+    native.strategy.barrier()
+
+
+def validation(native: Any) -> Place:
+    return native.fit_loop.epoch_loop.val_loop, "run"
+
+
+def skipped_validation(native: Any) -> Place:
     """Called after a resume in the place of a validation. It starts the loader."""
-    return host.fit_loop.epoch_loop.val_loop, "increment_progress_to_evaluation_end"
+    return native.fit_loop.epoch_loop.val_loop, "increment_progress_to_evaluation_end"
 
 
-def logging_in(host: Any, *, training: bool) -> Place:
+def logging_in(native: Any, *, training: bool) -> Place:
     """Gets the key, the value and the batch size of each call of `self.log`."""
-    return host.fit_loop.epoch_loop._results if training else host._results, "update_metrics"
+    return native.fit_loop.epoch_loop._results if training else native._results, "update_metrics"
 
 
-def is_accumulating(host: Any) -> bool:
-    return bool(host.fit_loop.epoch_loop._should_accumulate())
+def is_accumulating(native: Any) -> bool:
+    return bool(native.fit_loop.epoch_loop._should_accumulate())
 
 
-def batch_progress(host: Any) -> Any:
+def batch_progress(native: Any) -> Any:
     """It has `is_last_batch`, and in `current.ready` the batches begun in this epoch."""
-    return host.fit_loop.epoch_loop.batch_progress
+    return native.fit_loop.epoch_loop.batch_progress
 
 
-def position(host: Any) -> tuple[int, int]:
+def position(native: Any) -> tuple[int, int]:
     """The finished epochs, and the batches done in the present one."""
-    epochs, batches = host.fit_loop.epoch_progress.current, batch_progress(host)
+    epochs, batches = native.fit_loop.epoch_progress.current, batch_progress(native)
     is_within = epochs.started > epochs.processed
     if is_within and batches.is_last_batch:
         return epochs.processed + 1, 0
     return epochs.processed, batches.current.processed if is_within else 0
 
 
-def is_validation_due(host: Any) -> bool:
+def is_validation_due(native: Any) -> bool:
     """After the present batch, by Lightning's own intervals."""
-    loop = host.fit_loop
+    loop = native.fit_loop
     return bool(loop.epoch_loop._should_check_val_fx(loop._data_fetcher))
 
 
-def validates_by_the_clock(host: Any) -> bool:
-    return host._val_check_time_interval is not None
+def validates_by_the_clock(native: Any) -> bool:
+    return getattr(native, "_val_check_time_interval", None) is not None  # from Lightning 2.6 on
 
 
-def val_data(host: Any) -> Any:
+def val_data(native: Any) -> Any:
     """Lightning loads it only once an epoch that validates has begun."""
-    if host.enable_validation and host.val_dataloaders is None:
-        host.validating = True
-        host.fit_loop.epoch_loop.val_loop.setup_data()
-        host.training = True
-    return host.val_dataloaders if host.enable_validation else None
+    if native.enable_validation and native.val_dataloaders is None:
+        native.validating = True
+        native.fit_loop.epoch_loop.val_loop.setup_data()
+        native.training = True
+    return native.val_dataloaders if native.enable_validation else None
 
 
-def validate(host: Any) -> None:
+def validate(native: Any) -> None:
     """As the training loop does between two batches."""
-    loop, connector = host.fit_loop.epoch_loop.val_loop, host._logger_connector
+    loop, connector = native.fit_loop.epoch_loop.val_loop, native._logger_connector
     first = connector._first_loop_iter
-    loop.restarting, connector._first_loop_iter, host.validating = False, None, True
+    loop.restarting, connector._first_loop_iter, native.validating = False, None, True
     loop.run()
-    host.training, connector._first_loop_iter = True, first
+    native.training, connector._first_loop_iter = True, first
 
 
-def go_to(host: Any, epochs: int, batches: int) -> None:
+def go_to(native: Any, epochs: int, batches: int) -> None:
     """From `on_train_start`: go on after so many epochs, and so many batches of the next.
 
     Lightning works that out from the moment of the save, and for some moments it then repeats a
     batch or leaves out the rest of an epoch.
     """
-    fit, loop, progress = host.fit_loop, host.fit_loop.epoch_loop, batch_progress(host)
+    fit, loop, progress = native.fit_loop, native.fit_loop.epoch_loop, batch_progress(native)
     for epoch in (fit.epoch_progress.total, fit.epoch_progress.current):
         epoch.ready = epoch.started = epochs + (batches > 0)
         epoch.processed = epoch.completed = epochs
@@ -113,41 +153,41 @@ def go_to(host: Any, epochs: int, batches: int) -> None:
     fit._restart_stage = "restarted_mid_epoch" if batches else "none"
     loop._restart_stage = "restarted_on_last" if batches else "none"
     loop.restarting, loop.val_loop.restarting = batches > 0, False
-    loop._batches_that_stepped = host.global_step
+    loop._batches_that_stepped = native.global_step
     if not fit.is_resuming and batches:  # a second `fit` has kept the first one's iterator
         iter(fit._data_fetcher)
 
 
-def drop_idle_turn(host: Any) -> bool:
+def drop_idle_turn(native: Any) -> bool:
     """After a resume at a batch that validates, `after_batch` comes once without a batch. It
     would step a `ReduceLROnPlateau` and the loggers' count again. True if this is that time."""
-    loop = host.fit_loop.epoch_loop
+    loop = native.fit_loop.epoch_loop
     is_idle, loop._skip_next_val = loop._skip_next_val, False
     return bool(is_idle)
 
 
-def end_restart(host: Any) -> None:
+def end_restart(native: Any) -> None:
     """Before `after_epoch`, which steps no `ReduceLROnPlateau` in an epoch that was resumed."""
-    host.fit_loop._restarting = False
+    native.fit_loop._restarting = False
 
 
-def reopen_epoch(host: Any, epoch: int) -> None:
+def reopen_epoch(native: Any, epoch: int) -> None:
     """Before `all_epochs`. Lightning counts an epoch that a stop has cut short as finished."""
-    for count in (host.fit_loop.epoch_progress.total, host.fit_loop.epoch_progress.current):
+    for count in (native.fit_loop.epoch_progress.total, native.fit_loop.epoch_progress.current):
         count.processed = count.completed = epoch
 
 
-def load_train_data(host: Any) -> None:
-    host.fit_loop.setup_data()
+def load_train_data(native: Any) -> None:
+    native.fit_loop.setup_data()
 
 
-def has_ended_epochs(host: Any, count: int) -> bool:
-    return bool(host.fit_loop.epoch_progress.current.processed == count)
+def has_ended_epochs(native: Any, count: int) -> bool:
+    return bool(native.fit_loop.epoch_progress.current.processed == count)
 
 
-def minimums(host: Any) -> list[Place]:
+def minimums(native: Any) -> list[Place]:
     """The attributes that make Lightning put off a stop."""
-    return [(host.fit_loop, "min_epochs"), (host.fit_loop.epoch_loop, "min_steps")]
+    return [(native.fit_loop, "min_epochs"), (native.fit_loop.epoch_loop, "min_steps")]
 
 
 def scales_by_itself(optimizer: Any) -> bool:
@@ -162,6 +202,8 @@ class Logged(NamedTuple):
     loader: int | None
     is_mean: bool
     """Whether it is a tensor whose batches are averaged, and no `torchmetrics.Metric`."""
+    of_step: Callable[[], Any]
+    """Its value in the latest step, or None."""
     over_epoch: Callable[[], Any]
     """Its value over the epoch or the pass, or None. All ranks call it."""
     totals: Callable[[], tuple[float, float]] | None
@@ -180,6 +222,7 @@ def logged_as(results: Any, key: str) -> Logged:
         meta.name,
         meta.dataloader_idx,
         is_mean,
+        lambda: results._get_cache(it, on_step=True),
         lambda: results._get_cache(it, on_step=False),
         totals if is_own else None,
     )

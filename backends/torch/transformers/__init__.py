@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
 from typing import Any, Self
 
-from hookcore import BaseTrainer, ConfigError, Hook, UnsupportedError
+from hookcore import BaseTrainer, ConfigError, Hook
 from hookcore._contracts.refusals import missing_framework
-from hookcore.backends.torch._hosts.bridge import Trainers, take_what_was_evaluated
-from hookcore.backends.torch._hosts.hosted import HostedTrainer
-from hookcore.backends.torch.transformers import _private as private
-from hookcore.backends.torch.transformers._fit import TransformersFit, state_in
-from hookcore.backends.torch.transformers._passes import TransformersPasses, loss_as_eval_fn
 
 try:
     from transformers import TrainerCallback
 except ModuleNotFoundError as error:
     raise missing_framework("transformers", error) from error
+
+from accelerate.utils.memory import should_reduce_batch_size
+
+from hookcore.backends.torch._hosts.state import loaded_state
+from hookcore.backends.torch.transformers import _private as private
+from hookcore.backends.torch.transformers._fit import TransformersFit, state_in
+from hookcore.backends.torch.transformers._passes import TransformersHost, hides_weights
+from hookcore.hosts import Trainers, patched, wrapped
 
 __all__ = ["HookCallback"]
 
@@ -36,7 +40,7 @@ class HookCallback(TrainerCallback):  # type: ignore[misc]
         hooks: Hook instances.
         work_dir: Where logs and probes go. Checkpoints go into the host's `output_dir`.
         eval_fn: `eval_fn(model, batch)`, for hooks that evaluate data of their own. It defaults
-            to the host's `compute_loss`.
+            to the host's `prediction_step`.
         default_hooks: Add a `HistoryHook`, and with `work_dir` a `LogHook`.
         time_hooks: As in `Trainer`.
         config: As in `Trainer`, for the logs and the report.
@@ -60,9 +64,12 @@ class HookCallback(TrainerCallback):  # type: ignore[misc]
             time_hooks=time_hooks,
             config=config,
         )
-        self._host: Any = None
+        self._native: Any = None
         self._call: dict[str, Any] | None = None
         self._fit: TransformersFit | None = None
+        self._alone: TransformersHost | None = None
+        """The run of an evaluation or a prediction outside `train`."""
+        self._is_evaluating = False
 
     @property
     def trainer(self) -> BaseTrainer:
@@ -74,81 +81,139 @@ class HookCallback(TrainerCallback):  # type: ignore[misc]
         if not hasattr(trainer, "callback_handler"):
             raise ConfigError(f"attach takes transformers' Trainer, not {type(trainer).__name__}.")
         callbacks = trainer.callback_handler.callbacks
-        if self._host not in (None, trainer):
+        if self._native not in (None, trainer):
             raise ConfigError("This HookCallback is attached to another Trainer. Make a new one.")
         if any(isinstance(it, HookCallback) and it is not self for it in callbacks):
             raise ConfigError("A Trainer takes one HookCallback. Give it all the hooks.")
-        scheme = trainer.accelerator.distributed_type.value
-        if trainer.is_fsdp_enabled or not (scheme == "NO" or scheme.startswith("MULTI_")):
-            raise UnsupportedError(
-                f"Hooks need whole weights and gradients, which {scheme} does not keep. Use one "
-                "device or DDP, or hookcore's Trainer with fully_shard."
-            )
-        if self._host is None:
-            self._host = trainer
-            for name, wrapper in {
-                private.TRAIN: self._train,
+        private.check(trainer)
+        if trainer.model is not None:
+            hides_weights(trainer)
+        if self._native is None:
+            self._native = trainer
+            wrappers: dict[str, Callable[..., Any]] = {
+                "train": self._train,
+                private.TRAIN: self._attempt,
+                "evaluate": self._evaluate,
                 "evaluation_loop": self._pass,
-            }.items():
+                "save_model": self._save_model,
+            }
+            for name, wrapper in wrappers.items():
                 original = getattr(trainer, name)
                 setattr(trainer, name, wraps(original)(partial(wrapper, original)))
         if self not in callbacks:
             trainer.add_callback(self)
         return self
 
-    def _trainer_for(self, optimizer: Any) -> HostedTrainer:
-        while type(optimizer).__name__ == "AcceleratedOptimizer":
-            optimizer = optimizer.optimizer
-        optimizers = None if optimizer is None else [optimizer]
-        eval_fn = loss_as_eval_fn(self._host)
-        return self._trainers.get(self._host.model, optimizers, is_scheduled=True, eval_fn=eval_fn)
+    @property
+    def _is_attached(self) -> bool:
+        return self in self._native.callback_handler.callbacks
+
+    # Training
 
     def _train(self, train: Any, *arguments: Any, **options: Any) -> Any:
-        self._call = inspect.signature(train).bind(*arguments, **options).arguments
         try:
-            result = train(*arguments, **options)
-            if self._fit is not None:
-                self._fit.end()
+            return train(*arguments, **options)
         except BaseException as error:
-            if self._fit is not None:
-                self._fit.close(error)
+            self._close_fit(error)
             raise
         finally:
-            fit, self._fit, self._call = self._fit, None, None
-            if fit is not None and self not in self._host.callback_handler.callbacks:
-                self._host.add_callback(self)
-        host = self._host
-        if fit and host.args.load_best_model_at_end and host.state.best_model_checkpoint:
-            take_what_was_evaluated(fit.trainer, state_in(host.state.best_model_checkpoint))
-        return result
+            self._close_fit(None)
 
-    def _pass(self, loop: Any, *arguments: Any, **options: Any) -> Any:
-        given = inspect.signature(loop).bind(*arguments, **options)
-        given.apply_defaults()
-        loader, prefix = given.arguments["dataloader"], given.arguments["metric_key_prefix"]
-        mode = "predict" if given.arguments["description"] == "Prediction" else "val"
-        run, fit = partial(loop, *arguments, **options), self._fit
-        if fit is not None and fit.is_open:
-            return fit.pass_within(run, loader, prefix, mode)
-        if fit is None and self not in self._host.callback_handler.callbacks:
-            return run()
-        passes = TransformersPasses(self._trainer_for(None), self._host)
-        passes.open("predict" if mode == "predict" else "evaluate")
+    def _attempt(self, loop: Any, *arguments: Any, **options: Any) -> Any:
+        """With `auto_find_batch_size` there is another attempt when memory has run out."""
+        native = self._native
+        self._call = inspect.signature(loop).bind(*arguments, **options).arguments
         try:
-            output = passes.run_pass(run, loader, prefix, mode)
+            with wrapped(native.callback_handler, "on_train_end", self._before_train_end):
+                return loop(*arguments, **options)
         except BaseException as error:
-            passes.close(error)
+            if not (native.args.auto_find_batch_size and should_reduce_batch_size(error)):
+                self._close_fit(error)
             raise
-        passes.close()
-        return output
+        finally:
+            self._call = None
 
     def on_train_begin(self, *_: Any, train_dataloader: Any = None, **__: Any) -> None:
         if self._call is None:
             raise ConfigError(
                 "HookCallback needs the Trainer itself. Write HookCallback(hooks).attach(trainer)."
             )
-        self._fit = TransformersFit(self._trainer_for(self._host.optimizer), self._host, self._call)
-        # The host takes microseconds for each event of each callback, and no more are needed.
-        handler = self._host.callback_handler
-        handler.callbacks = [it for it in handler.callbacks if it is not self]
+        if self._fit is not None:
+            if self._fit.try_again(train_dataloader):
+                return
+            self._close_fit(None)
+        self._fit = TransformersFit(self._native, self._trainers, self._call)
         self._fit.begin(train_dataloader)
+
+    def _before_train_end(self, event: Any, *arguments: Any, **options: Any) -> Any:
+        """The host has loaded its best checkpoint, and its callbacks may now upload the model."""
+        fit, folder = self._fit, self._native.state.best_model_checkpoint
+        if fit is not None:
+            fit.end()
+            if self._native.args.load_best_model_at_end and folder:
+                self._trainers.take_what_was_evaluated(loaded_state(fit, state_in(folder)))
+        return event(*arguments, **options)
+
+    def _close_fit(self, error: BaseException | None) -> None:
+        fit, self._fit = self._fit, None
+        if fit is not None:
+            fit.bridge.close(error)
+
+    def _save_model(self, save: Any, *arguments: Any, **options: Any) -> Any:
+        """A result is the model that was scored. A checkpoint has the weights to train on."""
+        trainer = self._trainers.current
+        is_ours = self._is_attached and trainer is not None and trainer.model is self._native.model
+        if not is_ours or (self._fit is not None and self._fit.is_saving):
+            return save(*arguments, **options)
+        with self._trainers.as_evaluated():
+            return save(*arguments, **options)
+
+    # Evaluation and prediction
+
+    def _evaluate(self, evaluate: Any, *arguments: Any, **options: Any) -> Any:
+        with self._ending_the_pass(), patched(self, "_is_evaluating", True):
+            return evaluate(*arguments, **options)
+
+    def _pass(self, loop: Any, *arguments: Any, **options: Any) -> Any:
+        given = inspect.signature(loop).bind(*arguments, **options)
+        given.apply_defaults()
+        loader, prefix = given.arguments["dataloader"], given.arguments["metric_key_prefix"]
+        mode = "predict" if given.arguments["description"] == "Prediction" else "val"
+        run, trainer = partial(loop, *arguments, **options), self._trainers.current
+        self._end_pass()  # a subclass's `evaluate` may run several loops
+        is_logged = self._is_evaluating and mode == "val"
+        with nullcontext() if is_logged else self._ending_the_pass():
+            if self._fit is not None and self._fit.bridge.is_open:
+                return self._fit.pass_within(run, loader, prefix, mode)
+            if not self._is_attached or (trainer is not None and trainer.task is not None):
+                return run()
+            self._alone = alone = TransformersHost(self._native, self._trainers)
+            alone.listen()
+            alone.bridge.open("predict" if mode == "predict" else "evaluate")
+            return alone.run_pass(run, loader, prefix, mode)
+
+    @contextmanager
+    def _ending_the_pass(self) -> Iterator[None]:
+        outer, fit = self._alone, self._fit  # a hook may make the host evaluate
+        was_deaf = fit is not None and fit.is_deaf
+        try:
+            yield
+            if outer is None:
+                self._end_pass()
+        except BaseException as error:
+            if outer is None and self._alone is not None:
+                alone, self._alone = self._alone, None
+                alone.bridge.close(error)
+            raise
+        finally:
+            if fit is not None:
+                fit.is_deaf = was_deaf
+
+    def _end_pass(self) -> None:
+        if self._fit is not None:
+            self._fit.end_pass()
+        if (alone := self._alone) is not None:
+            alone.end_pass()
+            if not alone.bridge.in_pass:
+                self._alone = None
+                alone.bridge.close()

@@ -30,6 +30,9 @@ class PaddleKit(Kit):
     def trainer(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> BaseTrainer:
         return Trainer(model, optimizer, loss_fn, **options)
 
+    def plain_trainer(self, model: Any, optimizer: Any) -> BaseTrainer:
+        return Trainer(model, optimizer, None, default_hooks=False)
+
     def dot(self, initial: Sequence[float]) -> Any:
         return _Dot(initial)
 
@@ -78,7 +81,7 @@ class PaddleKit(Kit):
         ]
 
     def freeze_batchnorm(self, model: Any) -> None:
-        model[0].eval()
+        next(it for it in model.sublayers() if isinstance(it, nn.BatchNorm1D)).eval()
 
     def read_weights(self, checkpoint: Any) -> dict[str, Any]:
         return dict(paddle.load(str(checkpoint / "model.pdparams"), return_numpy=True))

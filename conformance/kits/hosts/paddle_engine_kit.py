@@ -5,17 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 import numpy as np
 
-from hookcore import BaseTrainer, Driver, History, UnsupportedError
-from hookcore.backends.paddle._hosts.callback import HookCallback
-from hookcore.backends.paddle._hosts.engine import _private as _private_engine
-from hookcore.backends.paddle._hosts.engine.loop import EngineCall
-from hookcore.backends.paddle._hosts.trainer import EngineTrainer
+from hookcore import ArrayLoader, BaseTrainer
 from hookcore.conformance._fixtures import mean_output, squared_error
-from hookcore.conformance._kit import Kit, Layer
+from hookcore.conformance._kit import Kit, Layer, NotTested
+from hookcore.conformance.kits.hosts.paddle_fit_kit import PaddleScript
+from hookcore.hooks import LrHook
 
 # isort: split
 import paddle  # after the backend, whose error for a missing framework says how to install it
@@ -26,8 +25,6 @@ from paddle.distributed.fleet import auto
 _TRACED = (
     "The Engine traces one loss into a static program, so a scenario's Python cannot run in it."
 )
-_ONE_LOOP = "The Engine has one loop, with one network and one optimizer."
-_OWN_CHECKS = "The Engine checks its own arguments, with Paddle's errors."
 
 
 @contextmanager
@@ -60,6 +57,8 @@ class _Dot(nn.Layer):  # type: ignore[misc]
         self.w = self.create_parameter([len(initial)], _starting_at(initial))
 
     def forward(self, x: Any) -> Any:
+        if isinstance(x, np.ndarray):
+            raise NotTested(_TRACED)
         return nn.functional.linear(
             x, paddle.reshape(self.w, [-1, 1])
         )  # these programs have no sum
@@ -87,25 +86,23 @@ def _in_programs(build: Callable[[], Any], *widths: int) -> Any:
     return network
 
 
-class _OneBatch(paddle.io.Dataset):  # type: ignore[misc]
+class _Batches(paddle.io.Dataset):  # type: ignore[misc]
+    """For the Engine's own loader, with a batch size of 1 and `_first` to collate."""
+
+    def __init__(self, data: Any) -> None:
+        if not isinstance(data, list | ArrayLoader):
+            raise NotTested("The Engine builds its own loader, from a dataset with a length.")
+        self.batches = [list(it) if isinstance(it, tuple | list) else [it] for it in data]
+
     def __len__(self) -> int:
-        return 1
+        return len(self.batches)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.batches[index]
 
 
-class _Callback(HookCallback):
-    """Uses the scenario's trainer, and its batches, for which an Engine has no argument."""
-
-    def __init__(self, trainer: EngineTrainer, data: Sequence[Any], **options: Any) -> None:
-        super().__init__(**options)
-        self._given, self._data = trainer, data
-
-    def _trainer_for_engine(self, task: str, callbacks: list[Any]) -> EngineTrainer:
-        return self._given
-
-    def _join_engine(self, call: _private_engine.Call, others: list[Any]) -> EngineCall:
-        receiver = super()._join_engine(call, others)
-        receiver.data, receiver.val_data = self._data
-        return receiver
+def _first(batches: list[Any]) -> Any:
+    return batches[0]
 
 
 def _in_static_mode(method: Callable[..., Any]) -> Any:
@@ -117,17 +114,18 @@ def _in_static_mode(method: Callable[..., Any]) -> Any:
     return call
 
 
-class _Trainer(EngineTrainer):
-    """`fit` and `evaluate` call those of the Engine."""
-
+class _EngineScript(PaddleScript):
     @_in_static_mode
-    def __init__(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> None:
-        if options.get("step_fn") or options.get("compile") or not hasattr(model, "programs"):
-            raise UnsupportedError(_ONE_LOOP)
-        if not isinstance(optimizer, paddle.optimizer.Optimizer):
-            raise UnsupportedError(_OWN_CHECKS)
-        if loss_fn not in (mean_output, squared_error) or options.pop("eval_fn", None):
-            raise UnsupportedError(_TRACED)
+    def __init__(self, kit: Kit, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> None:
+        if loss_fn not in (mean_output, squared_error) or options.get("eval_fn"):
+            raise NotTested(_TRACED)
+        super().__init__(kit, model, optimizer, loss_fn, **options)
+        if self.update_options.accumulate > 1 or self.given_precision != "fp32":
+            raise NotTested("The Engine's gradient merging and mixed precision need a GPU.")
+        if self.update_options.clip_norm:
+            raise NotTested("The kit's Engine does not clip.")
+        if self.scheduler is not None:  # a static optimizer takes one only when it is built
+            self.given_hooks.append(LrHook(scheduler=self.scheduler))
 
         def loss(output: Any, *label: Any) -> Any:
             return loss_fn(lambda _: output, (None, *label))
@@ -136,81 +134,53 @@ class _Trainer(EngineTrainer):
             static.InputSpec([None, it], "float32", f"in{at}") for at, it in enumerate(model.widths)
         ]
         with static.program_guard(*model.programs):
-            self._host = cpu_engine(model, loss, optimizer)
-            self._host.prepare(specs[:1], specs[1:], mode="train")
-        self._is_in_host = False
-        options.update(eval_fn=loss_fn, hooks=options.get("hooks", ()))
-        super().__init__(self._host, optimizer, **options)
-
-    def _through_host(
-        self, task: str, data: Sequence[Any], own: dict[str, Any], **more: Any
-    ) -> Any:
-        if task != "fit" or data[1] is not None:
-            _private_engine.prepare(self._host, "eval")
-        was_in_host, self._is_in_host = self._is_in_host, True
-        try:
-            call = getattr(self._host, task)
-            return call(_OneBatch(), verbose=0, callbacks=[_Callback(self, data, **own)], **more)
-        finally:
-            self._is_in_host = was_in_host
+            self.host = cpu_engine(model, loss, optimizer)
+            for mode in ("train", "eval"):
+                self.host.prepare(specs[:1], specs[1:], mode=mode)
 
     @_in_static_mode
-    def fit(
-        self,
-        train_data: Any,
-        val_data: Any = None,
-        *,
-        max_epochs: int | None = None,
-        max_iters: int | None = None,
-        resume: Any = "auto",
-        prefetch: int = 0,
-    ) -> History:
-        if prefetch:
-            raise UnsupportedError("The host reads the data itself, so there is no prefetch.")
-        limits = [it for it in (max_epochs, max_iters) if it is not None]
-        if train_data is None or not (limits and all(type(it) is int and it > 0 for it in limits)):
-            raise UnsupportedError(_OWN_CHECKS)
-        self._has_epochs = max_epochs is not None
-        own = {"resume": resume, "max_iters": max_iters}
-        self._through_host("fit", (train_data, val_data), own, epochs=max_epochs or 1)
-        return self.history
+    def fit_in_host(self, train: Any, val: Any, epochs: Any, iters: Any, resume: Any) -> None:
+        options = ({} if resume == "auto" else {"resume": resume}) | (
+            {"max_iters": iters} if iters else {}
+        )
+        self.host.fit(
+            _Batches(train),
+            1,
+            epochs=epochs or iters,
+            valid_data=None if val is None else _Batches(val),
+            valid_sample_split=1,
+            collate_fn=_first,
+            callbacks=[self.callback_for(**options)],
+            verbose=0,
+        )
 
     @_in_static_mode
-    def evaluate(
-        self, data: Any, *, name: str = "val", seed: int | None = None
-    ) -> dict[str, float]:
-        if self.task is not None or seed is not None:  # as for any user of HookCallback
-            return super().evaluate(data, name=name, seed=seed)
-        logs = self._through_host("evaluate", (data, None), {"eval_name": name})
-        return {f"{name}/{key}": it for key, it in logs.items() if isinstance(it, float)}
+    def evaluate_in_host(self, data: Any, name: str) -> None:
+        if self.evaluates_in_host(data, name):
+            self.host.evaluate(
+                _Batches(data), 1, collate_fn=_first, callbacks=[self.callback], verbose=0
+            )
+
+    def predict_in_host(self, data: Any, fn: Callable[[Any], Any]) -> NoReturn:
+        raise NotTested(_TRACED)
 
     @property
-    def model(self) -> Any:
-        raise UnsupportedError(_TRACED)
-
-    @model.setter
-    def model(self, model: Any) -> None:
-        raise UnsupportedError(_TRACED)
-
-    def drive(self, *arguments: Any, **options: Any) -> Driver:
-        if not self._is_in_host:
-            raise UnsupportedError(_ONE_LOOP)
-        if "max_epochs" in options and not self._has_epochs:
-            options["max_epochs"] = None
-        return super().drive(*arguments, **options)
-
-    def add_optimizer(self, name: str, *arguments: Any, **options: Any) -> None:
-        if self.optimizer is not None:
-            raise UnsupportedError(_ONE_LOOP)
-        super().add_optimizer(name, *arguments, **options)
+    def model(self) -> NoReturn:
+        raise NotTested(_TRACED)
 
 
 class PaddleEngineKit(Kit):
     name = "paddle-engine"
+    host_owns = frozenset(["update", "modes"])
+    untested_concerns = MappingProxyType(
+        {"data": "The Engine builds its own loader, which never shuffles."}
+    )
 
-    def trainer(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> BaseTrainer:
-        trainer: BaseTrainer = _Trainer(model, optimizer, loss_fn, **options)
-        return trainer
+    def trainer(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> Any:
+        return _EngineScript(self, model, optimizer, loss_fn, **options)
+
+    def plain_trainer(self, model: Any, optimizer: Any) -> BaseTrainer:
+        raise NotTested("Only a callback that has run can reach the Engine's variables.")
 
     def dot(self, initial: Sequence[float]) -> Any:
         return _in_programs(lambda: _Dot(initial), len(initial))
@@ -220,7 +190,7 @@ class PaddleEngineKit(Kit):
         return _in_programs(lambda: _mlp(layers, dropout, batchnorm), *widths)
 
     def group(self, **models: Any) -> NoReturn:
-        raise UnsupportedError(_ONE_LOOP)
+        raise NotTested("The kit builds each network in a static program of its own.")
 
     @_in_static_mode
     def optimizer(self, model: Any, kind: str, lr: float) -> Any:
@@ -236,7 +206,7 @@ class PaddleEngineKit(Kit):
         self, model: Any, optimizer: Any, loss_fn: Callable[..., Any], batches: Iterable[Any]
     ) -> list[float]:
         if loss_fn is not squared_error:
-            raise UnsupportedError(_TRACED)
+            raise NotTested(_TRACED)
         with static.program_guard(*model.programs):
             inputs = [
                 static.data(name, [None, it]) for name, it in zip("xy", model.widths, strict=True)
@@ -250,10 +220,10 @@ class PaddleEngineKit(Kit):
         return np.array(array)
 
     def modes(self, model: Any) -> NoReturn:
-        raise UnsupportedError(_TRACED)
+        raise NotTested(_TRACED)
 
     def freeze_batchnorm(self, model: Any) -> NoReturn:
-        raise UnsupportedError(_TRACED)
+        raise NotTested(_TRACED)
 
     def read_weights(self, checkpoint: Any) -> dict[str, Any]:
         return dict(paddle.load(str(checkpoint / "model.pdparams"), return_numpy=True))

@@ -2,37 +2,64 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
 
-from hookcore import BaseTrainer, Driver, History, UnsupportedError
-from hookcore._contracts.arguments import declared_arguments
-from hookcore._trainer import call_model
-from hookcore.backends.paddle._hosts.callback import HookCallback
-from hookcore.backends.paddle._hosts.trainer import ModelTrainer
+from hookcore._data.sources import unwrapped
+from hookcore.backends.paddle import HookCallback
+from hookcore.conformance._kit import NotTested
 from hookcore.conformance.kits.backends.paddle_kit import PaddleKit
+from hookcore.conformance.kits.hosts.script import Script
+from hookcore.hosts import length_of, patched
 
 # isort: split
 import paddle  # after the backend, whose error for a missing framework says how to install it
 
-_NO_LIMIT = sys.maxsize
-_ONE_UPDATE = "paddle.Model has one loop, with one optimizer and one uncompiled loss."
-_OWN_MODES = "paddle.Model puts every layer in training mode before each batch."
-_OWN_CHECKS = "paddle.Model checks its own arguments and its own loss, with Paddle's errors."
+
+class PaddleScript(Script):
+    def callback_for(self, **options: Any) -> HookCallback:
+        """With other options than before, only a new one will do."""
+        if self.callback is None or options != self._given:
+            if self.callback is not None and not self.callback_options.get("work_dir"):
+                raise NotTested("HookCallback keeps its options, so each fit must have the same.")
+            self._given = options
+            common = {"seed": self.given_seed, **self.callback_options}
+            self.callback = HookCallback(self.given_hooks, **common, **options)
+        callback: HookCallback = self.callback
+        return callback
+
+    def evaluates_in_host(self, data: Any, name: str) -> bool:
+        """If the callback has another name for the host's evaluation, its trainer evaluates."""
+        if isinstance(data, Mapping):
+            raise NotTested("The host takes one set of data for an evaluation.")
+        if self.callback is None:
+            self.callback_for(**({} if name == "val" else {"eval_name": name}))
+        elif name != self._given.get("eval_name", "val"):
+            self.trainer.evaluate(data, name=name)
+            return False
+        return True
 
 
 class _Network(paddle.nn.Layer):  # type: ignore[misc]
-    """A scenario's function takes the model and the whole batch, and `Model` takes a network
-    and a loss. So the network passes its input on, and the loss does the work."""
+    """A scenario's function takes the model and the whole batch, and `Model` takes a network and
+    a loss. So a `step` runs in here, within the host's DataParallel."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, script: Script) -> None:
         super().__init__()
-        self.model = model
-        self.predict: Callable[[], Any] | None = None
+        own = ("_parameters", "_buffers", "_sub_layers", "_non_persistable_buffer_names_set")
+        vars(self).update({it: vars(script.network)[it] for it in own}, script=script, step=None)
+        self.is_awaited = False
 
     def forward(self, first: Any) -> Any:
-        return first if self.predict is None else self.predict()
+        is_paddles, self.is_awaited = self.is_awaited or self.script.trainer.mode != "train", False
+        return self.step(first) if is_paddles and self.step else self.script.network(first)
+
+
+class _Model(paddle.Model):  # type: ignore[misc]
+    def train_batch(self, *arguments: Any) -> Any:
+        self.network.is_awaited = True  # any other call in training is a hook's
+        return super().train_batch(*arguments)
 
 
 class _Outputs(paddle.metric.Metric):  # type: ignore[misc]
@@ -60,156 +87,75 @@ class _Outputs(paddle.metric.Metric):  # type: ignore[misc]
         return None
 
 
-class _Callback(HookCallback):
-    """Uses a trainer that exists already, because scenarios hold one before they call `fit`."""
+class _ModelScript(PaddleScript):
+    @cached_property
+    def host(self) -> Any:
+        optimizer, self._outputs = self.given_optimizer, _Outputs()
+        if self.scheduler is not None:
+            optimizer.set_lr_scheduler(self.scheduler)
+        if self.update_options.clip_norm:
+            vars(optimizer)["_grad_clip"] = paddle.nn.ClipGradByGlobalNorm(
+                self.update_options.clip_norm
+            )
+        host = _Model(_Network(self))
+        host.prepare(optimizer, lambda *_: self._losses, self._outputs)
+        return host
 
-    def __init__(self, trainer: ModelTrainer, **options: Any) -> None:
-        super().__init__(**options)
-        self._trainer = trainer
-
-    def _trainer_for(self, task: str, callbacks: list[Any]) -> ModelTrainer:
-        assert self._trainer is not None
-        return self._trainer
-
-
-class _FitTrainer(ModelTrainer):
-    """`fit`, `evaluate` and `predict` call those of paddle.Model."""
-
-    def __init__(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> None:
-        if options.get("step_fn") or options.get("compile") or isinstance(optimizer, list):
-            raise UnsupportedError(_ONE_UPDATE)
-        self._functions = {"train": loss_fn, "val": options.get("eval_fn") or loss_fn}
-        if not all(it is None or callable(it) for it in self._functions.values()):
-            raise UnsupportedError(_OWN_CHECKS)
-        self._is_in_model = False
-        options.update(eval_fn=self._functions["val"], hooks=options.get("hooks", ()))
-        super().__init__(model, optimizer, **options)
-        self._network, self._outputs = _Network(model), _Outputs()
-        self._paddle_model = paddle.Model(self._network)
-        self._paddle_model.prepare(optimizer, self._loss, self._outputs)
-
-    def _loss(self, *flat_batch: Any) -> list[Any]:
-        known = {"train": self.mode == "train", "values": dict(self.values)}
-        function = self._functions[self.mode]
-        result = function(
-            self.model, self.batch, **{it: known[it] for it in declared_arguments(function)}
+    def _step(self, first: Any) -> Any:
+        trainer = self.trainer
+        if trainer.mode == "train":  # a window's batches come in order
+            self._done = self._done + 1 if self._iter == (trainer.epoch, trainer.inner_iter) else 0
+            self._iter, self._done = (
+                (trainer.epoch, trainer.inner_iter),
+                self._done % len(trainer.batches),
+            )
+        outputs = self.outputs_on(
+            trainer.batches[self._done * (trainer.mode == "train")], trainer.mode
         )
-        outputs = result if isinstance(result, Mapping) else {"loss": result}
         self._outputs.take(outputs)
-        if self.mode == "val" and "loss" not in outputs:
-            return []
-        loss = outputs.get("loss")
-        is_scalar = isinstance(loss, paddle.Tensor) and loss.size == 1
-        if not is_scalar or (self.mode == "train" and loss.stop_gradient):  # type: ignore[union-attr]
-            raise UnsupportedError(_OWN_CHECKS)
-        return [loss]
+        self._losses = [outputs["loss"]] if "loss" in outputs else []
+        if trainer.mode != "train":
+            return first
+        # Paddle adds the gradients of a window up, so a script divides them.
+        loss, count = outputs["loss"], len(trainer.batches)
+        self._losses = [loss if count == 1 else loss.detach() + (loss - loss.detach()) / count]
+        return self._losses[0]
 
-    def _through_model(self, task: str, *data: Any, callback: dict[str, Any], **more: Any) -> Any:
-        callbacks = [_Callback(self, **callback)]
-        was_in_model, self._is_in_model = self._is_in_model, True
-        try:
-            return getattr(self._paddle_model, task)(*data, verbose=0, callbacks=callbacks, **more)
-        finally:
-            self._is_in_model = was_in_model
+    def _call(self, task: str, *data: Any, step: Any = None, **options: Any) -> None:
+        self._iter, self._done = None, 0
+        with patched(self.host.network, "step", step or self._step):
+            getattr(self.host, task)(*data, verbose=0, callbacks=[self.callback], **options)
 
-    def fit(
-        self,
-        train_data: Any,
-        val_data: Any = None,
-        *,
-        max_epochs: int | None = None,
-        max_iters: int | None = None,
-        resume: Any = "auto",
-        prefetch: int = 0,
-    ) -> History:
-        if prefetch:
-            raise UnsupportedError("The host reads the data itself, so there is no prefetch.")
-        limits = [it for it in (max_epochs, max_iters) if it is not None]
-        is_valid = limits and all(type(it) is int and it > 0 for it in limits)
-        needed = (train_data, self._functions["train"], self.optimizer)
-        if not is_valid or any(it is None for it in needed):
-            raise UnsupportedError(_OWN_CHECKS)
-        self._through_model(
-            "fit",
-            train_data,
-            val_data,
-            epochs=max_epochs or _NO_LIMIT,
-            num_iters=None if max_epochs else max_iters,
-            callback={"resume": resume, "max_iters": max_iters},
+    def fit_in_host(self, train: Any, val: Any, epochs: Any, iters: Any, resume: Any) -> None:
+        if isinstance(val, Mapping):
+            raise NotTested("The host takes one set of data for an evaluation.")
+        options = {} if resume == "auto" else {"resume": resume}
+        window = self.update_options.accumulate
+        is_simple = (
+            not epochs
+            and window == 1
+            and length_of(unwrapped(train))
+            and self.plain.world_size == 1
         )
-        return self.history
+        self.callback_for(**options, **({"max_iters": iters} if iters and not is_simple else {}))
+        val = val if self.plain.world_size == 1 else self.share_of(val)
+        limits = {"epochs": epochs or iters, "num_iters": iters if is_simple else None}
+        self._call("fit", train, val, accumulate_grad_batches=window, **limits)
 
-    def evaluate(
-        self, data: Any, *, name: str = "val", seed: int | None = None
-    ) -> dict[str, float]:
-        if self.task is not None or seed is not None:  # as for any user of HookCallback
-            return super().evaluate(data, name=name, seed=seed)
-        if self._functions["val"] is None:
-            raise UnsupportedError(_OWN_CHECKS)
-        logs = self._through_model("evaluate", data, callback={"eval_name": name})
-        means = {key: it[0] if key == "loss" and it else it for key, it in logs.items()}
-        # What hooks have logged is not among Paddle's results.
-        names = [it for it in self.metrics.names() if it.startswith(f"{name}/")]
-        own = {f"{name}/{key}": it for key, it in means.items() if isinstance(it, float)}
-        return {it: self.metrics.latest(it) for it in names} | own
+    def evaluate_in_host(self, data: Any, name: str) -> None:
+        if self.evaluates_in_host(data, name):
+            self._call("evaluate", data if self.plain.world_size == 1 else self.share_of(data))
 
-    def predict(
-        self,
-        data: Any,
-        fn: Callable[..., Any] | None = None,
-        *,
-        seed: int | None = None,
-        keep: bool = True,
-    ) -> list[Any]:
-        if self.task is not None or seed is not None:
-            return super().predict(data, fn, seed=seed, keep=keep)
-        structures = []
-
-        def predict_batch() -> Any:
-            structures.append((fn or call_model)(self.model, self.batch))
-            return paddle.utils.flatten(structures[-1])
-
-        self._network.predict = predict_batch
-        try:
-            columns = self._through_model("predict", data, callback={})
-        finally:
-            self._network.predict = None
-        return [
-            paddle.utils.pack_sequence_as(structure, list(arrays))
-            for structure, arrays in zip(structures, zip(*columns, strict=True), strict=True)
-            if keep
-        ]
-
-    def drive(self, *arguments: Any, **options: Any) -> Driver:
-        if not self._is_in_model:
-            raise UnsupportedError(_ONE_UPDATE)
-        if options.get("max_epochs") == _NO_LIMIT:
-            options["max_epochs"] = None
-        return super().drive(*arguments, **options)
-
-    def add_optimizer(self, name: str, *arguments: Any, **options: Any) -> None:
-        if self.optimizer is not None:
-            raise UnsupportedError(_ONE_UPDATE)
-        super().add_optimizer(name, *arguments, **options)
+    def predict_in_host(self, data: Any, fn: Callable[[Any], Any]) -> None:
+        self.callback = self.callback or self.callback_for()
+        self._call("predict", data, step=lambda _: paddle.utils.flatten(fn(self.trainer.batch)))
 
 
 class PaddleFitKit(PaddleKit):
     name = "paddle-fit"
-    out_of_scope: ClassVar[Mapping[str, str]] = {
-        "fine_tuning.a_loaded_model_trains_*": _OWN_MODES,
-        "whole_sets.containers_*": "paddle.Model takes only tensors in its batches.",
-        "whole_sets.a_batch_of_no_weight_*": "paddle.Model gives a batch no weight.",
-        "whole_sets.several_sets_*": "paddle.Model takes one validation set.",
-    }
+    host_owns = frozenset(["update", "modes"])  # it puts every layer in training mode
 
-    def trainer(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> BaseTrainer:
-        return _FitTrainer(model, optimizer, loss_fn, **options)
-
-    def freeze_batchnorm(self, model: Any) -> None:
-        raise UnsupportedError(_OWN_MODES)
-
-    def rank_environment(self, rank: int, world_size: int, ports: Sequence[int]) -> dict[str, str]:
-        raise UnsupportedError(
-            "On several processes paddle.Model must run the forward pass itself, so it cannot "
-            "take a scenario's loss_fn. HookCallback has its own tests there."
-        )
+    def trainer(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> Any:
+        if options.get("precision", "fp32") != "fp32":
+            raise NotTested("Paddle's mixed precision needs a GPU.")
+        return _ModelScript(self, model, optimizer, loss_fn, **options)

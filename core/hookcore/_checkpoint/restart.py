@@ -7,11 +7,13 @@ from pathlib import Path
 
 from hookcore._checkpoint.remote import Remote
 from hookcore._contracts.errors import CheckpointError
+from hookcore._contracts.files import place_aside
 
 # A work_dir may hold the user's own files too, even the script, and those must stay.
+_RESULTS = re.compile(r"(swa\.)?safetensors|.+_probe")
 _OURS = re.compile(
     r"checkpoints|set-aside|run-config\.json|metrics\.csv|(metrics|events|fingerprints(-rank-\d+)?)\.jsonl"
-    r"|watchdog-rank-\d+\.txt|tensorboard|visualdl|wandb|(swa\.)?safetensors|.+_probe"
+    r"|watchdog-rank-\d+\.txt|tensorboard|visualdl|wandb"
     r"|tb_logs|tensorboard_output|best\.pth|epoch-\d{5}\.pth"  # of other systems' hooks
 )
 _WRITTEN = ".written"
@@ -38,6 +40,14 @@ def move_aside(work_dir: Path, remote: Remote | None) -> None:
         os.rename(entry, target / entry.name)
 
 
+def set_results_aside(work_dir: Path) -> None:
+    """Into `set-aside`: what hooks have written, but for the logs, which see to themselves."""
+    noted = _noted(work_dir)
+    for entry in list(work_dir.iterdir()):
+        if entry.name in noted or _RESULTS.fullmatch(entry.name) or _is_marked(entry):
+            os.rename(entry, place_aside(work_dir, entry.name, None))
+
+
 def note_written(work_dir: Path, path: Path) -> None:
     """Have a file that the run writes under a name of the user's choice move with the run."""
     if path.parent == work_dir and path.name not in _noted(work_dir):
@@ -55,5 +65,8 @@ def _is_ours(entry: Path) -> bool:
         with entry.open("rb") as file:
             if file.read(10) == b'{"run id":':
                 return True
-    is_marked = entry.is_dir() and any(any(entry.glob(it)) for it in _SIGNS_OF_OURS)
-    return is_marked or bool(_OURS.fullmatch(entry.name))
+    return _is_marked(entry) or any(it.fullmatch(entry.name) for it in (_OURS, _RESULTS))
+
+
+def _is_marked(entry: Path) -> bool:
+    return entry.is_dir() and any(any(entry.glob(it)) for it in _SIGNS_OF_OURS)

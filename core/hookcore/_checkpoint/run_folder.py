@@ -17,7 +17,7 @@ from hookcore._checkpoint.lock import is_held, locked
 from hookcore._checkpoint.mirror import Mirror
 from hookcore._checkpoint.on_main import on_main
 from hookcore._checkpoint.remote import Remote
-from hookcore._checkpoint.restart import move_aside
+from hookcore._checkpoint.restart import move_aside, set_results_aside
 from hookcore._checkpoint.retention import Retention, is_planned
 from hookcore._checkpoint.store import Store
 from hookcore._contracts.config import RUN_CONFIG, stored_config
@@ -75,6 +75,11 @@ class RunFolder:
             raise
         if choice.displaces and (folder := self._work_dir):
             on_main(self._ranks, lambda: move_aside(folder, None))
+
+    def set_earlier_results_aside(self) -> None:
+        """For a run that starts at step 0 because its host does, wherever another has run."""
+        if folder := self._work_dir:
+            on_main(self._ranks, lambda: set_results_aside(folder))
 
     def holds(self, checkpoint: Path | None) -> bool:
         return bool(

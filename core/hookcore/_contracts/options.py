@@ -41,6 +41,7 @@ class CheckpointPolicy(NamedTuple):
     remote_timeout: float = 120.0
     save_frozen: bool = True
     rolls_back: bool = False
+    monitor: str | None = None
 
 
 def given(options: UpdateOptions | CheckpointPolicy) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 import random
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -64,3 +64,17 @@ class RandomState:
             yield
         finally:
             self.set(before)
+
+    def side_stream(self) -> Callable[[], AbstractContextManager[None]]:
+        """Like `forked`, but each block goes on drawing where the one before has left off."""
+        left: list[dict[str, Any]] = []
+
+        @contextmanager
+        def entered() -> Iterator[None]:
+            with self.forked():
+                if left:
+                    self.set(left.pop())
+                yield
+                left.append(self.get())
+
+        return entered

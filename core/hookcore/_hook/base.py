@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 from hookcore._hook.priority import Priority, priority_value
@@ -33,6 +33,7 @@ STAGES = (
     "after_predict_epoch",
     "before_checkpoint",
     "after_checkpoint",
+    "after_host_log",
     "on_probe",
     "after_run",
     "on_error",
@@ -84,6 +85,13 @@ class Hook:
     skips_trials: bool = False
     """Whether it only reports, and so does not run in `dry_run`, `find_lr` and `replay`."""
 
+    needs_weights: bool = False
+    """Whether it reads, writes or runs the weights. A host that shards them then refuses it before
+    training, and not only at its first call."""
+
+    reads_outputs: Collection[str] = ()
+    """Keys of `trainer.outputs` in an evaluation, for a host that computes some only if asked."""
+
     def __init__(self, *, priority: float | str | None = None, name: str | None = None) -> None:
         if name is not None:
             self.name = name
@@ -122,7 +130,10 @@ class Hook:
         """What is written into `folder` becomes part of this checkpoint. All ranks get the same."""
 
     def after_checkpoint(self, trainer: BaseTrainer, path: Path) -> None:
-        """The checkpoint at `path` is committed."""
+        """The checkpoint at `path` is committed. If a host wrote to a URL, `path` is that text."""
+
+    def after_host_log(self, trainer: BaseTrainer) -> None:
+        """A host has logged values of its own between two iterations, into `trainer.metrics`."""
 
     def on_probe(self, trainer: BaseTrainer, name: str, value: Any) -> None:
         """Someone called `trainer.probe(name, value)`."""

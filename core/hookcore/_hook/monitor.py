@@ -18,7 +18,8 @@ class MonitorHook(Hook):
     """A hook whose `on_value` gets each new value of a metric once, the same on all ranks.
 
     It looks after each evaluation and each epoch; a training metric counts as its mean over
-    the epoch. A subclass that overrides a stage or the state calls `super()`.
+    the epoch. Of what a host logs by itself, each value counts. A subclass that overrides
+    a stage or the state calls `super()`.
 
     Args:
         monitor: The metric's full name, such as "val/loss". With None it does nothing.
@@ -77,6 +78,9 @@ class MonitorHook(Hook):
     def after_val_epoch(self, trainer: BaseTrainer) -> None:
         self._look(trainer, "val")
 
+    def after_host_log(self, trainer: BaseTrainer) -> None:
+        self._look(trainer, "host")
+
     def after_run(self, trainer: BaseTrainer) -> None:
         if trainer.task == "fit" and trainer.step and trainer.stop_reason is None:
             self._require_metric(trainer)
@@ -89,7 +93,7 @@ class MonitorHook(Hook):
             improved = self.is_better(value, self.best)
             self.best, self.wait = (value, 0) if improved else (self.best, self.wait + 1)
             self.on_value(trainer, value, improved)
-        elif self.strict and _is_overdue(trainer, self.monitor):
+        elif self.strict and _is_overdue(trainer, self.monitor, mode):
             self._require_metric(trainer)
 
     def _require_metric(self, trainer: BaseTrainer) -> None:
@@ -130,7 +134,9 @@ class MonitorHook(Hook):
         return bool(is_same_data) and state.get("follows") in (None, [self.monitor, self.mode])
 
 
-def _is_overdue(trainer: BaseTrainer, metric: str) -> bool:
+def _is_overdue(trainer: BaseTrainer, metric: str, mode: str | None) -> bool:
+    if trainer.mode == "train" and trainer.host_owns("logs"):  # it logs when it likes
+        return mode == "host" and trainer.finished_epochs > 0 and metric.startswith("train/")
     if trainer.mode == "train":
         # A loop that the user keeps may evaluate by itself, after the epoch's end.
         has_to_wait = trainer.val_data is not None or trainer.train_data is None
@@ -139,4 +145,6 @@ def _is_overdue(trainer: BaseTrainer, metric: str) -> bool:
     sets = list(trainer.val_data) if isinstance(trainer.val_data, Mapping) else ["val"]
     if trainer.eval_name in sets and metric.startswith(f"{trainer.eval_name}/"):
         return True
+    if metric.startswith("train/") and trainer.host_owns("logs"):
+        return False
     return trainer.eval_name == sets[-1] and trainer.finished_epochs > 0

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from hookcore._contracts.errors import (
     CheckpointError,
@@ -35,6 +36,20 @@ if TYPE_CHECKING:
 _OF_THE_RUN = ("checkpoints", "safetensors", "swa.safetensors")
 
 
+Tool = TypeVar("Tool", bound=Callable[..., Any])
+
+
+def needs_weights(tool: Tool) -> Tool:
+    """Marks a method of the trainer that a host with sharded weights refuses."""
+
+    @wraps(tool)
+    def checked(self: Steering, *arguments: Any, **options: Any) -> Any:
+        self._state.hosting.refuse("weights", f"trainer.{tool.__name__}")
+        return tool(self, *arguments, **options)
+
+    return cast(Tool, checked)
+
+
 class Steering:
     """A `pattern` is a name, a parent's name, an fnmatch pattern for either, or a list of those.
     One that matches nothing is an error."""
@@ -46,6 +61,7 @@ class Steering:
 
     # Weights
 
+    @needs_weights
     def parameters(self) -> dict[str, Parameter]:
         """Each one's `shape`, `dtype`, `trainable` and `saved`, by name. Nothing is copied."""
         return self._state.weights.parameters()
@@ -54,6 +70,7 @@ class Steering:
         """The trainable and frozen parameters of each layer, down to `depth` parts of a name."""
         return summary_of(self.parameters(), depth and whole_number("depth", depth))
 
+    @needs_weights
     def digests(self) -> Digests:
         """What makes small digests of weights, batches and generators, for `FingerprintHook`."""
         return Digests(self._engine, self._optimizers.steps.values(), self._loss_row, self._lrs)
@@ -70,6 +87,7 @@ class Steering:
             return [(own or {}).get("loss", 0.0)], 0
         return step.loss_row()
 
+    @needs_weights
     def get_weights(
         self, pattern: Pattern = None, *, saved_only: bool = False
     ) -> dict[str, NDArray[Any]]:
@@ -88,14 +106,17 @@ class Steering:
         since been thawed or overwritten, the values that it had until then."""
         return self._state.weights.left_out.originals()
 
+    @needs_weights
     def copy_weights(self, pattern: Pattern = None) -> dict[str, Any]:
         """Native copies of the parameters and buffers, which stay on the device."""
         return self._state.weights.copy(set(matching(self._engine.weights.tensors(), pattern)))
 
+    @needs_weights
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Overwrite some or all weights with arrays or native tensors."""
         self._state.weights.overwrite(weights)
 
+    @needs_weights
     def set_trainable(self, pattern: Pattern, flag: bool) -> None:
         """Freeze or thaw parameters from the next update on. Call it alike on all ranks."""
         weights, aliases = self._engine.weights, self._engine.weights.aliases()
@@ -111,6 +132,7 @@ class Steering:
             self._state.weights.left_out.before_changing(names)
         weights.set_trainable(dict.fromkeys(names, bool(flag)))
 
+    @needs_weights
     def evaluate_with(self, weights: Mapping[str, Any], *, owner: Hook | None = None) -> None:
         """From `before_val_epoch` or `before_predict_epoch`: use `weights` for this pass only.
 
@@ -120,10 +142,12 @@ class Steering:
             raise ConfigError("evaluate_with belongs in before_val_epoch or before_predict_epoch.")
         self._state.weights.stand_in(weights, [None if owner is None else owner.name])
 
+    @needs_weights
     def average_weights(self, *, include_buffers: bool = False) -> Average:
         """Start a float32 moving average at the current weights, on the device."""
         return self._engine.weights.average(include_buffers=include_buffers)
 
+    @needs_weights
     def save_weights(
         self, path: str | os.PathLike[str], weights: Mapping[str, Any] | None = None
     ) -> None:
@@ -139,6 +163,7 @@ class Steering:
         if self.work_dir and not engine.ranks.rank and state.progress.step:
             note_written(self.work_dir, Path(path).absolute())
 
+    @needs_weights
     def load_weights(
         self,
         path: str | os.PathLike[str],
@@ -190,6 +215,7 @@ class Steering:
         elif one_of("What to take norms of", of, ("weights", "gradients")) == "gradients":
             tensors = self._gradients("norms", pattern)
         else:
+            self._state.hosting.refuse("weights", "trainer.norms")
             weights = self._engine.weights.tensors()
             names = self.parameters() if pattern is None else matching(weights, pattern)
             tensors = {name: weights[name] for name in names}

@@ -17,6 +17,7 @@ from hookcore._contracts.errors import (
     real_number,
     whole_number,
 )
+from hookcore._contracts.host import Concern, Host
 from hookcore._contracts.options import CheckpointPolicy, UpdateOptions, given
 from hookcore._contracts.protocols import Replayable
 from hookcore._hook.dispatch import Dispatcher
@@ -50,7 +51,7 @@ class TrainerView(Steering):
     step: int = _view("progress.step", "The number of finished iterations.")
     iter: int = _view("progress.iter", "The index of the current iteration, from 0.")
     epoch: int = _view("progress.epoch", "The index of the current epoch, from 0.")
-    finished_epochs: int = _view("progress.finished_epochs", "Those that have had their end.")
+    finished_epochs: int = _view("progress.finished_epochs", "The number of completed epochs.")
     epoch_start_step: int = _view("progress.epoch_start_step", "`step` when this epoch began.")
     resume_step: int | None = _view("progress.resume_step", "Where this `fit` went on from.")
     has_new_course: bool = _view(
@@ -77,6 +78,7 @@ class TrainerView(Steering):
     config: dict[str, Any] | None = _view("config", "As plain data, with secrets masked.")
     run_id: str | None = _view("identity.run_id", "Made at step 0, and kept by every resume.")
     seed: int | None = _view("seed", "As given to the trainer.")
+    host: Host | None = _view("hosting.host", "The other trainer in which the hooks run, if any.")
 
     def __init__(self, state: RunState, work_dir: Path | None, *, time_hooks: bool) -> None:
         super().__init__(state)
@@ -111,6 +113,10 @@ class TrainerView(Steering):
     def iters_per_epoch(self, count: int | None) -> None:
         self._state.progress.iters_per_epoch = count
 
+    def host_owns(self, concern: str) -> bool:
+        """Whether a host keeps this job for itself: "checkpoints", "data", "schedule" and so on."""
+        return Concern(one_of("The concern", concern, tuple(Concern))) in self._state.hosting.owns
+
     # What the run is working on
 
     @property
@@ -144,7 +150,8 @@ class TrainerView(Steering):
         """
         if not (batches := self._phase.batches):
             return None
-        batches[-1] = self._engine.tensors.to_device(batches[-1])
+        if Concern.DATA not in self._state.hosting.owns:
+            batches[-1] = self._engine.tensors.to_device(batches[-1])
         return batches[-1]
 
     @batch.setter
@@ -182,8 +189,7 @@ class TrainerView(Steering):
     @property
     def updates(self) -> int:
         """Finished iterations, without those whose update was skipped."""
-        step = self._optimizers.steps.get(MAIN)
-        return self.step - step.skipped() if step else self.step
+        return self.step - self._optimizers.skipped()
 
     @property
     def total_iters(self) -> int | None:
@@ -198,7 +204,7 @@ class TrainerView(Steering):
     @property
     def loss_scale(self) -> float:
         """What the loss is multiplied by in fp16, and 1 at other precisions."""
-        return self._optimizers.main().loss_scale()
+        return (self.host and self.host.loss_scale()) or self._optimizers.main().loss_scale()
 
     def data_exhausted(self, *, train: bool = False) -> bool:
         """Whether the current pass, or with `train` the training epoch, has no further batch."""
@@ -232,6 +238,7 @@ class TrainerView(Steering):
 
     def request_rollback(self, before_step: int) -> None:
         """Restore the newest checkpoint from before `before_step`, and drop other requests."""
+        self._state.hosting.refuse("rollback")
         step = whole_number("request_rollback's before_step", before_step, minimum=0)
         self._note_request("request_rollback")
         earlier = self._requests.rollback_before
@@ -250,12 +257,14 @@ class TrainerView(Steering):
 
     def exclude_iteration(self, epoch: int, inner_iter: int) -> None:
         """Leave out the batches of one iteration, for the rest of this call of `fit`."""
+        self._state.hosting.refuse("rollback")
         epoch = whole_number("exclude_iteration's epoch", epoch, minimum=0)
         inner_iter = whole_number("exclude_iteration's inner_iter", inner_iter, minimum=0)
         self._requests.excluded.add((epoch, inner_iter))
 
     def score_checkpoint(self, metric: str, mode: str, value: float) -> None:
         """Give this step's checkpoint the score by which the best are kept."""
+        self._state.hosting.refuse("checkpoint options")
         one_of("score_checkpoint's mode", mode, ("min", "max"))
         if not isinstance(metric, str):
             raise ConfigError(f"score_checkpoint's metric must be a name, not {metric!r}.")
@@ -278,11 +287,16 @@ class TrainerView(Steering):
     @property
     def best_checkpoint(self) -> Path | None:
         """The committed checkpoint in `work_dir` that has the best score, if any has one."""
-        store = self.work_dir and Store(self.work_dir / "checkpoints")
+        store = (
+            not self.host_owns("checkpoints")
+            and self.work_dir
+            and Store(self.work_dir / "checkpoints")
+        )
         return next(map(store.path, best_first(store.manifests())), None) if store else None
 
     def checkpoint_steps(self) -> list[int]:
         """The steps that have a committed checkpoint in `work_dir`, oldest first."""
+        self._state.hosting.refuse("checkpoint options")
         return [] if self.work_dir is None else Store(self.work_dir / "checkpoints").steps()
 
     def wait_for_checkpoint(self) -> None:
@@ -294,7 +308,9 @@ class TrainerView(Steering):
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Record numbers or scalar tensors. Tensors stay on the device until they are read."""
-        self._state.log(values)
+        kept, hosting = self._state.log(values), self._state.hosting
+        if Concern.LOGS in hosting.owns:
+            hosting.unsent.update(kept)
 
     def probe(self, name: str, value: Any) -> None:
         """Offer any value to the hooks that override `on_probe`. Nothing is copied."""
@@ -306,11 +322,17 @@ class TrainerView(Steering):
         """From `after_init`: set how updates are made, as `BackwardHook` does."""
         if self.task is not None:
             raise ConfigError("configure_update belongs in after_init, before any run.")
+        if options != UpdateOptions():
+            self._state.hosting.refuse("update options")
         self._optimizers.configure(self._merged("the update", self._optimizers.options, options))
 
     def configure_checkpoints(self, policy: CheckpointPolicy) -> None:
         """From `after_init`: set how checkpoints are kept, as `CheckpointHook` does."""
         state = self._state
+        if policy.rolls_back:
+            state.hosting.refuse("rollback")
+        if given(policy).keys() - {"keep", "background", "rolls_back"}:
+            state.hosting.refuse("checkpoint options")
         state.checkpoint_policy = self._merged("the checkpoints", state.checkpoint_policy, policy)
 
     def configure_evaluation(self, *, max_batches: int | None) -> None:
@@ -357,6 +379,9 @@ class TrainerView(Steering):
         return self._optimizers.main_rates().base()
 
     def set_base_lrs(self, rates: float | Sequence[float]) -> None:
+        now = self.get_base_lrs()
+        if (list(rates) if isinstance(rates, Sequence) else [rates] * len(now)) != now:
+            self._state.hosting.refuse("base learning rate")
         self._optimizers.main_rates().set_base(rates)
 
     def adapt_scheduler(
@@ -369,6 +394,8 @@ class TrainerView(Steering):
         if saves_only:
             stateful: Any = self._engine.stateful(scheduler)
             return stateful if isinstance(stateful, Replayable) else None  # type: ignore[return-value]
+        if scheduler is not None:
+            self._state.hosting.refuse("scheduler")
         if scheduler is None and MAIN not in self._optimizers.steps:
             return None
         adapted = self._optimizers.main().scheduler(scheduler)

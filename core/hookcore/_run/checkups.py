@@ -26,7 +26,8 @@ class Checkups:
             self._next_comparison = 2 * steps  # ever less often, so that it costs nothing
             self._state.weights.compare_ranks()
         is_due = is_ending or not progress.in_epoch or progress.step % MOST_UNREAD == 0
-        if is_due and steps >= 2 and not self._state.phase.is_trial:
+        is_ours = not (self._state.phase.is_trial or self._state.optimizers.are_the_hosts)
+        if is_due and steps >= 2 and is_ours:
             self._look_at_the_rates(first_step, progress.finished_epochs - first_epoch, is_ending)
 
     def _look_at_the_rates(self, first_step: int, epochs: int, is_ending: bool) -> None:

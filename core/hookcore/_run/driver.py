@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from enum import Enum
 from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from hookcore._contracts.errors import ConfigError, UnsupportedError, one_of, whole_number
+from hookcore._contracts.host import Concern
 from hookcore._contracts.options import UpdateOptions
 from hookcore._contracts.protocols import Row
 from hookcore._data.outputs import make_row, named_outputs
@@ -19,13 +21,23 @@ from hookcore._run.boundary import Boundary
 from hookcore._run.passes import Pass, check_name, validation
 from hookcore._run.portable import packed
 from hookcore._run.run import run_of
-from hookcore._run.session import Host, Session
+from hookcore._run.session import Session
 from hookcore._run.signals import exception_for
 from hookcore._run.training import Training
 
 if TYPE_CHECKING:
     from hookcore._checkpoint.choice import Resume
     from hookcore._hook.view import TrainerView
+
+
+class Place(Enum):
+    """Where a driven run is."""
+
+    OUTSIDE = 0
+    BETWEEN_ITERATIONS = 1
+    ITERATION = 2
+    PASS = 3
+    BATCH_OF_PASS = 4
 
 
 class Driver:
@@ -89,21 +101,23 @@ class Driver:
         self._run = run = run_of(trainer)
         self._state, self._progress, data = run.state, run.state.progress, run.state.data
         self._task = one_of("task", task, ("fit", "evaluate", "predict"))
-        self._resume, self._shows_gradients, self._seeding = resume, before_update, seeding
-        self._has_no_folder = save is not None and not before_checkpoint
+        self._resume, self._shows_gradients = resume, before_update
+        ours = {Concern.SIGNALS: signals, Concern.SEEDING: seeding}
+        self._left_out = run.state.hosting.owns | {it for it in ours if not ours[it]}
+        saving = (lambda: save(self.state_dict())) if save else run.state.hosting.save
+        self._has_no_folder = saving is not None and not before_checkpoint
         self._opened, self._apart = ExitStack(), ExitStack()
         self._pass: Pass | None = None
         self._rows: list[Row] = []
-        self._is_open = self._in_iter = self._epoch_is_left = self._owes_gradients = False
-        self._requests, self._phase = run.state.requests, run.state.phase
-        self._weights: Any = run.state.engine.weights
-        self._heeds_signals = self._may_hurry = self._is_due = self.is_over = False
+        self.place, self._requests = Place.OUTSIDE, run.state.requests
+        self._epoch_is_left = self._owes_gradients = False
+        self._heeds_signals = self._is_due = self.is_over = False
         """Whether a limit has been reached or a hook has stopped the run."""
         if trainer.task is not None:
             raise ConfigError(f"drive cannot start while the trainer is in {trainer.task}.")
         if task != "fit":
             return
-        if isinstance(resume, Mapping) and save is None:
+        if isinstance(resume, Mapping) and saving is None:
             raise ConfigError("resume takes a state only together with save=, which gives one.")
         self._training = Training(run, max_epochs, max_iters)
         data.take(train_data, val_data, max_epochs)
@@ -121,11 +135,12 @@ class Driver:
                     "Use the host's own limit, or give it less data."
                 )
             data.refuse_empty_val_data(isinstance(val_data, list | tuple) and not val_data)
-        self._session = Session(run, Host(save, not signals, not seeding))
+        self._session = Session(run, self._left_out, saving)
         self._training.save_if_reading_fails(self._session)
         evaluation = partial(self._evaluate, evaluate) if evaluate else validation(run, val_data)
         self._boundary = Boundary(run.state, self._session, evaluation, owns_loop=False)
-        self._may_leave_passes = signals and run.state.engine.ranks.world_size == 1
+        is_alone = run.state.engine.ranks.world_size == 1
+        self._may_leave_passes = is_alone and Concern.SIGNALS not in self._left_out
 
     def _evaluate(self, evaluate: Callable[[], object]) -> None:
         """An evaluation that is cut short is followed by a save, which must not find a pass open:
@@ -134,9 +149,8 @@ class Driver:
         try:
             evaluate()
         except BaseException:
-            self._pass, self._in_iter = None, False
-            with self._apart:
-                raise
+            self.abandon()
+            raise
         finally:
             self._heeds_signals = False
 
@@ -148,10 +162,9 @@ class Driver:
                 self._refuse_a_say_in_the_update()  # hooks may choose stages in before_run
             else:
                 opened.enter_context(self._run.call(self._task))
-            opened.callback(setattr, self, "_is_open", False)
-            opened.callback(setattr, self, "_may_hurry", False)
+            opened.callback(setattr, self, "place", Place.OUTSIDE)
             opened.enter_context(self._apart)
-            self._is_open = True
+            self.place = Place.BETWEEN_ITERATIONS
             if self._task == "fit":
                 self.boundary()
             self._opened = opened.pop_all()
@@ -191,7 +204,7 @@ class Driver:
         if self._run.hooks.calls["before_checkpoint"]:
             self._session.add_files(folder)
 
-    def after_checkpoint(self, path: Path) -> None:
+    def after_checkpoint(self, path: Path | str) -> None:
         """The host has written a checkpoint whose path `save` does not return."""
         self._session.committed(path)
 
@@ -205,7 +218,7 @@ class Driver:
     @property
     def finished_iters(self) -> int:
         """How many iterations of the current epoch are done."""
-        return self._progress.windows - (self._in_iter and self._pass is None)
+        return self._progress.windows - (self.place is Place.ITERATION)
 
     def begin_epoch(self) -> bool:
         """Start an epoch, or go on with the one that was resumed. False if the run is over."""
@@ -224,7 +237,6 @@ class Driver:
         self._check_training("end_epoch", in_epoch=not self._epoch_is_left)
         if self._epoch_is_left:
             return False
-        self._may_hurry = False
         self._training.end_epoch()
         if boundary:
             self.boundary()
@@ -238,7 +250,7 @@ class Driver:
     def boundary(self) -> bool:
         """Serve the hooks' requests now. False if the run is over."""
         self._check_training("boundary")
-        rollbacks, self._is_due, self._may_hurry = self._boundary.rollbacks, False, False
+        rollbacks, self._is_due = self._boundary.rollbacks, False
         self.is_over = self._boundary.serve()
         self._epoch_is_left |= self.is_over or self._boundary.rollbacks > rollbacks
         return not self.is_over
@@ -271,12 +283,6 @@ class Driver:
     def begin_iter(self, batch: Any = None, *, batches: list[Any] | None = None) -> None:
         """Start an iteration on a batch that you have read, or on a window of `batches`. A hook
         may replace `trainer.batch`."""
-        if self._may_hurry and not (self._in_iter or self._pass or self._requests.excluded):
-            self._in_iter, self._rows, self._owes_gradients = True, [], self._shows_gradients
-            self._training.begin_iter(batches or ([] if batch is None else [batch]))
-            if self._weights.is_watched or self._phase.reported:
-                self._run.updater.begin_own_step()
-            return
         if self._pass is None:
             self._check_training("begin_iter", in_epoch=True)
             if self._state.data.feed is not None:
@@ -288,8 +294,6 @@ class Driver:
                     "A hook wants to leave out an iteration, as RollbackHook does, but this loop "
                     "reads its own data. Pass train_data to drive, and call next_iter()."
                 )
-            # These checks hold until the next boundary or the epoch's end.
-            self._may_hurry = hasattr(self._weights, "is_watched") and not self._in_iter
         self._begin_iter(batches or ([] if batch is None else [batch]))
 
     def _begin_iter(self, batches: list[Any]) -> None:
@@ -297,7 +301,7 @@ class Driver:
             raise ConfigError("Call end_iter() before the next iteration begins.")
         if self._heeds_signals and self._requests.signal:
             raise exception_for(self._requests.signal)
-        self._in_iter, self._rows = True, []
+        self.place, self._rows = Place.BATCH_OF_PASS if self._pass else Place.ITERATION, []
         self._owes_gradients = self._shows_gradients and self._pass is None
         (self._pass or self._training).begin_iter(batches)
         if self._pass is None:
@@ -332,14 +336,14 @@ class Driver:
         self._owes_gradients, step = False, self._state.optimizers.main()
         step.take_gradients(gradients)
         if not (goes_ahead := self._run.updater.before_update(step)):
-            step.set_skipped(step.skipped() + 1)
+            self._state.optimizers.count_skipped(True)
         return goes_ahead
 
     def note_skipped_update(self) -> None:
         """You leave out this iteration's update by yourself, as a loss scaler does. It is not
         among `trainer.updates`, and its loss need not be finite."""
-        step = self._state.optimizers.main()
-        step.set_skipped(step.skipped() + 1)
+        self._state.optimizers.main()
+        self._state.optimizers.count_skipped(True)
         self._state.metrics.excuse(self._progress.step + 1)
 
     def end_iter(
@@ -354,7 +358,7 @@ class Driver:
             self.record(outputs, samples=samples)
         if self._owes_gradients:
             raise ConfigError("Call before_update() before end_iter(), as drive was promised.")
-        self._in_iter = False
+        self.place = Place.PASS if self._pass else Place.BETWEEN_ITERATIONS
         if self._pass is not None:
             self._pass.end_iter()
         elif self._training.end_iter(self._rows):
@@ -363,19 +367,11 @@ class Driver:
                 self.boundary()
         return self._pass is not None or not self._epoch_is_left
 
-    def end_plain_iter(self, loss: Any, samples: int) -> bool:
-        """`end_iter(loss, samples=samples, boundary=False)` in the fewest calls, for a scalar
-        tensor that has no graph and is never written into. Returns `is_boundary_due`."""
-        phase = self._phase
-        is_plain = self._may_hurry and self._in_iter and not self._pass and phase.reported is None
-        # With several ranks, `attention` is always set.
-        if not is_plain or self._rows or self._owes_gradients or self._requests.attention:
-            self.end_iter(loss, samples=samples, boundary=False)
-            return self.is_boundary_due
-        phase.outputs, self._in_iter = {"loss": loss}, False
-        if self._training.end_iter([((("loss",), samples), (samples, loss))]):
-            self._is_due = True
-        return self._is_due
+    def abandon(self) -> None:
+        """After an error that you have caught: the iteration or the pass counts as not begun."""
+        self._progress.windows = self.finished_iters
+        self._pass, self.place, self._owes_gradients = None, Place.BETWEEN_ITERATIONS, False
+        self._apart.close()
 
     # Passes
 
@@ -393,30 +389,35 @@ class Driver:
         check_name(name)
         if self._task == "fit":
             state.metrics.read()
-        if self._seeding:
+        if Concern.SEEDING not in self._left_out:
             self._apart.enter_context(state.random.forked())
         if data is not None:
             source = source_for(data, "The pass's data", state.engine, training=False)
             self._apart.callback(source.close)
-        self._pass = Pass(self._run, self._apart, mode, name)
+        self._pass = Pass(self._run, self._apart, mode, name, is_driven=True)
+        self.place = Place.PASS
         self._pass.begin(source, length)
 
     def end_pass(self, results: Mapping[str, float] | None = None) -> dict[str, float]:
         """End the pass and return its means, among which `results` are put as they are."""
         phase = self._state.phase
-        if self._pass is None or self._in_iter:
+        if self._pass is None or self.place is not Place.PASS:
             raise ConfigError("end_pass() belongs after begin_pass() and the last end_iter().")
         if (self._task, phase.mode, phase.eval_name) == ("fit", "val", "val"):
             self._progress.evaluated_step = self._progress.step
         with self._apart:
             means = self._pass.end(results=results)
-        self._pass = None
+        self._pass, self.place = None, Place.BETWEEN_ITERATIONS
         return means
 
     # What cannot work, and calls in the wrong order
 
     def _refuse_a_say_in_the_update(self) -> None:
         if (takers := self._run.hooks.takers("before_update")) and not self._shows_gradients:
+            if host := self._state.hosting.host:
+                raise UnsupportedError(
+                    f"{takers[0].name}.before_update cannot run: {host.name} shows no gradients."
+                )
             error = UnsupportedError(
                 "before_update cannot run in a loop that makes its own updates. Use Trainer.fit."
             )
@@ -436,11 +437,15 @@ class Driver:
                 "accumulate with train_data. Do that work in your step, or use Trainer.fit."
             )
 
+    @property
+    def _in_iter(self) -> bool:
+        return self.place in (Place.ITERATION, Place.BATCH_OF_PASS)
+
     def _unfinished(self) -> str | None:
         return "end_iter" if self._in_iter else "end_pass" if self._pass else None
 
     def _check_between_iterations(self, call: str) -> None:
-        if not self._is_open:
+        if self.place is Place.OUTSIDE:
             raise ConfigError(f"{call}() works only inside `with trainer.drive(...) as run:`.")
         if missing := self._unfinished():
             raise ConfigError(f"Call {missing}() before {call}().")

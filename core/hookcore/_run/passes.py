@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 from hookcore._contracts.errors import ConfigError, warn
+from hookcore._contracts.host import Concern
 from hookcore._contracts.protocols import Row, Source
 from hookcore._data.batches import on_host
 from hookcore._data.sources import is_one_shot, source_for, unwrapped
@@ -28,10 +29,16 @@ def check_name(name: object) -> None:
 class Pass:
     """When `scope` closes, all that training depends on is as it was."""
 
-    def __init__(self, run: Run, scope: ExitStack, mode: str, name: str) -> None:
+    def __init__(
+        self, run: Run, scope: ExitStack, mode: str, name: str, *, is_driven: bool = False
+    ) -> None:
+        """A pass that `is_driven` in a host is the host's own, and any other is a hook's."""
         state = run.state
+        self._host_owns = state.hosting.owns if is_driven else frozenset()
+        self._guest_of = None if is_driven else state.hosting.host
+        self._hooks_draws = state.random.side_stream()
         self._state, self._phase, self._engine = state, state.phase, state.engine
-        self._fire, self._mode = run.hooks.fire, mode
+        self._hooks, self._mode = run.hooks, mode
         self._rows: list[Row] = []
         self._totals: dict[str, list[float]] = {}
         self._logged: list[Row] = []
@@ -46,13 +53,25 @@ class Pass:
         """Over all ranks."""
         scope.enter_context(state.phase.apart(mode, name))
         scope.enter_context(state.apart_from_training())
-        scope.enter_context(state.engine.weights.evaluating())
-        self._buffers = scope.enter_context(ExitStack())
+        if Concern.MODES not in self._host_owns:
+            scope.enter_context(state.engine.weights.evaluating())
+        self._around_batches = scope.enter_context(ExitStack())
+
+    def _fire(self, stage: str) -> None:
+        """The draws of a host that owns the RNG state stand, so those of hooks are kept apart."""
+        if Concern.SEEDING in self._host_owns and self._hooks.calls[stage]:
+            with self._hooks_draws():
+                self._hooks.fire(stage)
+        else:
+            self._hooks.fire(stage)
 
     def begin(self, source: Source | None, length: int | None = None) -> None:
         self._fire(f"before_{self._mode}_epoch")
         self._early, self._phase.logged = self._phase.logged, []
-        self._buffers.enter_context(self._engine.weights.keeping_buffers())
+        if Concern.MODES not in self._host_owns:
+            self._around_batches.enter_context(self._engine.weights.keeping_buffers())
+        if self._guest_of is not None:
+            self._around_batches.enter_context(self._guest_of.leaving_no_trace())
         self.batches = None if source is None else source.open(0)
         if self.batches is not None and self.max_batches is not None:
             ranks = self._engine.ranks  # they take batches in turn
@@ -95,7 +114,7 @@ class Pass:
     def end(self, data: Any = None, results: Mapping[str, float] | None = None) -> dict[str, float]:
         """Put the weighted means over all ranks, and `results`, among the metrics."""
         name = self._phase.eval_name
-        self._buffers.close()
+        self._around_batches.close()
         if not self._engine.ranks.maximum([self.count])[0]:
             cause = " It is a one-shot iterator, and has been used up." if is_one_shot(data) else ""
             what = "prediction" if self._mode == "predict" else f"evaluation ({name})"

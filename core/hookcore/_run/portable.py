@@ -46,7 +46,18 @@ def parts_in(
         return dict(given)
     if given["format"] > _FORMAT:
         raise CheckpointError("The hooks' state was saved by a later hookcore. Upgrade it.")
-    return Contents(*(_unpacked(given[it], tensors, only) for it in ("shared", "own"))).merged()
+    parts = Contents(*(_unpacked(given[it], tensors, only) for it in ("shared", "own"))).merged()
+    return _from_format_2(parts) if given["format"] <= 2 else parts
+
+
+def _from_format_2(parts: dict[str, Any]) -> dict[str, Any]:
+    """It has a host's learning-rate factors and its latest evaluation in a part of their own."""
+    if host := parts.get("registered", {}).get("the host"):
+        factors, used = host["rates"]["factors"], host["rates"]["used"]
+        for rates in parts["rates"].values():
+            rates.update(factors=factors, used=None if used is None else [used])
+        parts["progress"]["evaluated_step"] = host["evaluated at"]
+    return parts
 
 
 def _unpacked(half: Mapping[str, Any], tensors: Tensors, only: tuple[str, ...]) -> Any:

@@ -1,12 +1,13 @@
 """What surrounds training: its folder and signals, and how it is saved."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from hookcore._checkpoint.choice import Resume
 from hookcore._checkpoint.contents import check_storable
@@ -22,6 +23,7 @@ from hookcore._contracts.contents import (
     Contents,
 )
 from hookcore._contracts.errors import CheckpointError, ConfigError, NonFiniteError
+from hookcore._contracts.host import Concern
 from hookcore._data.marks import Marks
 from hookcore._hook.base import VAL_STAGES
 from hookcore._run.admission import Admission
@@ -47,28 +49,27 @@ _OF_THE_MODEL = (
 _OF_THE_USER = ("optimizers", "model", "hooks", "registered")
 
 
-class Host(NamedTuple):
-    """What another trainer keeps for itself. `Driver` explains each."""
-
-    save: Callable[[dict[str, Any]], Path | None] | None = None
-    signals: bool = False
-    seeding: bool = False
-
-
 class Session:
-    def __init__(self, run: Run, host: Host) -> None:
-        self._run, self._state, self._host = run, run.state, host
+    def __init__(
+        self,
+        run: Run,
+        left_out: Collection[Concern] = (),
+        save: Callable[[], Path | None] | None = None,
+    ) -> None:
+        """`left_out` is what someone else's loop keeps for itself. If that loop keeps the
+        checkpoints, `save` asks it for one, and may return its path."""
+        self._run, self._state, self._left_out, self._hosts_save = run, run.state, left_out, save
         engine, wake = run.state.engine, run.state.requests.wake
-        policy = None if host.save else run.state.checkpoint_policy
+        policy = None if save else run.state.checkpoint_policy
         self._folder = folder = RunFolder(run.work_dir, engine.ranks, policy)
         self.control = Control(run.state, run.work_dir)
         self.saver = folder.store and Saver(
             engine, folder.store, folder.mirror, wake, self.committed
         )
         self.signals = Signals(run.state.requests, is_alone=engine.ranks.world_size == 1)
-        self.is_hosted = host.save is not None
+        self.is_hosted = save is not None
         self._admission = Admission(run)
-        self._start = Start(run, self._admission, seeds=not host.seeding)
+        self._start = Start(run, self._admission, seeds=Concern.SEEDING not in left_out)
         self._saved_at: tuple[Any, ...] | None = None
         self._latest: object = "the host's checkpoint"
         self.was_save_requested = self._has_saved = self._has_ended = False
@@ -80,7 +81,7 @@ class Session:
         state, signals, folder = self._state, self.signals, self._folder
         with ExitStack() as cleanup:
             choice = folder.open("auto" if isinstance(resume, Mapping) else resume, cleanup)
-            if not self._host.signals:
+            if Concern.SIGNALS not in self._left_out:
                 cleanup.enter_context(signals.deferred())
             with folder.on_approval(choice):
                 self._admission.decide(resume, choice, is_saved=bool(self.saver))
@@ -128,6 +129,8 @@ class Session:
         leaves_out = bool(self.saver) and not state.checkpoint_policy.save_frozen
         state.weights.begin_run(leaves_out=leaves_out)
         start()
+        if self.is_hosted and state.progress.resume_step is None:
+            self._folder.set_earlier_results_aside()
         if state.requests.stop_reason and not state.requests.is_paused:
             self._admission.refuse_unused_options()
         self._admission.tell_of_options()
@@ -182,8 +185,8 @@ class Session:
         self._note_plan(is_planned=is_last and not is_from_outside)
         requests.checkpoint = requests.is_planned = False
         self._save_began = perf_counter()
-        if self._host.save is not None:
-            if path := self._host.save(self.state_for_host().merged()):
+        if self._hosts_save is not None:
+            if path := self._hosts_save():
                 self.committed(Path(path))
             self.control.saved(progress.step, self._latest)
         elif self.saver:
@@ -212,8 +215,8 @@ class Session:
         if is_planned or self._state.requests.is_planned:
             self._state.progress.planned_step = self._state.progress.step
 
-    def committed(self, path: Path) -> None:
-        step, self._latest = step_of(path.name), path
+    def committed(self, path: Path | str) -> None:
+        step, self._latest = step_of(os.path.basename(path)), path
         if self._save_began is not None:
             self._state.progress.clock.save_seconds = perf_counter() - self._save_began
         self.control.saved(self._state.progress.step if step is None else step, path)
@@ -225,6 +228,7 @@ class Session:
 
     def _collect(self, earlier: Contents | None) -> Contents:
         state = self._state
+        state.optimizers.skipped()  # brings a host's count to the optimizer's state
         state.weights.left_out.refresh()
         state.weights.compare_ranks()
         if earlier is None:
@@ -270,9 +274,9 @@ class Session:
 
     def state_for_host(self) -> Contents:
         state = self._state
-        theirs = [*_OF_THE_MODEL, "settings", *["random"] * self._host.seeding]
+        theirs = [*_OF_THE_MODEL, "settings", *["random"] * (Concern.SEEDING in self._left_out)]
         contents = self._run.registry.collect(without=theirs)
-        skipped = {name: step.skipped() for name, step in state.optimizers.steps.items()}
+        skipped = {name: state.optimizers.skipped(name) for name in state.optimizers.steps}
         contents.shared.update({"skipped": skipped, "world size": state.engine.ranks.world_size})
         return contents
 

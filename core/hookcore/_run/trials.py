@@ -25,13 +25,12 @@ from hookcore._run import passes
 from hookcore._run.boundary import Boundary
 from hookcore._run.lr_range import LrRange
 from hookcore._run.run import Run, run_of
-from hookcore._run.session import Host, Session
+from hookcore._run.session import Session
 from hookcore._run.training import Training
 from hookcore._state.data import sets_in
 from hookcore._state.memento import data_kept_as_it_is, kept_as_it_is
 
 _DRY_ITERATIONS = 2
-_SAVES_NOTHING = Host(save=lambda state: None)
 
 
 @contextmanager
@@ -103,7 +102,7 @@ def dry_run(trainer: TrainerView, train_data: Any, val_data: Any) -> dict[str, f
             training = Training(run, 1, None)
             state.data.take(train_data, val_data, None)
             training.read_from(short)
-            evaluate, session = passes.validation(run, sets or None), Session(run, Host())
+            evaluate, session = passes.validation(run, sets or None), Session(run)
             with session.open(resume):
                 training.loop(Boundary(state, session, evaluate))
         return {name: values[-1] for name, values in state.progress.history.items()}
@@ -118,7 +117,7 @@ def find_lr(trainer: TrainerView, train_data: Any, lrs: list[float]) -> LrRange:
         training = Training(run, None, len(lrs))
         state.data.take(train_data, None, None)
         training.read_from(train_data)
-        with Session(run, _SAVES_NOTHING).open(False):
+        with Session(run, save=lambda: None).open(False):
             rates, update = state.optimizers.main_rates(), run.updater.function()
             for lr in lrs:
                 while not (batches := state.progress.in_epoch and training.next_batches()):
@@ -152,7 +151,7 @@ def replay(
         training, progress = Training(run, *limits), state.progress
         state.data.take(train_data, val_data, None)
         training.read_from(train_data)
-        evaluate, session = passes.validation(run, val_data), Session(run, _SAVES_NOTHING)
+        evaluate, session = passes.validation(run, val_data), Session(run, save=lambda: None)
         with session.open(checkpoint or False):
             boundary = Boundary(state, session, evaluate or _instead_of_evaluating(trainer))
             if not training.loop(boundary, until=step):

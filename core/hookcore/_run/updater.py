@@ -86,7 +86,9 @@ class Updater:
             doubts = (doubt_in(theirs) for (theirs, _), _ in everyone if theirs)
             names = names_with(totals, SizeCheck().add(doubts))
             numbers = [*(weight for _, weight in totals.values()), *map(mean_of, totals.values())]
-        return (names, samples * engine.ranks.world_size if counts_samples else 0), numbers
+        host = self._state.hosting.host
+        shares = engine.ranks.world_size // (host.ranks_per_batch if host else 1)
+        return (names, samples * shares if counts_samples else 0), numbers
 
     def _one_update(self, step: Step) -> Update:
         if self._hooks.calls["before_update"]:

@@ -173,7 +173,8 @@ class Metrics:
 
         The loss function's metrics come as weighted means, all others as their latest value.
         `mode` keeps to those last recorded during training ("train"), at an epoch's end
-        ("epoch") or in an evaluation ("val"). What has not been taken is saved in checkpoints.
+        ("epoch"), in an evaluation ("val") or by a host between two iterations ("host"). What has
+        not been taken is saved in checkpoints.
         """
         self.read()
         fresh, taken = self._readers.setdefault(reader, {}), {}
@@ -296,6 +297,10 @@ class MetricRecorder(Metrics):
 
     def series(self, name: str) -> _Series:
         return self._find(name)
+
+    def is_averaged(self, name: str) -> bool:
+        """Whether it is among the outputs of the training step."""
+        return name in self and self._series[name].averaged
 
     def forget_sizes(self) -> None:
         """Another call of `fit` may have another batch size."""

@@ -16,8 +16,10 @@ MAIN = "main"
 
 
 class Optimizers:
-    def __init__(self, count: Callable[[], int]) -> None:
-        self._count = count
+    def __init__(self, count: Callable[[], int], *, are_the_hosts: bool = False) -> None:
+        """They `are_the_hosts` if a host schedules or saves them."""
+        self._count, self.are_the_hosts = count, are_the_hosts
+        self._unread_skips: Any = None
         self.keeps_outputs = False
         self.steps: dict[str, Step] = {}
         self.rates: dict[str, Rates] = {}
@@ -30,7 +32,8 @@ class Optimizers:
         step.configure(self.options)
         if self.keeps_outputs:
             step.keep_window_outputs()
-        self.steps[name], self.rates[name] = step, Rates(step, self._count)
+        self.steps[name] = step
+        self.rates[name] = Rates(step, self._count, only_in_step=self.are_the_hosts)
 
     def configure(self, options: UpdateOptions) -> None:
         self.options = options
@@ -46,6 +49,19 @@ class Optimizers:
         self.main()
         return self.rates[MAIN]
 
+    def count_skipped(self, flag: Any) -> None:
+        """For the main optimizer, whose update someone else makes. `flag` may be a tensor."""
+        self._unread_skips = flag + (0 if self._unread_skips is None else self._unread_skips)
+
+    def skipped(self, name: str = MAIN) -> int:
+        if name not in self.steps:
+            return 0
+        step = self.steps[name]
+        if name == MAIN and self._unread_skips is not None:
+            step.set_skipped(step.skipped() + int(self._unread_skips))
+            self._unread_skips = None
+        return step.skipped()
+
     def in_update(self, tool: str) -> Step:
         if self.updating is None:
             raise ConfigError(f"trainer.{tool}() works only in a hook's before_update stage.")
@@ -58,7 +74,7 @@ class Optimizers:
     @contextmanager
     def training(self) -> Iterator[None]:
         with ExitStack() as entered:
-            for step in self.steps.values():
+            for step in () if self.are_the_hosts else self.steps.values():
                 entered.enter_context(step.training())
             yield
 
@@ -91,6 +107,7 @@ class Optimizers:
         return None if self.rates[name].has_scheduler() else self.steps[name].idle_scheduler()
 
     def reset(self) -> None:
+        self._unread_skips = None
         for name, step in self.steps.items():
             step.set_skipped(0)
             self.rates[name].forget_factors()

@@ -12,6 +12,8 @@ class Phase:
         self.passes: list[str] = []
         """The names of the evaluations that are under way, the outermost first."""
         self.was_window_read = False
+        self.is_epochs_last = False
+        """Whether a host that reads the data has said that the epoch has no further batch."""
         self.has_own_weight = False
         """Whether a `step_fn` or a user's loop has counted a batch by its "weight"."""
         self.reported: list[dict[str, Any]] | None = None

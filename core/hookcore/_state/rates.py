@@ -31,9 +31,12 @@ def _left_at(optimizer: Any) -> list[float]:
 class Rates:
     """The optimizer holds the products while `fit` runs, and the bases at other times."""
 
-    def __init__(self, step: Step, count: Callable[[], int]) -> None:
-        """`count` gives the run's step."""
-        self._step, self._count = step, count
+    def __init__(self, step: Step, count: Callable[[], int], *, only_in_step: bool = False) -> None:
+        """`count` gives the run's step. With `only_in_step`, a host schedules or saves the bases,
+        and the optimizer holds the products only from `begin_step` to `end_step`."""
+        self._step, self._count, self.only_in_step = step, count, only_in_step
+        self.used: list[float] | None = None
+        """The bases at `begin_step`, until the next iteration: the host's scheduler moves on."""
         self._zero_since: int | None = None
         self._left: list[float] | None = None
         self._edited: list[float] | None = None
@@ -79,16 +82,27 @@ class Rates:
             self.set_base([rate * (it / built[0] if built[0] else 1) for it in built])
 
     def lr(self) -> float | None:
+        if self.used:
+            return self.used[0] * self._multiplier(0)
         rate = self._step.lr()
         if self._active or rate is None or not self._base:
             return rate
         return rate * self._multiplier(0)
 
     def lrs(self) -> Sequence[float | None]:
-        rates = self._step.lrs()
-        if self._active or not self._base:
+        rates = self.used or self._step.lrs()
+        if not self.used and (self._active or not self._base):
             return rates
         return [rate and rate * self._multiplier(at) for at, rate in enumerate(rates)]
+
+    def begin_step(self) -> None:
+        self.used = self.base()
+        if self._factors:
+            self._switch(True)
+
+    def end_step(self) -> None:
+        if self._active and self.only_in_step:
+            self._switch(False)
 
     def begin_call(self) -> None:
         """A rate that the user has set since the last call outlasts the checkpoint's."""
@@ -113,6 +127,7 @@ class Rates:
     def forget_factors(self) -> None:
         self._notice_changes()
         self._factors.clear()
+        self.used = None
         self._apply()
 
     @contextmanager
@@ -189,11 +204,15 @@ class Rates:
             "factors": dict(self._factors),
             "built with": self._built_with,
             "schedule": self.schedule(),
+            **({"used": self.used} if self.only_in_step else {}),
         }
 
     def load(self, state: dict[str, Any], owners: Collection[str]) -> None:
         """Restore the progress in `state`, onto the rates and schedules that the script has."""
         self._factors = {name: it for name, it in state["factors"].items() if name in owners}
+        if self.only_in_step:
+            self.used = state.get("used")
+            return
         self._applied = self._step.get_lrs()
         self._base = state["base"] if len(state["base"]) == len(self._applied) else self._applied
         before, now = state["built with"], self._built_with

@@ -8,10 +8,12 @@ from typing import Any
 from hookcore._contracts.config import Config
 from hookcore._contracts.contents import EVALUATION_WEIGHTS, LEFT_OUT, OWN_WEIGHTS, WEIGHTS
 from hookcore._contracts.errors import UnsupportedError
+from hookcore._contracts.host import Concern, Host
 from hookcore._contracts.options import CheckpointPolicy
 from hookcore._contracts.protocols import Engine
 from hookcore._data.random_state import RandomState, derive_seed
 from hookcore._state.data import TRAIN, VAL, RunData
+from hookcore._state.hosting import Hosting
 from hookcore._state.identity import IDENTITY, Identity
 from hookcore._state.metrics import MetricRecorder
 from hookcore._state.optimizers import MAIN, Optimizers
@@ -27,7 +29,13 @@ from hookcore._state.weights import ModelWeights
 
 class RunState:
     def __init__(
-        self, engine: Engine, seed: int | None, config: Config | None, *, local_sgd: bool = False
+        self,
+        engine: Engine,
+        seed: int | None,
+        config: Config | None,
+        *,
+        local_sgd: bool = False,
+        host: Host | None = None,
     ) -> None:
         if local_sgd and engine.shares_weights and engine.ranks.world_size > 1:
             raise UnsupportedError(
@@ -35,7 +43,9 @@ class RunState:
             )
         self.engine, self.seed, self.config, self._local_sgd = engine, seed, config, local_sgd
         self.progress, self.requests, self.phase = Progress(), Requests(), Phase()
-        self.optimizers = Optimizers(lambda: self.progress.step)
+        self.hosting = Hosting(host)
+        are_the_hosts = bool(self.hosting.owns & {Concern.SCHEDULE, Concern.CHECKPOINTS})
+        self.optimizers = Optimizers(lambda: self.progress.step, are_the_hosts=are_the_hosts)
         self.weights = ModelWeights(engine, may_drift=local_sgd)
         self.metrics, self.data = MetricRecorder(engine.tensors, self._has_weight), RunData(engine)
         self.identity = Identity(engine, self.data, self.optimizers, config, seed)
@@ -49,10 +59,14 @@ class RunState:
         model, optimizers = engine.weights, self.optimizers
         self.steered = {
             "settings": Steered(None, optimizers.settings, optimizers.set_settings),
-            "modes": Steered("training mode in {!r}", model.modes, model.set_modes),
+            "modes": Steered("training mode in {!r}", self._modes, model.set_modes),
             "trainable": Steered("trainable for {}", model.trainable, model.set_trainable),
             "values": Steered("the value {!r}", values.view.copy, values.update),  # type: ignore[attr-defined]
         }
+
+    def _modes(self) -> Mapping[str, bool]:
+        held = self.hosting.training_modes
+        return self.engine.weights.modes() if held is None else held
 
     def _has_weight(self) -> bool:
         """Whether the loss whose samples are counted returns a "weight"."""
@@ -64,13 +78,14 @@ class RunState:
         """Surrounds a call of `fit`."""
         owners: list[Steered | Rates] = [*self.steered.values(), *self.optimizers.rates.values()]
         with ExitStack() as entered:
-            entered.enter_context(self.engine.weights.training())
+            if Concern.MODES not in self.hosting.owns:
+                entered.enter_context(self.engine.weights.training())
             entered.callback(self.identity.end_call)
             for owner in owners:
                 owner.begin_call()
                 entered.callback(owner.end_call)
             for rates in self.optimizers.rates.values():
-                entered.enter_context(rates.active())
+                entered.enter_context(rates.active(not rates.only_in_step))
             yield
 
     def registry(self, hooks: Callable[[], Mapping[str, Part]], names: Collection[str]) -> Registry:
@@ -144,15 +159,17 @@ class RunState:
             rank = self.engine.ranks.rank * by_rank
             self.random.seed(derive_seed(self.seed, rank) if rank else self.seed)
 
-    def log(self, values: Mapping[str, Any]) -> None:
+    def log(self, values: Mapping[str, Any]) -> list[tuple[str, Any]]:
         when = "epoch" if self.phase.is_epoch_ending else "train"
         kept = self.metrics.log(values, "val" if self.phase.mode == "val" else when)
         if self.phase.mode == "val" and self.phase.passes:
             self.phase.logged += kept
+        return kept
 
     def is_epoch_exhausted(self) -> bool:
         if self.data.feed is None:
-            return self.progress.inner_iter + 1 == self.progress.iters_per_epoch
+            is_at_length = self.progress.inner_iter + 1 == self.progress.iters_per_epoch
+            return is_at_length or self.phase.is_epochs_last
         return self.data.feed.exhausted()
 
 

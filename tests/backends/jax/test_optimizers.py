@@ -1,5 +1,7 @@
 """optax's trees of transformations: their rates, options and state, and what they train."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import optax
 import pytest
 from flax import nnx
 
-from hookcore import ConfigError, HookcoreWarning
+from hookcore import ConfigError
 from hookcore.backends.jax import Trainer, _private
 from hookcore.conformance._expect import close, equal
 from hookcore.conformance._fixtures import On, at_step, ones, rows
@@ -82,11 +84,11 @@ def test_the_rate_of_a_plain_schedule_is_reported(optimizer):
     ],
 )
 def test_another_option_is_named_at_a_resume_and_takes_effect(
-    before, now, message, second_step, tmp_path
+    before, now, message, second_step, tmp_path, caplog
 ):
     pair(before, work_dir=tmp_path).fit(ones(2), max_iters=1)
-    with pytest.warns(HookcoreWarning, match=message):
-        (trainer := pair(now, work_dir=tmp_path)).fit(ones(2), max_iters=2)
+    (trainer := pair(now, work_dir=tmp_path)).fit(ones(2), max_iters=2)
+    assert re.search(message, caplog.text)
     close(values(trainer)[0], 0.9 - second_step, tolerance=1e-5)
 
 

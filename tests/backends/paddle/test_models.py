@@ -6,7 +6,6 @@ import pytest
 from paddle import nn
 from paddle.optimizer import lr
 
-from hookcore import HookcoreWarning
 from hookcore.backends.paddle import Trainer
 from hookcore.conformance._fixtures import On, at_step
 from hookcore.hooks import LrHook, ModelEmaHook
@@ -82,7 +81,7 @@ def test_a_factor_reaches_the_wrapped_optimizer():
 
 
 @pytest.mark.parametrize("kind", ["SGD", "Momentum", "Adam", "AdamW"])
-def test_other_settings_are_named(kind, tmp_path):
+def test_other_settings_are_named(kind, tmp_path, caplog):
     def fit(decay, limit):
         optimizer = getattr(paddle.optimizer, kind)(
             parameters=(model := line()).parameters(), weight_decay=decay
@@ -90,8 +89,8 @@ def test_other_settings_are_named(kind, tmp_path):
         Trainer(model, optimizer, mean_output, work_dir=tmp_path).fit(ONES, max_iters=limit)
 
     fit(0.25, 1)
-    with pytest.warns(HookcoreWarning, match=r"weight_decay was 0\.25 and is 0\.5"):
-        fit(0.5, 2)
+    fit(0.5, 2)
+    assert "weight_decay was 0.25 and is 0.5" in caplog.text
 
 
 def test_a_compiled_loss_follows_thawing_and_values():

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import prune, rnn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from hookcore import CheckpointError, ConfigError, HookcoreWarning
+from hookcore import CheckpointError, ConfigError
 from hookcore.backends.torch import Trainer
 from hookcore.conformance._expect import equal
 from hookcore.conformance._fixtures import On, at_step
@@ -395,7 +395,7 @@ def test_the_next_fold_is_told_from_the_last(tmp_path, fold):
 
     fit(0)
     fit(0)
-    with pytest.warns(HookcoreWarning, match="the data's checksum"):
+    with pytest.raises(CheckpointError, match="the training data is other data"):
         fit(1)
 
 
@@ -404,7 +404,6 @@ def test_a_finished_run_says_that_it_made_no_update(tmp_path, caplog):
         trainer_of(line(), work_dir=tmp_path).fit(DataLoader(ByEpoch()), max_epochs=1)
     [message] = [it.getMessage() for it in caplog.records if it.levelname == "WARNING"]
     assert "no update" in message
-    assert "Nothing shows whether it had this data" in message
 
 
 def test_metric_objects_of_each_library():

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from hookcore import CheckpointError, ConfigError, HookcoreWarning
+from hookcore import CheckpointError, ConfigError
 from hookcore.backends.torch import Trainer
 from hookcore.conformance._expect import equal
 from hookcore.conformance._fixtures import On
@@ -231,11 +231,11 @@ def line_trainer(*hooks, work_dir=None, **options):
 ONES = [torch.ones(2, 1)] * 4
 
 
-def test_new_settings_are_used_and_named(tmp_path):
+def test_new_settings_are_used_and_named(tmp_path, caplog):
     line_trainer(work_dir=tmp_path).fit(ONES, max_iters=1)
     trainer = line_trainer(work_dir=tmp_path, weight_decay=0.5)
-    with pytest.warns(HookcoreWarning, match=r"weight_decay was 0 and is 0\.5"):
-        trainer.fit(ONES, max_iters=2)
+    trainer.fit(ONES, max_iters=2)
+    assert "weight_decay was 0 and is 0.5" in caplog.text
     assert trainer.model.weight.item() == pytest.approx(0.755)
     trainer.optimizer.param_groups[0].update(weight_decay=0, lr=0.5)
     trainer.fit(ONES, max_iters=3)
@@ -266,7 +266,7 @@ def test_what_cannot_work_is_said_before_the_first_update(tmp_path):
     class Cycling(Forgetful):
         def __init__(self, optimizer):
             super().__init__(optimizer)
-            self.rates = itertools.cycle([0.1, 0.2])
+            self.rates = (itertools.cycle([0.1, 0.2]),)  # where nothing can count its steps
 
     class Plateau(Homemade):
         def step(self, metrics): ...
@@ -276,7 +276,7 @@ def test_what_cannot_work_is_said_before_the_first_update(tmp_path):
         hooks = [LrHook(scheduler=kind(optimizer))]
         return Trainer(model, optimizer, loss_fn, hooks=hooks, work_dir=tmp_path)
 
-    with pytest.raises(HookcoreWarning, match="iterator in rates"):
+    with pytest.raises(CheckpointError, match="iterator in rates"):
         (trainer := trainer_with(Cycling)).fit(DATA, max_epochs=1)
     assert trainer.step == 0
     with pytest.raises(ConfigError, match="steps with a metric"):

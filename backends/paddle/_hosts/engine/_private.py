@@ -15,6 +15,8 @@ from paddle.distributed.fleet import auto
 from paddle.hapi.callbacks import CallbackList
 from paddle.io.dataloader.flat import _flatten_batch
 
+from hookcore.hosts import require_names
+
 _LOADER_OF = {
     "fit": "train_dataloader",
     "evaluate": "valid_dataloader",
@@ -41,6 +43,11 @@ STOCK_STEPPERS = (paddle.callbacks.LRScheduler, auto_callbacks.LRSchedulerAuto)
 
 def is_engine(model: Any) -> bool:
     return isinstance(model, auto.Engine)
+
+
+def check(engine: Any) -> None:
+    names = ("_in_pir_mode", "_model", "_strategy", "_has_prepared", "_dist_contexts", "_mode")
+    require_names(engine, names, f"the Engine of Paddle {paddle.__version__}", "3.3")
 
 
 def is_engines_own(callback: Any) -> bool:

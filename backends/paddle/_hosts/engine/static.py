@@ -81,8 +81,7 @@ class StaticEngine(Engine):
 
     def evaluator(self, fn: Any) -> Callable[[Any, int], tuple[dict[str, Any], Row]]:
         def evaluate(batch: Any, index: int) -> tuple[dict[str, Any], Row]:
-            _private_engine.prepare(self._host, "eval")
-            outputs = loss_in(_private_engine.run(self._host, "eval", batch))
+            outputs = fn(self.weights.get_model(), batch)
             return outputs, make_row(outputs, leading_size(batch), self.tensors)
 
         return evaluate

@@ -1,4 +1,4 @@
-"""One call of paddle.Model's fit, evaluate or predict, told to a `Driver`.
+"""One call of paddle.Model's fit, evaluate or predict.
 
 Callbacks alone cannot do this: they see no batch and no exception, and can neither stop an
 epoch nor skip one. So for the length of the call, this stands between the `Model` and its
@@ -10,19 +10,22 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import paddle
 from paddle.io import DistributedBatchSampler
 
-from hookcore import BaseTrainer, Driver, PerRank
+from hookcore import ConfigError, Every, PerRank, UnsupportedError
 from hookcore._data.batches import map_batch
 from hookcore._data.sizes import leading_size
 from hookcore.backends.paddle._hosts import _private as _private_fit
+from hookcore.backends.paddle._hosts.host import Logs, Options, PaddleHost
 from hookcore.backends.paddle._hosts.state import apply_reduced_rate, counting_apart
-
-Logs = dict[str, Any]
+from hookcore.backends.paddle._trainer import PaddleEngine
+from hookcore.checks import whole_number
+from hookcore.engine import Engine, EngineOptions
+from hookcore.hosts import Trainers, length_of, patched, wrapped
 
 
 def _listed(value: Any) -> list[Any]:
@@ -58,20 +61,6 @@ def _outputs(model: Any, result: Any) -> Logs:
     return outputs
 
 
-def loss_on(model: Any, batch: Any) -> Any:
-    """The loss that `model` was prepared with, outside Paddle's loop."""
-    inputs, labels = _private_fit.split_batch(model, batch)
-    losses = _private_fit.loss_of(model)(*_listed(model.network(*inputs)), *labels)
-    return paddle.add_n(_listed(losses))
-
-
-def length_of(data: Any) -> int | None:
-    try:
-        return len(data)
-    except (TypeError, ValueError, RuntimeError):
-        return None
-
-
 class _Batches:
     """Paddle's loop asks for a length, by which it would decide when to update."""
 
@@ -85,36 +74,45 @@ class _Batches:
         return 0
 
 
-class ModelCall:
-    """Receives the events of one call, and passes them on to the hooks and to `callbacks`.
+class ModelCall(PaddleHost):
+    """Receives the events of one call, and passes them on to the hooks and to `callbacks`."""
 
-    Args:
-        drive: Makes the driver, given the function that evaluates.
-        eval_freq: Ask for an evaluation after epochs 0, `eval_freq`, ...; None leaves it to hooks.
-    """
+    name = "paddle.Model"
 
     def __init__(
         self,
         model: Any,
         call: _private_fit.Call,
         callbacks: list[Any],
-        trainer: BaseTrainer,
-        drive: Callable[[Callable[[], object] | None], Driver],
-        *,
-        eval_freq: int | None,
-        eval_name: str,
+        trainers: Trainers,
+        options: Options,
     ) -> None:
-        self._model, self._call, self._callbacks = model, call, callbacks
-        self._trainer, self._drive = trainer, drive
-        self._eval_freq, self._eval_name = eval_freq, eval_name
-        self._patches, self._session = ExitStack(), ExitStack()
-        self._run: Driver
+        if not paddle.in_dynamic_mode():
+            raise UnsupportedError("HookCallback needs dynamic mode: call paddle.disable_static().")
+        _private_fit.check(model)
+        is_prepared = _private_fit.optimizer_of(model) is not None and _private_fit.loss_of(model)
+        if call.task == "fit" and not is_prepared:
+            raise ConfigError("fit needs an optimizer and a loss. Call model.prepare first.")
+        super().__init__(model, model.network, call.task, callbacks, trainers, options)
+        self._call, self._patches = call, self.bridge.patches
         self._paddle_pass: Callable[..., Any]
         self._logs: Logs = {}
         self._means: dict[str, float] = {}
         self._batches_left = math.inf
-        self._is_between_steps = False
         self._skipped_batches = self._depth = 0
+
+    def make_engine(self, model: Any, options: EngineOptions) -> Engine:
+        return PaddleEngine(model, options)
+
+    def evaluate_batch(self, model: Any, batch: Any) -> Any:
+        """The loss that the `Model` was prepared with, outside Paddle's loop."""
+        inputs, labels = _private_fit.split_batch(self.native, batch)
+        losses = _private_fit.loss_of(self.native)(*_listed(model(*inputs)), *labels)
+        return paddle.add_n(_listed(losses))
+
+    def loss_scale(self) -> float | None:
+        scaler = _private_fit.loss_scaler(self.native)
+        return float(scaler.state_dict()["scale"].item()) if scaler and scaler.is_enable() else None
 
     def receive(self, event: str, *arguments: Any) -> None:
         """Every event of the `CallbackList` comes here."""
@@ -142,28 +140,23 @@ class ModelCall:
         except BaseException as error:
             if self._depth == 1:  # not before all that is inside the run has unwound
                 self._is_between_steps = False
-                with self._patches:
-                    self._session.__exit__(type(error), error, error.__traceback__)
+                self.bridge.close(error)
             raise
         finally:
             self._depth -= 1
 
-    def _tell(self, event: str, *arguments: Any) -> None:
-        for callback in self._callbacks:
-            getattr(callback, event)(*arguments)
-
     def _take_over(self) -> None:
-        model = self._model
+        model = self.native
         self._patches.callback(self._leave_reusable)
         self._paddle_pass = self._patches.enter_context(
-            _private_fit.replaced(model, _private_fit.PASS_METHOD, self._run_pass)
+            patched(model, _private_fit.PASS_METHOD, self._run_pass)
         )
 
     def _leave_reusable(self) -> None:
-        self._model.stop_training = False
+        self.native.stop_training = False
         if self._call.task == "fit":
-            self._model.network.clear_gradients()  # of a window that an error has cut short
-        for metric in _private_fit.metrics_of(self._model):
+            self.native.network.clear_gradients()  # of a window that an error has cut short
+        for metric in _private_fit.metrics_of(self.native):
             metric.reset()
 
     def _run_pass(self, loader: Any, callbacks: Any, mode: str, *more: Any) -> Any:
@@ -172,10 +165,10 @@ class ModelCall:
         with self._ending_on_error():
             if self._call.task == "fit":
                 return self._train() if mode == "train" else self._logs
-            limit = _private_fit.take_num_iters(self._model) if mode == "eval" else None
-            with self._drive(None) as self._run:
-                result = self._evaluate(loader, limit) if mode == "eval" else self._predict(loader)
-        self._patches.close()
+            limit = _private_fit.take_num_iters(self.native) if mode == "eval" else None
+            self.bridge.open(self._call.task)
+            result = self._evaluate(loader, limit) if mode == "eval" else self._predict(loader)
+            self.bridge.close()
         return result
 
     def _on_lone_pass(self, event: str, logs: Logs) -> None:
@@ -190,41 +183,47 @@ class ModelCall:
                 logs["step"] = step
         self._tell(event, step, logs)
         # Setting num_iters is how a callback stops Paddle in mid-epoch, but it would tear a window.
-        if (left := _private_fit.take_num_iters(self._model)) is not None:
+        if (left := _private_fit.take_num_iters(self.native)) is not None:
             self._batches_left = left
         if event == "on_train_batch_end":
             self._batches_left -= 1
             if self._batches_left <= 0:
-                self._model.stop_training = True
+                self.native.stop_training = True
 
     # Training
 
     def _begin_fit(self) -> None:
         self._take_over()
-        self._model.stop_training = False
+        self.native.stop_training = False
         self._tell("on_train_begin", None)  # first, or it would wipe what is restored
-        has_val_data = self._call.val_data is not None
-        self._run = self._drive(self.evaluate_val_data if has_val_data else None)
-        self._session.enter_context(self._run)
-        if self._model.stop_training:  # a run that a callback has stopped stays stopped
-            self._notice_a_stop()
-            self._run.boundary()
+        call, limits = self._call, {}
+        accumulate = whole_number("accumulate_grad_batches", call.accumulate)
+        if (batches := _private_fit.take_num_iters(self.native)) is not None:
+            length = length_of(call.train_data)
+            epochs, rest = divmod(batches, length) if length else (0, batches)
+            updates = epochs * -(-(length or 0) // accumulate) + -(-rest // accumulate)
+            limits = {"max_iters": min(updates, self._options.max_iters or updates)}
+            limits |= {"max_epochs": None} if length else {}  # Paddle then ignores epochs too
+        # Paddle's other intervals start at epoch 0, which no `Every` describes.
+        every = Every("1 epoch") if call.eval_freq == 1 else None
+        self.open_fit(call.train_data, call.val_data, every, accumulate=accumulate, **limits)
 
     def _begin_epoch(self) -> None:
         # Paddle counts from 0 in every call. Its loop only supplies epochs; the run numbers them.
         self._logs = {}
-        if self._run.begin_epoch():
-            self._tell("on_epoch_begin", self._trainer.epoch, None)
-            self._skipped_batches = self._run.finished_iters * self._call.accumulate
+        if self.bridge.run.begin_epoch():
+            self._tell("on_epoch_begin", self.trainer.epoch, None)
+            self._skipped_batches = self.bridge.run.finished_iters * self._call.accumulate
             for callback in self._callbacks:
                 _private_fit.skip_into_epoch(callback, self._skipped_batches)
 
     def _train(self) -> Logs:
-        model, run, trainer = self._model, self._run, self._trainer
+        model, run, trainer = self.native, self.bridge.run, self.trainer
         waiting: list[Any] = []
 
         def train_batch(inputs: Any, labels: Any = None, update: bool = True) -> Any:
-            result = paddle_step(inputs, labels, len(waiting) == 1)
+            with self._showing_gradients() if self.bridge.shows_gradients else nullcontext():
+                result = paddle_step(inputs, labels, len(waiting) == 1)
             outputs = _outputs(model, result)
             run.record(outputs)
             if len(waiting) == 1:  # a metric without a value for each batch gives its total
@@ -245,43 +244,48 @@ class ModelCall:
                 self._notice_a_stop()
                 run.end_iter()
 
-        with _private_fit.replaced(model, "train_batch", train_batch) as paddle_step:
+        with patched(model, "train_batch", train_batch) as paddle_step:
             self._paddle_pass(_Batches(batches()), self._call.callbacks, "train", self._logs)
         return self._logs
 
+    def _showing_gradients(self) -> AbstractContextManager[Any]:
+        """Paddle calls `minimize` when the gradients are complete, and clips within it."""
+        optimizer, scaler = self.trainer.optimizer, _private_fit.loss_scaler(self.native)
+        is_scaled = scaler is not None and scaler.is_enable()
+
+        def minimize(step: Any, *arguments: Any) -> None:
+            if is_scaled:
+                scaler.unscale_(optimizer)  # it remembers not to do so again
+            if not self.bridge.before_update():
+                optimizer.clear_grad(set_to_zero=False)  # it passes over those without one
+            step(*arguments)
+
+        return wrapped(scaler if is_scaled else optimizer, "minimize", minimize)
+
     def _end_epoch(self) -> None:
-        run, trainer, epoch = self._run, self._trainer, self._trainer.epoch
+        run, trainer, epoch = self.bridge.run, self.trainer, self.trainer.epoch
         self._is_between_steps = True
         if run.end_epoch(boundary=False):  # not if a stop or a rollback has cut it short
             self._tell("on_epoch_end", epoch, self._logs)
-            if self._eval_freq is not None and epoch % self._eval_freq == 0:
+            if self._follows_interval and epoch % self._call.eval_freq == 0:
                 trainer.request_eval()
             self._notice_a_stop()
             run.boundary()
-        self._model.stop_training = run.is_over
-
-    def _notice_a_stop(self) -> None:
-        if self._model.stop_training:
-            self._trainer.request_stop("a Paddle callback set stop_training")
+        self.native.stop_training = run.is_over
 
     def _end_fit(self) -> None:
-        while not self._run.is_over:  # a rollback has used up Paddle's epochs
+        while not self.bridge.run.is_over:  # a rollback has used up Paddle's epochs
             self._begin_epoch()
             self._train()
             self._end_epoch()
         self._is_between_steps = False
-        with self._patches:
-            self._session.close()
+        self.bridge.close()
         self._tell("on_train_end", self._logs)
 
     # Evaluation and prediction
 
-    def can_evaluate(self) -> bool:
-        """Paddle's loop can be entered only between two of its own steps."""
-        return self._is_between_steps and self._trainer.mode == "train"
-
-    def evaluate_val_data(self) -> dict[str, float]:
-        model, loader = self._model, self._call.val_data
+    def evaluate(self) -> dict[str, float]:
+        model, loader = self.native, self._call.val_data
         metrics = _private_fit.metrics_of(model)
         names = ["loss"] * bool(_private_fit.loss_of(model))
         names += [name for metric in metrics for name in _listed(metric.name())]
@@ -291,24 +295,24 @@ class ModelCall:
             logs = self._evaluate(loader, None)
         self._tell("on_eval_end", logs)
         for callback in self._callbacks:
-            apply_reduced_rate(callback, self._trainer.optimizer)
+            apply_reduced_rate(callback, self.trainer.optimizer)
         self._notice_a_stop()
         return self._means
 
     def _evaluate(self, loader: Any, limit: int | None) -> Logs:
-        model, run = self._model, self._run
+        model, run = self.native, self.bridge.run
         totals: dict[str, float] = {}
-        name = "val" if self._call.task == "fit" else self._eval_name
+        name = self._eval_name
         real_samples = _real_samples(loader)
 
         def eval_batch(inputs: Any, labels: Any = None) -> Any:
             nonlocal real_samples
-            result, batch = paddle_step(inputs, labels), self._trainer.batch
+            result, batch = paddle_step(inputs, labels), self.trainer.batch
             outputs, samples = _outputs(model, result), leading_size(batch)
             if real_samples is not None:
                 if 0 < real_samples < samples and "loss" in outputs:
                     real = map_batch(lambda it: it[:real_samples], batch)
-                    outputs["loss"] = float(loss_on(model, real))
+                    outputs["loss"] = float(self.evaluate_batch(model.network, real))
                 samples, real_samples = min(samples, real_samples), max(0, real_samples - samples)
             run.record(outputs, samples=samples)
             totals.update(_totals(model))
@@ -316,7 +320,7 @@ class ModelCall:
 
         run.begin_pass(name=name, data=PerRank(loader), length=limit)
         logs: Logs = {}
-        with _private_fit.replaced(model, "eval_batch", eval_batch) as paddle_step:
+        with patched(model, "eval_batch", eval_batch) as paddle_step:
             self._paddle_pass(self._pass_batches(limit), self._call.callbacks, "eval", logs)
         self._means = run.end_pass(totals)
         for key, mean in self._means.items():
@@ -327,23 +331,23 @@ class ModelCall:
     def _predict(self, loader: Any) -> Any:
         def predict_batch(inputs: Any) -> Any:
             result = paddle_step(inputs)
-            self._run.record(result[0] if len(result) == 1 else result)
+            self.bridge.run.record(result[0] if len(result) == 1 else result)
             return result
 
-        _private_fit.take_num_iters(self._model)  # what an earlier fit has left would cut it short
-        self._run.begin_pass("predict", data=PerRank(loader))
-        with _private_fit.replaced(self._model, "predict_batch", predict_batch) as paddle_step:
+        _private_fit.take_num_iters(self.native)  # what an earlier fit has left would cut it short
+        self.bridge.run.begin_pass("predict", data=PerRank(loader))
+        with patched(self.native, "predict_batch", predict_batch) as paddle_step:
             result = self._paddle_pass(
                 self._pass_batches(None), self._call.callbacks, "predict", {}
             )
-        self._run.end_pass()
+        self.bridge.run.end_pass()
         return result
 
     def _pass_batches(self, limit: int | None) -> Iterator[Any]:
         count = 0
-        while count != limit and (window := self._run.next_iter()):
+        while count != limit and (window := self.bridge.run.next_iter()):
             yield window[0]
-            self._run.end_iter()
+            self.bridge.run.end_iter()
             count += 1
 
 

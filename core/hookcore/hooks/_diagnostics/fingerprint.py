@@ -32,6 +32,7 @@ class FingerprintHook(Hook):
     """
 
     priority = Priority.HIGHEST  # it sees what the update has made, before a hook can edit that
+    needs_weights = True
     skips_trials = True
 
     def __init__(

@@ -23,6 +23,8 @@ class LayerStatsHook(Hook):
 
     # It does not skip trials, since JAX may round otherwise without a `before_update`.
 
+    needs_weights = True
+
     def __init__(
         self,
         every: int | str | Every = 50,

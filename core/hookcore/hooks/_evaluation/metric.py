@@ -49,6 +49,8 @@ class MetricHook(Hook):
             )
         listed = [modes] if isinstance(modes, str) or not modes else modes
         self.modes = {one_of(f"{self.name}'s modes", it, ("val", "train")) for it in listed}
+        self.reads_outputs = self._keys if "val" in self.modes else []
+        self._padding: int | None = None
         self._new_tally()  # raises if it is no metric
         self._epoch: list[Batch] = []
         self._ranks: int | None = None
@@ -56,13 +58,14 @@ class MetricHook(Hook):
         self._passes: dict[str, Tally | list[Batch]] = {}
 
     def _new_tally(self) -> Tally:
-        return tally_for(self.metric, self.inputs, self.name)
+        return tally_for(self.metric, self.inputs, self.name, self._padding)
 
     def get_triggered_stages(self) -> list[str]:
         idle = [f"_{it}_" for it in ("train", "val") if it not in self.modes]
         return [it for it in super().get_triggered_stages() if not any(word in it for word in idle)]
 
     def after_init(self, trainer: BaseTrainer) -> None:
+        self._padding = trainer.host.padding if trainer.host else None
         if "train" in self.modes:
             trainer.keep_all_outputs()
 
@@ -74,7 +77,7 @@ class MetricHook(Hook):
         self._epoch, self._ranks = [], trainer.world_size
 
     def after_train_iter(self, trainer: BaseTrainer) -> None:
-        self._epoch += [trainer.to_numpy(self._picked(it)) for it in trainer.all_outputs]
+        self._epoch += [trainer.to_numpy(self._picked(trainer, it)) for it in trainer.all_outputs]
 
     def after_train_epoch(self, trainer: BaseTrainer) -> None:
         batches, self._epoch = self._epoch, []
@@ -87,7 +90,7 @@ class MetricHook(Hook):
         self._passes[trainer.eval_name] = self._new_tally() if trainer.world_size == 1 else []
 
     def after_val_iter(self, trainer: BaseTrainer) -> None:
-        batch, kept = self._picked(trainer.outputs), self._passes[trainer.eval_name]
+        batch, kept = self._picked(trainer, trainer.outputs), self._passes[trainer.eval_name]
         if isinstance(kept, list):
             kept.append(trainer.to_numpy(batch))
         else:
@@ -99,12 +102,15 @@ class MetricHook(Hook):
     def teardown(self, trainer: BaseTrainer) -> None:
         self._passes.clear()
 
-    def _picked(self, outputs: Mapping[str, Any]) -> Batch:
+    def _picked(self, trainer: BaseTrainer, outputs: Mapping[str, Any]) -> Batch:
+        host = trainer.host
         for key in self._keys:
             if key not in outputs:
+                source = f"the step of {host.name}" if host else "the loss function"
+                advice = host.outputs_advice if host else "Return it beside the loss."
                 raise ConfigError(
-                    f"{self.name} needs {key!r}, and the loss function has returned only "
-                    f"{list(outputs)}.{suggest(key, outputs)} Return it beside the loss."
+                    f"{self.name} needs {key!r}, and {source} has returned only "
+                    f"{list(outputs)}.{suggest(key, outputs)} {advice}"
                 )
         return [outputs[key] for key in self._keys]
 

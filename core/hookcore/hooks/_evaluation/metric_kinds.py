@@ -20,8 +20,8 @@ Inputs = Sequence[str] | Mapping[str, str]
 class Tally:
     """One pass of a plain function, which gets the whole arrays at the end."""
 
-    def __init__(self, metric: Any, inputs: Inputs, owner: str) -> None:
-        self._metric, self._inputs, self._owner = metric, inputs, owner
+    def __init__(self, metric: Any, inputs: Inputs, owner: str, padding: int | None = None) -> None:
+        self._metric, self._inputs, self._owner, self._padding = metric, inputs, owner, padding
         self._batches: list[Batch] = []
 
     def add(self, batch: Batch, to_numpy: ToNumpy) -> None:
@@ -33,13 +33,26 @@ class Tally:
         wholes = []
         for key, parts in zip(self._inputs, zip(*self._batches, strict=True), strict=True):
             try:
-                wholes.append(np.concatenate([np.atleast_1d(it) for it in parts]))
+                wholes.append(np.concatenate(self._padded([np.atleast_1d(it) for it in parts])))
             except ValueError as error:
                 raise ConfigError(
                     f"{self._owner} cannot join the batches' {key!r} along their first axis "
                     f"({error}). Pad them to one shape, or flatten them."
                 ) from None
         return self._call(self._metric, wholes)
+
+    def _padded(self, parts: list[Any]) -> list[Any]:
+        """At the end of each axis but the first, where the host would."""
+        import numpy as np
+
+        if self._padding is None or len({it.shape[1:] for it in parts}) == 1:
+            return parts
+        widest = np.max([it.shape[1:] for it in parts], axis=0)
+        gaps = ([(0, 0), *((0, gap) for gap in widest - it.shape[1:])] for it in parts)
+        return [
+            np.pad(it, own, constant_values=self._padding)
+            for it, own in zip(parts, gaps, strict=True)
+        ]
 
     def _call(self, function: Callable[..., Any], values: Batch) -> Any:
         if isinstance(self._inputs, Mapping):
@@ -116,7 +129,7 @@ class _Flax(_Object):
         self._call(self._metric.update, list(map(jnp.asarray, to_numpy(batch))))
 
 
-def tally_for(metric: Any, inputs: Inputs, owner: str) -> Tally:
+def tally_for(metric: Any, inputs: Inputs, owner: str, padding: int | None) -> Tally:
     packages = {kind.__module__.partition(".")[0] for kind in type(metric).__mro__}
     if isinstance(metric, type):
         raise ConfigError(f"{owner}'s metric is a class. Write {metric.__name__}(...).")
@@ -127,4 +140,4 @@ def tally_for(metric: Any, inputs: Inputs, owner: str) -> Tally:
         raise ConfigError(
             f"{owner}'s metric must be a function or a metric object, not {metric!r}."
         )
-    return Tally(metric, inputs, owner)
+    return Tally(metric, inputs, owner, padding)

@@ -40,6 +40,7 @@ class ValLossHook(PeriodicHook):
     """
 
     same_on_all_ranks = True
+    needs_weights = True
 
     def __init__(
         self,

@@ -37,6 +37,9 @@ class HistoryHook(Hook):
         if trainer.task == "fit":
             self._history.add(trainer.step, trainer.metrics.take(self.name, mode="val"))
 
+    def after_host_log(self, trainer: BaseTrainer) -> None:
+        self._history.add(trainer.step, trainer.metrics.take(self.name, mode="host"))
+
     def after_run(self, trainer: BaseTrainer) -> None:
         if trainer.task == "fit":
             # Only in the result: if the run goes on, the whole epoch's mean takes its place.

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import time
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -66,7 +67,7 @@ class LogHook(LoggerHook):
 
     def after_checkpoint(self, trainer: BaseTrainer, path: Path) -> None:
         # Ours may be committed some steps later. A host's is not, and has a name of the host's.
-        step = path.name.removeprefix("step-")
+        step = os.path.basename(path).removeprefix("step-")
         _record(trainer, "checkpoint", int(step) if step.isdecimal() else trainer.step)
 
     def after_run(self, trainer: BaseTrainer) -> None:

@@ -115,6 +115,12 @@ class LoggerHook(PeriodicHook):
         if self._is_fitting or trainer.task != "fit":
             self._add(trainer, trainer.metrics.take(self.name, mode="val"))
 
+    def after_host_log(self, trainer: BaseTrainer) -> None:
+        if self.every is not None and (values := trainer.metrics.take(self.name, mode="host")):
+            if trainer.step > self._reported_step:
+                self.on_interval(trainer)
+            self._add(trainer, values)
+
     def on_interval(self, trainer: BaseTrainer) -> None:
         values = trainer.metrics.take(self.name)
         if (lr := trainer.lr) is not None:

@@ -82,7 +82,8 @@ class CheckpointHook(PeriodicHook, MonitorHook):
     def before_run(self, trainer: BaseTrainer) -> None:
         super().before_run(trainer)
         if trainer.task == "fit":
-            if trainer.work_dir is None and not self.is_default:
+            has_a_place = trainer.work_dir is not None or trainer.host_owns("checkpoints")
+            if not (has_a_place or self.is_default):
                 raise nowhere_to_write(self.name)
             self._kept_scores = []
 

@@ -20,6 +20,7 @@ class SafetensorsHook(PeriodicHook):
     """
 
     priority = Priority.BELOW_NORMAL  # at the end, before EarlyStopHook restores older weights
+    needs_weights = True
 
     def __init__(
         self,

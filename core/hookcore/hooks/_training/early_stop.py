@@ -36,7 +36,7 @@ class EarlyStopHook(MonitorHook):
     ) -> None:
         super().__init__(monitor, mode, min_delta, strict=strict, priority=priority, name=name)
         self.patience = whole_number(f"{self.name}'s patience", patience, minimum=0)
-        self.restore_best = restore_best
+        self.restore_best = self.needs_weights = restore_best
         self._best_weights: dict[str, Any] | None = None
 
     def before_run(self, trainer: BaseTrainer) -> None:

@@ -26,6 +26,7 @@ class ModelEmaHook(Hook):
 
     priority = Priority.HIGH
     same_on_all_ranks = True
+    needs_weights = True
 
     def __init__(
         self,
@@ -51,6 +52,11 @@ class ModelEmaHook(Hook):
         if self._average is None:
             raise ConfigError(f"{self.name} has no average yet: fit has not started.")
         return self._average.tensors()
+
+    def evaluated_weights(self, trainer: BaseTrainer) -> dict[str, Any]:
+        """The part of the average that an evaluation would use now; empty if it would use none."""
+        is_current = self._weights_version in (None, trainer.weights_version)
+        return self._average.own_tensors() if self.evaluate and self._average and is_current else {}
 
     def after_init(self, trainer: BaseTrainer) -> None:
         self._average = None
@@ -91,9 +97,8 @@ class ModelEmaHook(Hook):
             self._weights_version = None
 
     def _lend_average(self, trainer: BaseTrainer) -> None:
-        is_current = self._weights_version in (None, trainer.weights_version)
-        if self.evaluate and self._average is not None and is_current:
-            trainer.evaluate_with(self._average.own_tensors(), owner=self)
+        if weights := self.evaluated_weights(trainer):
+            trainer.evaluate_with(weights, owner=self)
 
     def state_dict(self) -> dict[str, Any]:
         # `hookcore export --ema` and `load_weights(ema=True)` look for this key.

@@ -17,6 +17,7 @@ class FreezeHook(Hook):
     """
 
     priority = Priority.VERY_HIGH  # before an average copies what is trainable
+    needs_weights = True
 
     def __init__(
         self,

@@ -67,9 +67,9 @@ class RollbackHook(Hook):
         self._is_rolling_back = False
 
     def after_init(self, trainer: BaseTrainer) -> None:
+        trainer.configure_checkpoints(CheckpointPolicy(rolls_back=True))
         if trainer.work_dir is None:
             raise ConfigError(f"{self.name} goes back to checkpoints, so it needs a work_dir.")
-        trainer.configure_checkpoints(CheckpointPolicy(rolls_back=True))
 
     def before_run(self, trainer: BaseTrainer) -> None:
         if trainer.task == "fit":

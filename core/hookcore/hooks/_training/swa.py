@@ -32,6 +32,7 @@ class SwaHook(PeriodicHook):
 
     priority = Priority.LOW  # at the end, after the hooks that write the trained weights
     same_on_all_ranks = True
+    needs_weights = True
 
     def __init__(
         self,

@@ -195,7 +195,7 @@ def test_resume_from_every_boundary(tmp_path):
         model = build(paddle.optimizer.lr.ExponentialDecay(0.5, 0.9), dropout=0.3, seed=seed)
         diary, stopper = Diary(lambda it: it.lr), callbacks.EarlyStopping(patience=9)
         hooks = [diary, ModelEmaHook(0.5), LogHook(1), CheckpointHook(None, background=False)]
-        callback = HookCallback([*hooks, *more], work_dir=work_dir, seed=seed)
+        callback = HookCallback([*hooks, *more], work_dir=work_dir, seed=0)
         fit(model, stopper, callback, accumulate_grad_batches=2)
         patience = stopper.best_value, stopper.wait_epoch, stopper.stopped_epoch
         history = dict(callback.trainer.history)

@@ -9,6 +9,7 @@ from paddle import callbacks
 from paddle.distributed.fleet import auto
 
 from hookcore.backends.paddle._hosts import _private as _private_fit
+from hookcore.hosts import patched
 
 BATCHES = [(np.ones((2, 1), "f4"), np.zeros((2, 1), "f4"))] * 3
 
@@ -50,7 +51,7 @@ def test_every_event_and_pass_can_be_taken(model):
         passes.append(mode)
         return original(loader, listed, mode, {})
 
-    with _private_fit.replaced(model, _private_fit.PASS_METHOD, run_pass) as original:
+    with patched(model, _private_fit.PASS_METHOD, run_pass) as original:
         model.fit(BATCHES[:1], BATCHES[:1], verbose=0, callbacks=Takes())
         model.predict(BATCHES[:1], verbose=0, callbacks=Takes())
     assert passes == ["train", "eval", "predict"]

@@ -16,7 +16,7 @@ from hookcore._cli import main
 from hookcore.backends.torch import Trainer
 from hookcore.conformance import check_hook
 from hookcore.conformance._expect import close, equal
-from hookcore.conformance._fixtures import Crash, On, Saves, at_step, crash
+from hookcore.conformance._fixtures import Crash, On, Saves, at_step, contents_of, crash
 from hookcore.hooks import (
     BackwardHook,
     CheckpointHook,
@@ -27,6 +27,8 @@ from hookcore.hooks import (
     ModelEmaHook,
     ReduceLrOnPlateauHook,
     RollbackHook,
+    SafetensorsHook,
+    SwaHook,
     ValLossHook,
 )
 
@@ -240,7 +242,7 @@ def test_hooks_that_cannot_work_are_refused_before_the_first_update(job, jobs):
     for hook, reason in [
         (BackwardHook(clip_norm=1.0), "makes the update itself"),
         (RollbackHook(), "roll back"),
-        (CheckpointHook(keep=1), "keeps the checkpoints"),
+        (CheckpointHook(save_frozen=False), "keeps the checkpoints"),
         (CheckpointHook(monitor="val/loss", mode="min"), "keeps the checkpoints"),
         (LrHook(scheduler=object()), "steps a scheduler itself"),
         (LrHook(base_lr=1.0), "owns the base learning rate"),
@@ -332,3 +334,37 @@ def test_the_torch_backend_imports_neither_host():
     code = "import sys, hookcore.backends.torch; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"lightning", "pytorch_lightning", "transformers", "accelerate"} & set(modules)
+
+
+def test_a_hooks_draws_in_an_evaluation_go_on_and_leave_the_hosts_alone(job):
+    options = {"dropout": 0.3, "shuffle": True}
+    draws = On(
+        after_val_iter=lambda _: torch.rand(1).item(),
+        after_val_epoch=lambda _: torch.rand(1).item(),
+    )
+    equal(job([draws], **options).fit().weights(), job(**options).fit().weights())
+    assert len(set(draws.seen)) == 6
+
+
+def test_only_the_checkpoints_that_a_hook_has_asked_for_are_pruned(job):
+    run = job([CheckpointHook(1)], save_every=5, epochs=1).fit()
+    assert list(run.checkpoints()) == ([4, 5, 6] if job.name == "lightning" else [2, 3, 4, 5, 6])
+
+
+def test_pruning_goes_on_after_a_resume_and_spares_another_folder(job):
+    first = job([CheckpointHook(2, keep=2)], epochs=1).fit()
+    job([CheckpointHook(2, keep=2)]).fit(first.checkpoints()[6])
+    assert list(first.checkpoints()) == [4, 6]
+    same_folder = type(first)(first.folder, [CheckpointHook(2, keep=2)])
+    assert list(same_folder.fit(first.checkpoints()[6]).checkpoints()) == [10, 12]
+
+
+def test_a_second_run_in_the_same_folders_overwrites_nothing(job, tmp_path):
+    def hooks():
+        return [CheckpointHook(6), SafetensorsHook(6), SwaHook(1, 1)]
+
+    first = job(hooks(), epochs=1, work_dir=tmp_path / "run").fit()
+    before = {k: it for k, it in contents_of(tmp_path).items() if "json" not in k and "." in k}
+    type(first)(first.folder, hooks(), epochs=1, kind="sgd", work_dir=tmp_path / "run").fit()
+    now = set(contents_of(tmp_path).values())
+    assert len(before) > 2 and [name for name, it in before.items() if it not in now] == []

@@ -1,5 +1,7 @@
 import csv
+import time
 
+import fsspec
 import lightning.pytorch as pl
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from torch.utils.data import DataLoader
 from hookcore import ConfigError, HookcoreWarning, UnsupportedError
 from hookcore.backends.torch.lightning import HookCallback
 from hookcore.conformance._expect import close, equal
-from hookcore.conformance._fixtures import On, Stream, at_step
+from hookcore.conformance._fixtures import On, Stream, at_step, logged_rows
 from hookcore.hooks import CheckpointHook, EarlyStopHook, LrHook, ModelEmaHook, ValLossHook
 
 QUIET = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
@@ -223,3 +225,89 @@ def test_the_host_is_left_as_it_was(make):
     parts = run.host, run.host.strategy, run.host.fit_loop, loop, loop.val_loop, loop._results
     own = [it for part in (*parts, loop.automatic_optimization) for it in vars(part).values()]
     assert [it for it in own if "hookcore" in repr(it) and callable(it)] == []
+
+
+def test_all_that_the_module_logs_reaches_the_hooks_and_the_log(jobs, tmp_path):
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.last = jobs.Net(), torchmetrics.SumMetric()
+
+        def on_train_batch_start(self, batch, index):
+            self.log("early", float(index))
+
+        def training_step(self, batch, index):
+            self.last(index)
+            self.log("train_object", self.last)
+            return self.net(**batch)["loss"]
+
+        def on_train_batch_end(self, outputs, batch, index):
+            self.log("late", 10.0 * index)
+
+        def on_train_epoch_end(self):
+            self.log("train_closing", self.current_epoch + 0.5)
+
+        def configure_optimizers(self):
+            return jobs.optimizer_for(self.net)
+
+    stop = EarlyStopHook("train/closing", "min", patience=1)
+    callback = HookCallback([stop], work_dir=tmp_path)
+    host = pl.Trainer(max_epochs=5, log_every_n_steps=4, callbacks=[callback], **QUIET)
+    host.fit(Module(), DataLoader(jobs.TRAIN, 4))
+    assert callback.trainer.history["train/early"] == [2.5, 2.5]
+    for name, wanted in {
+        "train/object": {4: 3, 8: 1, 12: 5},
+        "train/late": {4: 30, 8: 10, 12: 50},
+        "train/closing": {6: 0.5, 12: 1.5},
+    }.items():
+        assert {it["step"]: it[name] for it in logged_rows(tmp_path) if name in it} == wanted
+
+
+@pytest.mark.parametrize("save_weights_only", [False, True])
+def test_a_checkpoint_that_is_kept_for_its_score_has_the_weights_that_earned_it(
+    make, tmp_path, save_weights_only
+):
+    options = {"monitor": "val_loss", "mode": "max", "save_weights_only": save_weights_only}
+    saver = pl.callbacks.ModelCheckpoint(tmp_path / "best", **options)
+    run = make([ModelEmaHook(0.9)], callbacks=[saver]).fit()
+    plain = make(name="b")
+    plain.module.load_state_dict(torch.load(saver.best_model_path)["state_dict"])
+    close(plain.evaluate(), saver.best_model_score.item())
+    equal(run.weights(), make(name="c").fit().weights())
+    if not save_weights_only:
+        resumed = make([ModelEmaHook(0.9)], "d").fit(saver.best_model_path)
+        assert resumed.trainer.resume_step == 6
+        equal(*([it.weights(), dict(it.trainer.history)] for it in (resumed, run)))
+
+
+def test_after_checkpoint_comes_when_the_file_is_there(make):
+    class Slow(pl.plugins.TorchCheckpointIO):
+        def save_checkpoint(self, *arguments, **options):
+            time.sleep(0.2)
+            super().save_checkpoint(*arguments, **options)
+
+    found = On(after_checkpoint=lambda _, path: path.exists())
+    make([found], save_every="epoch", plugins=[pl.plugins.AsyncCheckpointIO(Slow())]).fit()
+    assert found.seen == [True, True]
+
+
+def test_checkpoints_at_a_url_are_named_by_it_and_pruned(make, tmp_path):
+    url, named = f"memory://{tmp_path.name}", On(after_checkpoint=lambda _, path: path)
+    saver = pl.callbacks.ModelCheckpoint(url, save_top_k=0)
+    make([named, CheckpointHook(4, keep=2)], callbacks=[saver], work_dir=tmp_path / "run").fit()
+    assert named.seen == [f"{url}/step-{step:08d}.ckpt" for step in (4, 8, 12)]
+    assert list(map(fsspec.filesystem("memory").exists, named.seen)) == [False, True, True]
+
+
+def test_a_loss_scaler_is_not_waited_for(make, monkeypatch):
+    scaler, calls = torch.amp.GradScaler("cpu", init_scale=2.0**21), []
+    run = make([], epochs=1, plugins=[pl.plugins.MixedPrecision("16-mixed", "cpu", scaler)])
+    monkeypatch.setattr(scaler, "get_scale", lambda: calls.append("get_scale"))
+    assert (run.fit().trainer.updates < 6, calls) == (True, [])
+
+
+def test_a_private_name_that_is_gone_is_named_at_once(make):
+    run = make([])
+    del run.host.fit_loop.epoch_loop._skip_next_val
+    with pytest.raises(UnsupportedError, match=r"needs fit_loop.epoch_loop._skip_next_val, which"):
+        run.fit()

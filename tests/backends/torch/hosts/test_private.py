@@ -108,7 +108,7 @@ def test_transformers_loop(jobs, tmp_path):
     assert (
         "resume_from_checkpoint" in inspect.signature(getattr(host, transformers.TRAIN)).parameters
     )
-    for name in ("TRAIN", "ACT", "SAVE", "LOAD_RANDOM_STATE"):
+    for name in ("TRAIN", "ACT", "SAVE", "LOAD_RNG_STATE"):
         spy((host, getattr(transformers, name)), calls, name)
     job.fit()
     assert calls == ["TRAIN", "ACT", "ACT", "ACT"]
@@ -118,8 +118,8 @@ def test_transformers_loop(jobs, tmp_path):
     job.fit(job.checkpoints()[2])
     assert calls[4:7] == ["ACT", "SAVE", "TRAIN"]
     draw = torch.rand(1)
-    getattr(host, transformers.LOAD_RANDOM_STATE)(job.checkpoints()[2])
+    getattr(host, transformers.LOAD_RNG_STATE)(job.checkpoints()[2])
     assert torch.rand(1) == draw
-    batch = transformers.prepared(host, {"labels": torch.tensor([[1, -100, 2]])})
+    batch = {"labels": torch.tensor([[1, -100, 2]])}
     host.model_accepts_loss_kwargs, host._loss_shifts_labels = True, False
     assert transformers.items_in(host, [batch, batch]) == 4

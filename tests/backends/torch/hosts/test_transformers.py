@@ -3,11 +3,11 @@ import pytest
 import torch
 import transformers
 
-from hookcore import ConfigError
+from hookcore import ConfigError, UnsupportedError
 from hookcore.backends.torch.transformers import HookCallback
 from hookcore.conformance._expect import close, equal
 from hookcore.conformance._fixtures import On, at_step
-from hookcore.hooks import MetricHook, ModelEmaHook
+from hookcore.hooks import CheckpointHook, EvalHook, MetricHook, ModelEmaHook
 
 
 @pytest.fixture
@@ -206,3 +206,66 @@ def test_it_must_be_attached_once(make):
         HookCallback().attach(make([]).host)
     with pytest.raises(ConfigError, match="another Trainer"):
         make([]).callback.attach(make().host)
+
+
+@pytest.mark.parametrize("event", ["on_step_begin", "on_pre_optimizer_step", "on_step_end"])
+def test_a_checkpoint_on_sigterm_has_the_hooks_at_the_hosts_step(make, event):
+    """The callback of `enable_jit_checkpoint` saves at whichever of these comes first."""
+
+    def request(self, arguments, state, control, **_):
+        if state.global_step == 4:
+            [saver] = [
+                it for it in run.host.callback_handler.callbacks if hasattr(it, "jit_manager")
+            ]
+            saver.jit_manager.is_checkpoint_requested = True
+
+    run = make([On()], enable_jit_checkpoint=True, eval_strategy="no")
+    run.host.callback_handler.callbacks.insert(
+        0, type("Preempt", (transformers.TrainerCallback,), {event: request})()
+    )
+    assert not logged(run.fit().host, "eval_loss")  # there is no time for an evaluation
+    for step, path in run.checkpoints().items():
+        steps = On(after_train_iter=lambda it: it.step)
+        resumed = make([steps], "b", eval_strategy="no").fit(path)
+        assert steps.seen == list(range(step + 1, 13))
+        equal(resumed.weights(), make(name="c").fit().weights())
+
+
+@pytest.mark.parametrize("failing_step", [0, 2])
+def test_a_search_for_the_batch_size_is_no_failure(make, failing_step):
+    def run_out(_, inputs):
+        if len(inputs[0]) > 3 and run.net.training and run.host.state.global_step == failing_step:
+            raise RuntimeError("CUDA out of memory.")
+
+    stages = On(
+        before_run=lambda _: "run", on_error=lambda *_: "error", after_run=lambda it: it.step
+    )
+    run = make([stages], auto_find_batch_size=True)
+    run.net.layers.register_forward_pre_hook(run_out)
+    assert run.fit().host.state.global_step == run.trainer.total_iters == 16
+    assert stages.seen == (["run", 2, "run", 16] if failing_step else ["run", 16])
+
+
+def test_a_search_that_finds_no_batch_size_fails_once(make):
+    def run_out(*_):
+        raise RuntimeError("CUDA out of memory.")
+
+    run = make([stages := On(on_error=lambda _, error: str(error))], auto_find_batch_size=True)
+    run.net.layers.register_forward_pre_hook(run_out)
+    with pytest.raises(RuntimeError, match="No executable batch size") as raised:
+        run.fit()
+    assert stages.seen == [str(raised.value)]
+
+
+def test_the_best_checkpoint_outlasts_a_hooks_keep(make):
+    score = On(after_val_epoch=lambda it: it.log({"val/score": -it.step}))
+    hooks = [score, EvalHook(2), CheckpointHook(2, keep=1)]
+    best = {"metric_for_best_model": "score", "save_every": "epoch"}
+    assert list(make(hooks, epochs=1, **best).fit().checkpoints()) == [2, 4, 6]
+    assert list(make(hooks, "b", **best).fit().checkpoints()) == [2, 6, 10, 12]
+
+
+def test_a_private_name_that_is_gone_is_named_at_once(make, monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_load_rng_state")
+    with pytest.raises(UnsupportedError, match=r"needs _load_rng_state, .* transformers \d"):
+        make([])
