@@ -1,6 +1,7 @@
 """The smallest messages between ranks on one machine, sent by the training thread itself.
 
-Through gloo each passes three threads, which takes milliseconds where the cores are busy.
+Through gloo each passes three threads, which takes milliseconds where the cores are busy. Each
+rank talks to every other, so that it can take an answer late without holding up the rest.
 """
 
 from __future__ import annotations
@@ -12,16 +13,12 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from multiprocessing.connection import Client, Connection, Listener
+from multiprocessing.connection import Client, Listener
 from typing import Any
 
-from hookcore import HookcoreError
+from hookcore._io.peers import Peers, RankLost
 
 _MOST_RANKS = 32  # each has a connection to every other
-
-
-class _Lost(HookcoreError, RuntimeError):
-    """A RuntimeError too, like gloo's."""
 
 
 def connect(
@@ -45,12 +42,12 @@ def connect(
         for peer in earlier.values():
             peer.send_bytes(bytes([rank]))
         later = [listener.accept() for _ in range(rank + 1, world_size)]
-        return Neighbours(rank, earlier | {it.recv_bytes()[0]: it for it in later}, seconds)
+        return Neighbours(Peers(rank, earlier | {it.recv_bytes()[0]: it for it in later}, seconds))
 
 
 class Neighbours:
-    def __init__(self, rank: int, peers: dict[int, Connection], seconds: float) -> None:
-        self._rank, self._peers, self._seconds = rank, sorted(peers.items()), seconds
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
         self._open: deque[list[Sequence[float]]] = deque()
         """For each exchange that is not over, the oldest first: the values that have come."""
 
@@ -58,33 +55,24 @@ class Neighbours:
         own = array("d", values)
         each: list[Sequence[float]] = [own]
         self._open.append(each)
-        for _, peer in self._peers:
-            with suppress(ConnectionError):  # its end is reported where its answer is needed
-                peer.send_bytes(own.tobytes())
+        self._peers.send(own.tobytes())
+        rank, others = self._peers.rank, len(self._peers.ranks)
 
         def largest() -> Sequence[float]:
-            while len(each) <= len(self._peers):  # earlier answers come first, wanted or not
+            while len(each) <= others:  # earlier answers come first, wanted or not
                 self._receive_one()
             if len(set(map(len, each))) > 1:
-                raise _Lost(
+                raise RankLost(
                     "The ranks are out of step. Does a hook call barrier() or evaluate() on only "
                     "some of them?"
                 )
             # In the order of the ranks, since a NaN wins or loses by its place.
-            return list(map(max, *each[1 : self._rank + 1], own, *each[self._rank + 1 :]))
+            return list(map(max, *each[1 : rank + 1], own, *each[rank + 1 :]))
 
         return largest
 
     def _receive_one(self) -> None:
         each = self._open[0]
-        rank, peer = self._peers[len(each) - 1]
-        try:
-            if not peer.poll(self._seconds):
-                raise _Lost(
-                    f"Timed out: rank {self._rank} has waited {self._seconds:g} s for rank {rank}."
-                )
-            each.append(array("d", peer.recv_bytes()))
-        except (EOFError, ConnectionError):
-            raise _Lost(f"Rank {rank} has ended, so this one cannot go on.") from None
-        if len(each) > len(self._peers):
+        each.append(array("d", self._peers.receive(self._peers.ranks[len(each) - 1])))
+        if len(each) > len(self._peers.ranks):
             self._open.popleft()

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from hookcore._contracts.errors import HookcoreError
 from hookcore._contracts.protocols import Communicator
+from hookcore._io.peers import Peers
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
@@ -31,25 +31,26 @@ class SocketCommunicator(Communicator):
     ) -> None:
         from multiprocessing.connection import Client
 
-        self.rank, self.world_size, self._seconds = rank, world_size, seconds
-        self._peers: dict[int, Connection] = {}
+        self.rank, self.world_size = rank, world_size
+        connections: dict[int, Connection]
         if rank:
             port, secret = share("").split()
-            self._peers[0] = Client((host, int(port)), authkey=secret.encode())
-            self._peers[0].send(rank)
+            connections = {0: Client((host, int(port)), authkey=secret.encode())}
+            connections[0].send(rank)
         else:
             secret = os.urandom(16).hex()
             with socket.create_server((host, 0)) as server:
                 share(f"{server.getsockname()[1]} {secret}")
-                self._peers = _admit(server, secret.encode(), world_size - 1)
-        for peer in self._peers.values():
+                connections = _admit(server, secret.encode(), world_size - 1)
+        self._peers = Peers(rank, connections, seconds)
+        for peer in connections.values():
             with socket.fromfd(peer.fileno(), socket.AF_INET, socket.SOCK_STREAM) as same:
                 same.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def leave(self, seconds: float) -> None:
         """At exit: rank 0 waits up to that long until the other ranks' processes have ended."""
         deadline = time.monotonic() + seconds
-        for peer in self._peers.values():
+        for peer in self._peers.connections.values():
             if self.rank:
                 os.dup(peer.fileno())  # so that it closes with the process, not with Python
             else:
@@ -66,21 +67,13 @@ class SocketCommunicator(Communicator):
         return self._exchange(None if self.rank else value, lambda each: each[0])  # type: ignore[no-any-return]
 
     def _exchange(self, value: Any, combine: Callable[[list[Any]], Any]) -> Any:
+        peers = self._peers
         if self.rank:
-            self._peers[0].send_bytes(pickle.dumps(value))
-            return self._receive(0)
-        answer = pickle.dumps(combine([value, *map(self._receive, self._peers)]))
-        for peer in self._peers.values():
-            peer.send_bytes(answer)
+            peers.send(pickle.dumps(value))
+            return pickle.loads(peers.receive(0))
+        others = [pickle.loads(peers.receive(rank)) for rank in peers.ranks]
+        peers.send(answer := pickle.dumps(combine([value, *others])))
         return pickle.loads(answer)
-
-    def _receive(self, rank: int) -> Any:
-        try:
-            if self._peers[rank].poll(self._seconds):
-                return pickle.loads(self._peers[rank].recv_bytes())
-        except (EOFError, ConnectionError):
-            raise HookcoreError(f"Rank {rank} has ended, so this one cannot go on.") from None
-        raise TimeoutError(f"Rank {self.rank} has waited {self._seconds:g} s for rank {rank}.")
 
 
 def _admit(server: socket.socket, secret: bytes, count: int) -> dict[int, Connection]:
@@ -112,4 +105,4 @@ def _admit(server: socket.socket, secret: bytes, count: int) -> dict[int, Connec
     for caller in list(callers):
         with suppress(OSError):  # it has been closed
             caller.shutdown(socket.SHUT_RDWR)
-    return dict(sorted(admitted.items()))
+    return admitted

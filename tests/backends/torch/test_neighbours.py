@@ -74,8 +74,9 @@ def test_none_connects_if_one_is_on_another_machine():
 
 _THROUGH_GLOO = """
 import sys, torch
-from hookcore.backends.torch import _neighbours, _ranks
-rank, _neighbours._MOST_RANKS = int(sys.argv[1]), 1
+from hookcore.backends.torch import _ranks
+from hookcore.backends.torch._distributed import neighbours
+rank, neighbours._MOST_RANKS = int(sys.argv[1]), 1
 torch.distributed.init_process_group("gloo", sys.argv[2], rank=rank, world_size=2)
 ranks = _ranks.TorchRanks()
 later = ranks.maximum_later([rank, -rank])
