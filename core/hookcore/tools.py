@@ -1,17 +1,22 @@
-"""Helpers for writing a hook: going through batches and data, and writing files safely."""
+"""Helpers for writing a hook: going through batches, writing files safely, and retrying."""
 
-from hookcore._contracts.files import place_aside, sync
+from hookcore._contracts.files import place_aside, replacing, sync
 from hookcore._contracts.refusals import missing_framework
 from hookcore._data.batches import fields_of, map_batch
 from hookcore._data.parts import parts_of
 from hookcore._data.sizes import leading_size
+from hookcore._io.logs import cut_log
+from hookcore._io.worker import RetryingWorker
 
 __all__ = [
+    "RetryingWorker",
+    "cut_log",
     "fields_of",
     "leading_size",
     "map_batch",
     "missing_framework",
     "parts_of",
     "place_aside",
+    "replacing",
     "sync",
 ]

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
 from hookcore._checkpoint.manifest import MANIFEST, Damaged, Manifest, run_id, verify
@@ -16,15 +15,9 @@ from hookcore._checkpoint.remote import SPARE, Held, Remote, step_in
 from hookcore._checkpoint.retention import Retention, best_first
 from hookcore._checkpoint.store import Store, folder_name
 from hookcore._contracts.errors import warn
+from hookcore._io.worker import RetryingWorker
 
 _log = logging.getLogger("hookcore")
-
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
-_LAST_TRIES = 3
-
-
-class _Abandoned(Exception):
-    """The run has stopped waiting, and another may have its folder by now."""
 
 
 class _Conflict(Exception):
@@ -37,11 +30,8 @@ class Mirror:
 
     def __init__(self, remote: Remote, store: Store, patience: float) -> None:
         self._remote, self._store, self._patience = remote, store, patience
-        self._changed = threading.Condition()
-        self._asked, self._served, self._failures = 1, 0, 0
-        self._is_closed = self._is_hurried = False
-        self._progress_at = 0.0
-        self._fault: str | None = None
+        self._worker = RetryingWorker(self._work, "hookcore-mirror", on_failure=self._note_failure)
+        self._lock = threading.Lock()
         self._reports: list[str] = []
         self._course: dict[int, Any] = {}
         """The score of each step that this run has committed and has not gone back on."""
@@ -59,16 +49,16 @@ class Mirror:
         """`wake` asks the training thread to call `report`. No step after `seen_step` was to be
         seen when the run started."""
         self._wake, self._retention, self._seen_step = wake, retention, seen_step
-        threading.Thread(target=self._serve, name="hookcore-mirror", daemon=True).start()
+        self._worker.ask()
+        self._worker.start()
 
     def committed(self, facts: Manifest) -> None:
-        with self._changed:
+        with self._lock:
             earlier = {step: it for step, it in self._course.items() if step < facts["step"]}
             self._course = {**earlier, facts["step"]: facts["score"]}
             self._changed_from = min(self._changed_from, facts["step"])
             self._seen_step = max(self._seen_step, facts["step"])
-            self._asked += 1
-            self._changed.notify_all()
+        self._worker.ask()
 
     def report(self) -> None:
         while self._reports:
@@ -76,19 +66,9 @@ class Mirror:
 
     def finish(self) -> str | None:
         """Wait for the uploads, for as long as they make headway. Return what is wrong."""
-        patience, started = self._patience, monotonic()
-        with self._changed:
-            self._asked += 1
-            self._is_hurried, last_failure = True, self._failures + _LAST_TRIES
-            self._changed.notify_all()
-            while self._served != self._asked and not self.conflict:
-                # An upload that keeps starting and failing is not making headway.
-                if self._failures < last_failure:
-                    started = max(started, self._progress_at)
-                if monotonic() > started + patience:
-                    break
-                self._changed.wait(0.1)
-            is_behind, fault = self._served != self._asked, self._fault
+        self._worker.ask()
+        is_behind = not self._worker.finish(self._patience)
+        fault = self._worker.fault and self._remote.describe(self._worker.fault)
         self.close()
         self.report()
         if self.conflict:
@@ -98,62 +78,35 @@ class Mirror:
         if is_behind:
             return (
                 f"The mirror {self._remote.name} is not up to date: it made no headway for "
-                f"{patience:g} s ({fault or 'no answer'}). The checkpoints in {self._store.root} "
-                "are whole, and the next fit on that folder uploads them."
+                f"{self._patience:g} s ({fault or 'no answer'}). The checkpoints in "
+                f"{self._store.root} are whole, and the next fit on that folder uploads them."
             )
         return None
 
     def close(self) -> None:
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify_all()
+        """The run has stopped waiting, and another may have its folder by now."""
+        self._worker.close()
 
     # On the mirror's thread
 
-    def _serve(self) -> None:
-        pause = _FIRST_PAUSE
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._is_closed or self._served != self._asked)
-                asked = self._asked
-            try:
-                self._note_progress()
-                self._catch_up()
-            except _Conflict as conflict:
-                self.conflict = str(conflict)
-                return self._wake()
-            except Exception as error:  # each file system has errors of its own
-                if self._is_closed:
-                    return
-                self._note_failure(error, pause)
-                pause = min(pause * 2, _LONGEST_PAUSE)
-                continue
-            if self._fault is not None:
-                _log.info("The mirror %s is up to date again.", self._remote.name)
-            with self._changed:
-                self._served, self._fault, pause = asked, None, _FIRST_PAUSE
-                self._changed.notify_all()
+    def _work(self) -> None:
+        try:
+            self._catch_up()
+        except _Conflict as conflict:
+            self.conflict = str(conflict)
+            self.close()
+            return self._wake()
+        if self._worker.fault is not None:
+            _log.info("The mirror %s is up to date again.", self._remote.name)
 
-    def _note_progress(self) -> None:
-        if self._is_closed:
-            raise _Abandoned
-        self._progress_at = monotonic()
-
-    def _note_failure(self, error: Exception, pause: float) -> None:
+    def _note_failure(self, error: Exception) -> None:
         self._held = {}  # whatever failed may have been half done
         self._remote.disconnect()
-        is_news, self._fault = self._fault is None, self._remote.describe(error)
-        if is_news:
+        if self._worker.fault is None:
+            why = self._remote.describe(error)
             self._tell(
-                f"Cannot upload to the mirror {self._remote.name} ({self._fault}). Training and "
-                "local checkpoints go on, and the upload is retried."
-            )
-        with self._changed:
-            self._failures += 1
-            was_hurried = self._is_hurried
-            self._changed.wait_for(
-                lambda: self._is_closed or self._is_hurried != was_hurried,
-                min(pause, 2.0) if was_hurried else pause,
+                f"Cannot upload to the mirror {self._remote.name} ({why}). Training and local "
+                "checkpoints go on, and the upload is retried."
             )
 
     def _tell(self, message: str) -> None:
@@ -161,7 +114,7 @@ class Mirror:
         self._wake()
 
     def _catch_up(self) -> None:
-        with self._changed:  # a run that fails may replace the newest without a word
+        with self._lock:  # a run that fails may replace the newest without a word
             since = min(self._changed_from, max(self._settled, default=0))
             self._changed_from = math.inf
         settled, self._settled = {at: it for at, it in self._settled.items() if at < since}, {}
@@ -212,7 +165,7 @@ class Mirror:
                     return
                 is_replacement = isinstance(held.get(name), dict)
                 for target in (name + SPARE, name) if is_replacement else (name,):
-                    self._remote.upload(pinned, manifest, target, self._note_progress)
+                    self._remote.upload(pinned, manifest, target, self._worker.note_progress)
                     held[target] = manifest
             finally:
                 shutil.rmtree(pinned, ignore_errors=True)
@@ -237,7 +190,7 @@ class Mirror:
             if entry in left or (
                 is_redone and course.get(entry["step"], "left") != entry.get("score")
             ):
-                self._note_progress()
+                self._worker.note_progress()
                 self._remote.set_aside(name, "superseded")
                 del held[name], whole[name]
         # Later steps are not this run's to rank, until a commit supersedes them.
@@ -251,7 +204,7 @@ class Mirror:
     def _remove(self, names: list[str], held: dict[str, Any]) -> None:
         for name in names:
             if name in held:
-                self._note_progress()
+                self._worker.note_progress()
                 self._remote.remove(name)
                 del held[name]
 

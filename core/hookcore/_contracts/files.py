@@ -4,7 +4,8 @@ import errno
 import itertools
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 SET_ASIDE = "set-aside"
@@ -28,6 +29,25 @@ def sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path, draft_name: str | None = None) -> Iterator[Path]:
+    """Give a path to write to, whose file takes the place of `path` if the block succeeds.
+
+    So neither a reader nor a power cut finds half a file. The draft lies beside `path`; name it
+    if several processes may write at once, or if the writer goes by the file's ending.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(draft_name or f".{path.name}.partial")
+    draft.unlink(missing_ok=True)  # a kill may have left one
+    try:
+        yield draft
+        if draft.exists():
+            sync(draft)
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def place_aside(folder: Path, name: str, last_step: int | None) -> Path:

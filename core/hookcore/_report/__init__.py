@@ -7,6 +7,7 @@ from pathlib import Path
 from hookcore import ConfigError
 from hookcore._contracts.refusals import missing_framework
 from hookcore.checks import real_number
+from hookcore.tools import replacing
 
 
 def write_report(folders: Sequence[Path], output: Path, media_mb: float) -> None:
@@ -18,16 +19,11 @@ def write_report(folders: Sequence[Path], output: Path, media_mb: float) -> None
 
     runs = read_runs(folders, meanwhile=_page)  # importing matplotlib takes a second
     content = _page()(runs, int(media_mb * 1e6)).encode(errors="backslashreplace")
-    output.parent.mkdir(parents=True, exist_ok=True)
     if output.is_symlink() or (output.exists() and not output.is_file()):
         output.write_bytes(content)  # a link or a pipe must not be replaced
         return
-    draft = output.with_name(f".{output.name}.{os.getpid()}")
-    try:
+    with replacing(output, f".{output.name}.{os.getpid()}") as draft:  # a browser may be reading
         draft.write_bytes(content)
-        draft.replace(output)  # a browser may be reloading it
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _page() -> Callable[..., str]:

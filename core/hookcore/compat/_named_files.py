@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hookcore import BaseTrainer, CheckpointError
+from hookcore import BaseTrainer, CheckpointError, tools
 from hookcore._checkpoint.restart import note_written
 from hookcore._run.run import run_of
 
@@ -27,16 +27,10 @@ def torch() -> Any:
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[str]:
-    """A path to write to. The file gets its real name only if the block succeeds."""
+    """A path to write to. It is this process's own, and has the ending of `path`."""
     target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f".{uuid.uuid4().hex}{target.suffix}")
-    try:
-        yield str(temporary)
-        if temporary.exists():
-            temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with tools.replacing(target, f".{uuid.uuid4().hex}{target.suffix}") as draft:
+        yield str(draft)
 
 
 def save(contents: Any, path: str | os.PathLike[str]) -> None:

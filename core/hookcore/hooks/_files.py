@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from hookcore.tools import replacing
+
 _PLAIN = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9_][a-z0-9_-]{0,63}")
 
 
@@ -26,7 +28,5 @@ def by_step(folder: Path, prefix: str, suffix: str = "") -> dict[int, Path]:
 
 def write_json(path: Path, value: Any) -> None:
     """Replace `path` at once, so that a reader never finds half of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(value, indent=1, allow_nan=False) + "\n", encoding="ascii")
-    partial.replace(path)
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(value, indent=1, allow_nan=False) + "\n", encoding="ascii")

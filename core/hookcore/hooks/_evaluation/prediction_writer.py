@@ -10,7 +10,7 @@ from typing import Any
 
 from hookcore import BaseTrainer, ConfigError, Hook, Priority
 from hookcore.hooks._logging.logger import place
-from hookcore.tools import fields_of, place_aside
+from hookcore.tools import fields_of, place_aside, replacing
 
 _DONE = "done.json"
 
@@ -73,16 +73,11 @@ class PredictionWriterHook(Hook):
                 f"{self.name} needs predictions with one name for each array, and has "
                 f"{[name for name, _ in arrays] or 'none'}."
             )
-        partial = path.with_name(f".{path.stem}.partial")
-        try:
-            # Not `savez`, whose own parameters' names could not be keys.
-            with zipfile.ZipFile(partial, "w") as archive:
-                for name, array in arrays:
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                        np.lib.format.write_array(file, array, allow_pickle=False)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        # Not `savez`, whose own parameters' names could not be keys.
+        with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+            for name, array in arrays:
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    np.lib.format.write_array(file, array, allow_pickle=False)
         self._batches += 1
 
     def after_predict_epoch(self, trainer: BaseTrainer) -> None:

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from hookcore import BaseTrainer, ConfigError, Every
 from hookcore.hooks._logging import log_tail as _log_tail
 from hookcore.hooks._logging.logger import LoggerHook, Row, place
-from hookcore.tools import sync
+from hookcore.tools import replacing
 
 _FIRST_COLUMNS = ["step", "epoch"]
 # Some spreadsheets also start a cell after a semicolon or a tab, and trim spaces.
@@ -44,8 +44,7 @@ class CsvLogHook(LoggerHook):
 
     def after_init(self, trainer: BaseTrainer) -> None:
         super().after_init(trainer)
-        self._target = self.path or (trainer.work_dir and trainer.work_dir / "metrics.csv")
-        self._lacks = None if self._target else "path"
+        self._target = self._destination(trainer, "path", "metrics.csv")
 
     def open(self, trainer: BaseTrainer, last_step: int | None) -> None:
         width, self._saved_width = self._saved_width, 0
@@ -120,12 +119,9 @@ class _Table:
         """Replace the file at once, so that a reader or a kill never finds half a table."""
         self.close()
         path, blank = self._path, [""] * len(columns)
-        draft = path.with_name(f".{path.name}.new")
-        with draft.open("w", encoding="utf-8", newline="") as file:
+        with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
             csv.writer(file).writerow(columns)
             csv.writer(file).writerows((row + blank)[: len(columns)] for row in _rows(path))
-        sync(draft)
-        draft.replace(path)
         self._file, self.columns = path.open("ab", buffering=0), columns
 
 

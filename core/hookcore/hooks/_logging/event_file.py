@@ -1,7 +1,5 @@
 """TensorBoard's event files, written with its own record format and messages."""
 
-import os
-import shutil
 import struct
 import time
 from collections.abc import Iterator, Mapping
@@ -13,7 +11,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from hookcore.tools import place_aside
+from hookcore.hooks._logging.log_tail import records
+from hookcore.tools import cut_log
 
 _PATTERN = "events.out.tfevents.*.hookcore"
 _HEADER, _FOOTER = struct.Struct("<QI"), 4
@@ -38,24 +37,11 @@ class EventFile:
         # This tells a TensorBoard that is already running to forget the steps that are cut.
         start = SessionLog(status=SessionLog.START)
         self._write(Event(wall_time=time.time(), step=first_step, session_log=start))
-        cuts = {}
-        for path in reversed(earlier):
-            cuts[path] = _cut(path, first_step, -1 if resume_step is None else resume_step)
-            if cuts[path][0]:
-                break
-        for path, (size, media, has_later) in reversed(cuts.items()):
-            for event in media:
-                self._write_media(event)
-            if has_later:  # under a name that TensorBoard does not take for part of the run
-                with (
-                    path.open("rb") as own,
-                    place_aside(folder, "events", resume_step).open("xb") as aside,
-                ):
-                    own.seek(size)
-                    shutil.copyfileobj(own, aside)
-            if size:
-                os.truncate(path, size)
-            else:
+        last_kept = max(first_step - 1, -1 if resume_step is None else resume_step)
+        for path in _from_the_last_that_stays(earlier, first_step, last_kept):
+            steps = self._carrying_media(path, first_step, last_kept)
+            # Under a name that TensorBoard does not take for part of the run.
+            if not cut_log(path, steps, last_step, resume_step, aside_as="events"):
                 path.unlink()
 
     def add_scalars(self, step: int, row: Mapping[str, float]) -> None:
@@ -77,6 +63,16 @@ class EventFile:
     def close(self) -> None:
         self._records.close()
 
+    def _carrying_media(
+        self, path: Path, first_step: int, last_kept: int
+    ) -> Iterator[tuple[int, int]]:
+        """An earlier file's records for `cut_log`. Media that must outlast the cut are copied."""
+        for end, event in _summaries(path, last_kept):
+            is_media = not event.summary.value[0].HasField("simple_value")
+            if is_media and first_step <= event.step <= last_kept:
+                self._write_media(event)
+            yield end, event.step
+
     def _write_media(self, event: Any) -> None:
         if event.step != self._media_step:
             self._media_step, self._media_tags = event.step, set()
@@ -89,36 +85,21 @@ class EventFile:
         self._records.flush()
 
 
-def _cut(path: Path, first_step: int, resume_step: int) -> tuple[int, list[Any], bool]:
-    """The bytes before `first_step`, the later media that stay, and whether more follows."""
-    size = 0
-    media: list[Any] = []
-    for event, end in _events(path):
-        if not event.HasField("summary"):
-            continue
-        if event.step < first_step:
-            size = end
-        elif event.step > resume_step:
-            return size, media, True
-        elif not event.summary.value[0].HasField("simple_value"):
-            media.append(event)
-    return size, media, False
+def _from_the_last_that_stays(paths: list[Path], first_step: int, last_kept: int) -> list[Path]:
+    """The files before those were cut when that one was begun."""
+    for at in reversed(range(len(paths))):
+        if any(event.step < first_step for _, event in _summaries(paths[at], last_kept)):
+            return paths[at:]
+    return paths
 
 
-def _events(path: Path) -> Iterator[tuple[Any, int]]:
-    """Each event and where it ends, up to one that a kill or a power cut has torn."""
-    size, end = path.stat().st_size, 0
-    with path.open("rb") as file:
-        while len(header := file.read(_HEADER.size)) == _HEADER.size:
-            length = _HEADER.unpack(header)[0]
-            end += _HEADER.size + length + _FOOTER
-            if not length or end > size:
+def _summaries(path: Path, last_kept: int) -> Iterator[tuple[int, Any]]:
+    """Each with where it ends, up to the first of a later step, since all that follows it goes."""
+    for end, event in records(path, Event.FromString, _HEADER, _FOOTER):
+        if event.summary.value:
+            yield end, event
+            if event.step > last_kept:
                 return
-            try:
-                event = Event.FromString(file.read(length + _FOOTER)[:length])
-            except Exception:  # protobuf's DecodeError; tensorboard does not export it
-                return
-            yield event, end
 
 
 def _utf8(text: str) -> str:

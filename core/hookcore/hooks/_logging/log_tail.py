@@ -1,16 +1,17 @@
-"""The end of a log whose lines each belong to a step."""
+"""The end of a log whose lines, or records, each belong to a step."""
 
-import math
 import mmap
 import os
-import shutil
+import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
-from hookcore.tools import place_aside
+from hookcore.tools import cut_log
 
 _SOUND_LINES = 8
+
+T = TypeVar("T")
 
 
 def append(file: BinaryIO, line: bytes) -> None:
@@ -34,36 +35,18 @@ def open_after(
 ) -> BinaryIO:
     """Open `path` to append. The lines after `last_step`, or with None all, are set aside.
 
-    `step_of` gives None for a line that a kill has torn. The first `header` bytes stay. Lines up
-    to `resume_step` are about to be written again, so those alone are not worth a file.
+    `step_of` gives None for a line that a kill has torn. The rest is as for `cut_log`.
     """
     file = path.open("a+b", buffering=0)
     size, sound = file.seek(0, os.SEEK_END), 0
-    tail: list[tuple[int, float | None]] = []
+    tail: list[tuple[int, float]] = []
     for start, line in _lines_backwards(file, header, size):
-        tail.append((start + len(line), step := step_of(line)))
+        if (step := step_of(line)) is not None:
+            tail.append((start + len(line), step))
         stays = step is not None and last_step is not None and step <= last_step
         if (sound := sound + 1 if stays else 0) == _SOUND_LINES:  # a few may have wrong steps
             break
-    end, highest, follows_later = header, -math.inf, False
-    for line_end, step in reversed(tail):
-        if step is None:
-            continue
-        if last_step is None or step > last_step:
-            follows_later = True
-        elif step > highest or not follows_later:
-            end, highest, follows_later = line_end, max(highest, step), False
-    is_worth_keeping = any(
-        step is not None and line_end > end and (resume_step is None or step > resume_step)
-        for line_end, step in tail
-    )
-    if is_worth_keeping:
-        with place_aside(path.parent, path.name, resume_step).open("xb") as aside:
-            file.seek(0)
-            aside.write(file.read(header))
-            file.seek(end)
-            shutil.copyfileobj(file, aside)
-    file.truncate(end)
+    cut_log(path, reversed(tail), last_step, resume_step, header=header)
     return file
 
 
@@ -75,3 +58,24 @@ def _lines_backwards(file: BinaryIO, first: int, end: int) -> Iterator[tuple[int
                 start = max(first, content.rfind(b"\n", first, end - 1) + 1)
                 yield start, content[start:end]
                 end = start
+
+
+def records(
+    path: Path, parse: Callable[[bytes], T], header: struct.Struct, footer: int = 0
+) -> Iterator[tuple[int, T]]:
+    """Each with where it ends, up to one that a kill or a power cut has torn.
+
+    A record is a `header` that starts with its length, a protobuf message, and `footer` bytes.
+    """
+    size, end = path.stat().st_size, 0
+    with path.open("rb") as file:
+        while len(head := file.read(header.size)) == header.size:
+            length = header.unpack(head)[0]
+            end += header.size + length + footer
+            if not length or end > size:
+                return
+            try:
+                record = parse(file.read(length + footer)[:length])
+            except Exception:  # protobuf's DecodeError, which neither package exports
+                return
+            yield end, record

@@ -56,6 +56,14 @@ class LoggerHook(PeriodicHook):
     def show(self, trainer: BaseTrainer, values: Row) -> None:
         """See new values at once, before their row is complete; also outside `fit`."""
 
+    def _destination(self, trainer: BaseTrainer, option: str, default: str) -> Path | None:
+        """The path in that option, or else `default` in `work_dir`. With neither, `fit` raises."""
+        path: Path | None = getattr(self, option) or (
+            trainer.work_dir and trainer.work_dir / default
+        )
+        self._lacks = None if path else option
+        return path
+
     def _open(self, trainer: BaseTrainer) -> None:
         if trainer.is_main and not self._is_open:
             self.open(trainer, self._written_step)

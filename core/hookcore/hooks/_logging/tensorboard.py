@@ -47,11 +47,10 @@ class TensorboardLogHook(LoggerHook):
     def after_init(self, trainer: BaseTrainer) -> None:
         super().after_init(trainer)
         try:
-            import hookcore.hooks._event_file  # noqa: F401
+            import hookcore.hooks._logging.event_file  # noqa: F401
         except ModuleNotFoundError as error:
             raise missing_framework("tensorboard", error) from error
-        self._folder = self.log_dir or (trainer.work_dir and trainer.work_dir / "tensorboard")
-        self._lacks = None if self._folder else "log_dir"
+        self._folder = self._destination(trainer, "log_dir", "tensorboard")
 
     def open(self, trainer: BaseTrainer, last_step: int | None) -> None:
         from hookcore.hooks._logging.event_file import EventFile

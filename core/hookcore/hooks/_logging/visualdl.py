@@ -1,16 +1,15 @@
 from __future__ import annotations
 
-import math
 import os
-import shutil
 import struct
 import time
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from hookcore import BaseTrainer, Every
+from hookcore.hooks._logging.log_tail import records
 from hookcore.hooks._logging.logger import LoggerHook, Row, place
-from hookcore.tools import missing_framework, place_aside
+from hookcore.tools import cut_log, missing_framework
 
 # VisualDL shows one file of a folder, the last by name, so a resumed run must go on in the same.
 _FILE = "vdlrecords.hookcore.log"
@@ -41,22 +40,15 @@ class VisualDLHook(LoggerHook):
     def after_init(self, trainer: BaseTrainer) -> None:
         super().after_init(trainer)
         _record_class()
-        self._folder = self.log_dir or (trainer.work_dir and trainer.work_dir / "visualdl")
-        self._lacks = None if self._folder else "log_dir"
+        self._folder = self._destination(trainer, "log_dir", "visualdl")
 
     def open(self, trainer: BaseTrainer, last_step: int | None) -> None:
         if self._folder is not None:
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._file = (self._folder / _FILE).open("a+b")
-            end = 0 if last_step is None else _end_of(self._file, last_step)
-            resumed = trainer.resume_step
-            if _end_of(self._file, math.inf) > (
-                0 if resumed is None else _end_of(self._file, resumed)
-            ):
-                with place_aside(self._folder, "records", resumed).open("xb") as aside:
-                    self._file.seek(end)
-                    shutil.copyfileobj(self._file, aside)
-            self._file.truncate(end)
+            path, parse = self._folder / _FILE, _record_class().FromString
+            self._file = path.open("ab")
+            steps = records(path, lambda data: parse(data).values[0].id, _LENGTH)
+            cut_log(path, steps, last_step, trainer.resume_step, aside_as="records")
 
     def write(self, trainer: BaseTrainer, step: int, row: Row) -> None:
         if self._file is None:
@@ -82,20 +74,3 @@ def _record_class() -> Any:
     except ModuleNotFoundError as error:
         raise missing_framework("visualdl", error) from error
     return Record
-
-
-def _end_of(file: BinaryIO, last_step: float) -> int:
-    """Where the records up to `last_step` end, or else where a kill has torn one."""
-    record, size = _record_class(), file.seek(0, os.SEEK_END)
-    end = file.seek(0)
-    while len(header := file.read(_LENGTH.size)) == _LENGTH.size:
-        [length] = _LENGTH.unpack(header)
-        if not 0 < length <= size - file.tell():
-            break
-        try:
-            if record.FromString(file.read(length)).values[0].id > last_step:
-                break
-        except Exception:  # protobuf's DecodeError, or a record without a value
-            break
-        end = file.tell()
-    return end
