@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -137,11 +137,6 @@ class PaddleTensors(EagerTensors):
     def join(self, scalars: list[Any]) -> Any:
         return paddle.stack([it.to(self.device).astype("float64") for it in scalars])
 
-    def read_scalars(self, scalars: Sequence[Any]) -> Iterable[float]:
-        if len(scalars) > 1 and {it.dtype for it in scalars} == {paddle.float32}:
-            return paddle.stack(scalars).numpy().tolist()  # type: ignore[no-any-return]
-        return super().read_scalars(scalars)
-
     def norm_of(self, tensor: Any) -> Any:
         if tensor.is_selected_rows():
             raise ConfigError("Paddle's sparse gradients cannot be measured; use sparse=False.")
@@ -149,15 +144,12 @@ class PaddleTensors(EagerTensors):
         wide = values if values.dtype == paddle.float64 else values.astype("float32")
         return wide.square().sum().sqrt()
 
-    def plain_bytes(self, tensor: Any) -> int:
-        is_plain = self._has_one_place and tensor.is_dense() and tensor.is_contiguous()
-        return math.prod(tensor.shape) * tensor.element_size() if is_plain else 0
-
     def memory_of(self, tensor: Any) -> Any:
         if not tensor.place.is_cpu_place():
             return None
         tensor = _stored(tensor)
-        is_plain = tensor.is_contiguous() and tensor.size > 1 and tensor.dtype not in _NOT_IN_NUMPY
+        has_many = math.prod(tensor.shape) > 1  # `size` takes many times as long
+        is_plain = has_many and tensor.is_contiguous() and tensor.dtype not in _NOT_IN_NUMPY
         return np.from_dlpack(tensor.detach()) if is_plain else np.ascontiguousarray(tensor.numpy())
 
     def device_digest(self, tensor: Any) -> Any:

@@ -1,6 +1,5 @@
 """PyTorch's random state."""
 
-import ctypes
 import zlib
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 
 from hookcore.engine import Random
 
-_StateHead = ctypes.c_char * 48
+_HEAD_BYTES = 48
 """The seed, the place in the generator's block, and the block's first words."""
 
 
@@ -31,8 +30,7 @@ class TorchRandom(Random):
         return state
 
     def digest(self) -> int:
-        state = torch.default_generator.get_state()
-        own = zlib.crc32(_StateHead.from_address(state.data_ptr()))  # `numpy` takes twice as long
+        own = zlib.crc32(torch.get_rng_state().numpy()[:_HEAD_BYTES].data)
         return (
             own
             if self._module is None

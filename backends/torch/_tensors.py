@@ -90,7 +90,10 @@ def _words(tensor: torch.Tensor) -> torch.Tensor:
     own: torch.Tensor = local(tensor.detach())
     if own.is_nested or own.layout != torch.strided:
         return torch.cat([_words(it).flatten().int() for it in _dense_parts(own)])
+    own = own.int_repr() if own.is_quantized else own.resolve_conj().resolve_neg()
     own = torch.atleast_1d(own).contiguous()
+    if own.stride(-1) != 1:  # a last axis of one element counts as contiguous with any stride
+        own = own.clone(memory_format=torch.contiguous_format)
     return own.view({1: torch.uint8, 2: torch.int16}.get(own.element_size(), torch.int32))
 
 
@@ -189,17 +192,9 @@ class TorchTensors(EagerTensors):
         is_wide = values.dtype in (torch.float32, torch.float64) or values.is_complex()
         return whole(torch.linalg.vector_norm(values if is_wide else values.float()))
 
-    def plain_bytes(self, tensor: Any) -> int:
-        is_dense = tensor.layout is torch.strided and not tensor.is_nested
-        return tensor.nbytes if is_dense and tensor.is_cpu and tensor.is_contiguous() else 0
-
     def memory_of(self, tensor: Any) -> Any:
-        if not tensor.is_cpu:
-            return None
-        try:
-            return tensor.contiguous().numpy()
-        except (RuntimeError, TypeError):  # it has a gradient, or a type that NumPy lacks
-            return _words(tensor).numpy()
+        # Not `numpy`, after which PyTorch would refuse to resize the tensor.
+        return np.from_dlpack(_words(tensor)) if tensor.is_cpu else None
 
     def device_digest(self, tensor: Any) -> Any:
         words = _words(tensor)

@@ -221,3 +221,15 @@ def test_a_request_without_an_answer_is_withdrawn(tmp_path, capsys):
 def test_the_range_test_is_drawn(any_kit, tmp_path):
     dot_trainer(any_kit).find_lr(ones(3), iters=20).plot(tmp_path / "range.png")
     assert len(Image.open(tmp_path / "range.png").getcolors(10**6)) > 10
+
+
+def test_the_digest_of_a_tensor_is_that_of_its_bytes_however_they_lie():
+    torch = pytest.importorskip("torch")
+    from xxhash import xxh3_64_intdigest
+
+    from hookcore.backends.torch._tensors import TorchTensors
+
+    table = torch.arange(12).reshape(3, 4)
+    tensors = [table, table.T, table[:1, 1], table[0, 0], table[:0], table > 4, (table * 1j).conj()]
+    wanted = [xxh3_64_intdigest(it.resolve_conj().numpy().tobytes()) for it in tensors]
+    assert TorchTensors(torch.device("cpu")).digests(tensors) == wanted

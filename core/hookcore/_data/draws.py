@@ -13,7 +13,7 @@ from hookcore._contracts.errors import ConfigError
 from hookcore._contracts.protocols import Engine
 from hookcore._data.generators import Generators
 from hookcore._data.parts import parts_of
-from hookcore._data.random_digests import RandomDigests
+from hookcore._data.random_state import digests_of_generators
 
 _FIRST_READS = 3
 _SPOT_CHECK = 64
@@ -22,7 +22,7 @@ _FIRST_INQUIRY = 4
 
 class Draws:
     def __init__(self, data: Any, engine: Engine) -> None:
-        self._random, self._own = RandomDigests(engine.random), Generators(parts_of(data), engine)
+        self._random, self._own = engine.random, Generators(parts_of(data), engine)
         self._kind = type(data).__name__
         self._shared = {
             "python": "Python's global generator",
@@ -72,6 +72,6 @@ class Draws:
 
     def _moved(self) -> set[str]:
         now: dict[str, object] = {name: pickle.dumps(it) for name, it in self._own.get().items()}
-        now.update(zip(self._shared, self._random.of_generators(), strict=True))
+        now.update(zip(self._shared, digests_of_generators(self._random), strict=True))
         before, self._last = self._last or now, now
         return {name for name in now if now[name] != before[name]}

@@ -39,8 +39,6 @@ class Feed:
         self._draws: Draws | None = None
         self._prefetcher: Prefetcher | None = None
         self._batches: Iterator[Any] | None
-        self._one_by_one: Iterator[Any] | None
-        """The same, for as long as a window is just its next batch."""
         self.begin(0)
         self.measure()
         if self._length == 0 and self._exact:
@@ -62,7 +60,7 @@ class Feed:
 
     def prefetch(self, depth: int) -> None:
         """Read so many batches ahead, within each epoch."""
-        self._depth, self._one_by_one = depth, None
+        self._depth = depth
         if self._prefetcher is not None:
             self._prefetcher.read_ahead(depth)
         elif self._batches is not None:
@@ -86,7 +84,7 @@ class Feed:
     def begin(self, epoch: int) -> None:
         self._stop_prefetching()
         self._epoch, self.position, self._division.cut = epoch, 0, None
-        self._batches = self._one_by_one = None
+        self._batches = None
         self._ended = self._is_spent = False
         """The epoch's data, and this rank's own."""
         self._ahead: list[Any] = []
@@ -101,31 +99,21 @@ class Feed:
 
     def fetch(self) -> list[Any]:
         """The next window: shorter at the epoch's end, and then empty."""
-        if self._one_by_one is not None:  # the usual case, in the fewest steps
-            for batch in self._one_by_one:
-                self.position += 1
-                return [batch]
-            self._one_by_one = None
-            return self._maybe_last([])
         if self._verdict is not None:
             self._take_verdict()
         if self._ended:
             return []
-        batches = (
-            iter(()) if self._is_spent else self._open() if self._batches is None else self._batches
-        )
-        if self.window == 1 and not (self._ahead or self._has_peers):
-            self._one_by_one = batches
-            return self.fetch()
+        window = []
         if self._ahead:
-            window = [*self._ahead, *islice(batches, self.window - 1)]
-            self._ahead, self._before_ahead = [], None
-        else:
-            window = list(islice(batches, self.window))
+            window, self._ahead, self._before_ahead = self._ahead, [], None
+        lacking = self.window - len(window)
+        if lacking and not self._is_spent:
+            for batch in self._open() if self._batches is None else self._batches:
+                window.append(batch)
+                if not (lacking := lacking - 1):
+                    break
         self.position += len(window)
-        if len(window) < self.window or self._has_peers:
-            return self._maybe_last(window)
-        return window
+        return self._maybe_last(window) if lacking or self._has_peers else window
 
     def exhausted(self) -> bool:
         """Whether the epoch has no further batch. This sends no message."""
@@ -144,7 +132,7 @@ class Feed:
     def _look_ahead(self, batches: Iterator[Any]) -> None:
         # A checkpoint may fall before this batch is used; it must then be read again.
         before = {"random": self._random.get(), "source": copy.deepcopy(self._source_state())}
-        self._one_by_one, self._ahead = None, list(islice(batches, 1))
+        self._ahead = list(islice(batches, 1))
         self._before_ahead = before if self._ahead else None
         self._is_spent = not self._ahead
         self._ended = self._is_spent and not self._has_peers
@@ -387,5 +375,5 @@ class Feed:
             self.prefetch(0)
         else:
             self._stop_prefetching()
-            self._batches, self._one_by_one, self._ahead = None, None, []
+            self._batches, self._ahead = None, []
             self._source.close()

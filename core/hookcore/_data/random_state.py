@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import random
 import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -64,3 +65,16 @@ class RandomState:
             yield
         finally:
             self.set(before)
+
+
+def digests_of_generators(framework: Random) -> tuple[int, int, int]:
+    """Of Python's, NumPy's and the framework's global one."""
+    import numpy as np
+
+    python, numpy = random.getstate()[1], np.random.get_state(legacy=False)
+    # The place in a Mersenne Twister's block and one word of it say where it is.
+    if numpy["bit_generator"] == "MT19937":
+        of_numpy = int(numpy["state"]["key"][1]) ^ numpy["state"]["pos"]
+    else:
+        of_numpy = zlib.crc32(repr(np.random.get_bit_generator().state).encode())
+    return python[1] ^ python[-1], of_numpy, framework.digest()

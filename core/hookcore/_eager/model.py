@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import weakref
 from abc import abstractmethod
@@ -20,7 +19,6 @@ from hookcore._contracts.protocols import Engine, Row, Tensors, Weights
 from hookcore._data.batches import map_batch
 from hookcore._data.outputs import host_scalar, make_row, named_outputs
 from hookcore._data.sizes import leading_size
-from hookcore._eager.host_digests import HostDigests
 from hookcore._eager.modes import kept_modes
 
 
@@ -51,19 +49,12 @@ class EagerTensors(Tensors):
         if not self.is_on_host:
             return self.read_in_bulk(rows)
         kind = self.framework.Tensor
-        if set(map(type, rows)) == {tuple}:  # each a size and a loss, the usual case
-            sizes, losses = zip(*rows, strict=True)
-            return list(map(list, zip(map(float, sizes), self.read_scalars(losses), strict=True)))
         return [
             row.tolist()
             if isinstance(row, kind)
             else [float(it.item() if isinstance(it, kind) else it) for it in row]
             for row in rows
         ]
-
-    def read_scalars(self, scalars: Sequence[Any]) -> Iterable[float]:
-        """Of tensors on the host."""
-        return map(self.framework.Tensor.item, scalars)
 
     def read_in_bulk(self, rows: Sequence[Any]) -> list[list[float]]:
         """`read` with one transfer, however many numbers there are."""
@@ -81,21 +72,13 @@ class EagerTensors(Tensors):
         return self.stack([self.framework.linalg.vector_norm(tensor)])[0]
 
     def digests(self, values: Sequence[Any]) -> Any:
-        kind, hashed, found = self.framework.Tensor, hasher(), []
-        for it in values:
-            # By its address: an array of it is slower to make, and PyTorch then refuses a resize.
-            if type(it) is kind and (size := self.plain_bytes(it)) and (at := it.data_ptr()):
-                found.append(hashed((ctypes.c_char * size).from_address(at)))
-            elif not isinstance(it, kind):
-                found.append(host_digest(it))
-            else:
-                memory = self.memory_of(it)
-                found.append(self.device_digest(it) if memory is None else hashed(memory))
-        return found
+        return list(map(self._digest, values))
 
-    def plain_bytes(self, tensor: Any) -> int:
-        """Its size if it lies in one piece of the host's memory, and otherwise 0."""
-        return 0
+    def _digest(self, value: Any) -> Any:
+        if not self.is_tensor(value):
+            return host_digest(value)
+        memory = self.memory_of(value)
+        return self.device_digest(value) if memory is None else hasher()(memory)
 
     @property
     def digest_method(self) -> str:
@@ -129,13 +112,9 @@ class EagerTensors(Tensors):
     def clone(self, tensor: Any) -> Any:
         return tensor.detach().clone()
 
-    def has_own_memory(self, scalar: Any, parameters: Iterable[Any]) -> bool:
-        """Whether `scalar` is certainly on the host, and no part of any of `parameters`."""
-        address = scalar.data_ptr()
-        return self.is_on_host and not any(
-            0 <= address - it.data_ptr() < math.prod(it.shape) * it.element_size()
-            for it in parameters
-        )
+    def for_later(self, scalar: Any) -> Any:
+        """Its value for `read`, even if it is a view of a weight or a captured graph's output."""
+        return scalar.item() if self.is_on_host else self.clone(scalar)
 
     def detach(self, value: Any) -> Any:
         return map_batch(lambda leaf: leaf.detach() if self.is_tensor(leaf) else leaf, value)
@@ -235,9 +214,7 @@ class EagerWeights(Weights):
     def digester(self, tensors: Tensors) -> tuple[list[str], Callable[[], Any]]:
         aliases, own = self.aliases(), self._tensors
         parameters = {k: it for k, it in self.named_parameters().items() if k not in aliases}
-        if not own.is_on_host or self.forward_communicates:
-            return list(parameters), lambda: own.digests(list(parameters.values()))
-        return list(parameters), HostDigests(list(parameters.values()), own.memory_of)
+        return list(parameters), partial(own.digests, list(parameters.values()))
 
     # Modes
 

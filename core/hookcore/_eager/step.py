@@ -60,7 +60,6 @@ class EagerStep(EagerOptimizers):
         """The parameters whose gradients the user's own wrapper averages."""
         self._made_alike: set[int] = set()
         self._tensor_type = tensors.framework.Tensor
-        self._keep: Callable[[Any], Any] = self._choose_how_to_keep
         self.configure(UpdateOptions())
 
     @abstractmethod
@@ -161,23 +160,6 @@ class EagerStep(EagerOptimizers):
         self._clips = options.clip_norm is not None or options.clip_value is not None
         self._checks = options.skip_nonfinite or self._scales_loss
         self._is_plain = self.ranks.world_size == 1 and not self._scales_loss
-        is_usual = not (self._checks or self._wants_closure or self.optimizers[1:])
-        self._is_usual = is_usual and self._is_plain and self._window is None
-
-    def run(self, batches: list[Any]) -> Collection[Row]:
-        if not self._is_usual or len(batches) > 1:
-            return super().run(batches)
-        # The same for the usual case, in the fewest calls.
-        self.zero_gradients()
-        self._rows = []
-        if (loss := self._loss(batches, 0)) is not None:
-            self.backpropagate(loss)
-        if self._clips:
-            self.clip_gradients()
-        if self.weights.is_watched:
-            self.weights.before_moving(self.parameters())
-        self.optimizers[0].step()
-        return self._rows
 
     def backward(self, batches: list[Any]) -> None:
         if self.options.skip_nonfinite:
@@ -243,8 +225,8 @@ class EagerStep(EagerOptimizers):
         result = self.forward(batch)
         samples = leading_size(batch)
         if type(result) is self._tensor_type and not result.shape and type(samples) is int:
-            kept = self._result = self._keep(result)
-            self._rows.append(((_ONLY_LOSS, samples), (samples, kept)))  # only this is a tuple
+            self._result = result.detach()
+            self._rows.append(((_ONLY_LOSS, samples), [samples, tensors.for_later(self._result)]))
             return result
         outputs = named_outputs(result, tensors, training=True)
         self._result = tensors.detach(outputs)
@@ -262,15 +244,6 @@ class EagerStep(EagerOptimizers):
         """Whether the loss is a mean of nothing. No factor would take NaN out of its gradient."""
         weight = outputs.get("weight", 1)
         return not float(self.tensors.detach(weight)) and not math.isfinite(outputs["loss"].item())
-
-    def _choose_how_to_keep(self, loss: Any) -> Any:
-        """Losses wait to be read, so one whose memory will be written again must be copied.
-
-        That is a view of a weight, or on an accelerator the output of a captured graph.
-        """
-        is_own = self.tensors.has_own_memory(loss, self.parameters())
-        self._keep = self._tensor_type.detach if is_own else self.tensors.clone
-        return self._keep(loss)
 
     def _accumulate(self, batches: list[Any]) -> None:
         replicas = self._replicas
@@ -365,17 +338,14 @@ class EagerStep(EagerOptimizers):
         return self._result if isinstance(self._result, dict) else {"loss": self._result}
 
     def loss_row(self) -> tuple[Any, int]:
-        return (
-            ((1, self._result), 1)
-            if type(self._result) is self._tensor_type
-            else super().loss_row()
-        )
+        is_bare = type(self._result) is self._tensor_type
+        return ([self.tensors.for_later(self._result)], 0) if is_bare else super().loss_row()
 
     def has_weight(self) -> bool:
         return "weight" in self.outputs()
 
     def keep_window_outputs(self) -> None:
-        self._window, self._is_usual = [], False
+        self._window = []
 
     def window_outputs(self) -> list[dict[str, Any]]:
         return self._window or ([] if isinstance(self._result, dict) else [self.outputs()])

@@ -11,14 +11,11 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from hookcore._hook.base import STAGES, Hook, stage_method
-from hookcore._hook.idle import Idle
 from hookcore._hook.priority import priority_label, priority_value
 from hookcore._state.registry import Part
 
 T = TypeVar("T")
 Call = Callable[..., Any]
-
-_WITHIN_AN_ITERATION = frozenset({"before_train_iter", "before_update", "after_train_iter"})
 
 
 class _Cost:
@@ -50,7 +47,6 @@ class Dispatcher:
         self.silent: set[str] = set()
         """The names of the hooks that a trial leaves out."""
         self.calls: dict[str, list[Call]] = {}
-        self.idle = Idle()
         self.refresh()
 
     def refresh(self) -> None:
@@ -67,7 +63,6 @@ class Dispatcher:
                 if method is not None:
                     self._takers[stage].append(hook)
                     self.calls[stage].append(self.timed(method, stage, id(hook)))
-        self.idle.follow(None if self.is_timed else self._takers["after_train_iter"])
 
     @contextmanager
     def muted(self, is_muted: Callable[[Hook], bool], stages: Collection[str]) -> Iterator[None]:
@@ -101,8 +96,6 @@ class Dispatcher:
         return timed_call
 
     def fire(self, stage: str, *args: Any) -> None:
-        if stage not in _WITHIN_AN_ITERATION:
-            self.idle.until = 0
         for call in self.calls[stage]:
             try:  # Python makes a quicker call where nothing is unpacked
                 call(self._trainer, *args) if args else call(self._trainer)

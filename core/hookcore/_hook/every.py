@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hookcore._contracts.errors import ConfigError, real_number, whole_number
 from hookcore._hook.base import Hook
-from hookcore._hook.idle import wake_all
 
 if TYPE_CHECKING:
     from hookcore._hook.base import BaseTrainer
@@ -66,11 +64,6 @@ class Every:
         """Whether the interval has come round; for `after_train_epoch`."""
         return self.unit == "epoch" and (trainer.epoch + 1) % self.n == 0
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if hasattr(self, name):
-            wake_all()
-        super().__setattr__(name, value)
-
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Every) and (self.n, self.unit) == (other.n, other.unit)
 
@@ -94,19 +87,10 @@ def _parse(text: str, default_unit: str) -> tuple[float, str]:
     raise ConfigError(f"Cannot read the interval {text!r}. {_FORMS}")
 
 
-class _Interval:
-    """An attribute that is read as any other, and whose change the loop hears of."""
-
-    def __set__(self, hook: Hook, every: Every | None) -> None:
-        is_change, vars(hook)["every"] = "every" in vars(hook), every
-        if is_change:
-            wake_all()
-
-
 class PeriodicHook(Hook):
     """A hook that calls `on_interval` at an interval of training; never if `every` is None."""
 
-    every: Every | None = _Interval()  # type: ignore[assignment]
+    every: Every | None
 
     def __init__(
         self,
@@ -128,15 +112,6 @@ class PeriodicHook(Hook):
     def after_train_iter(self, trainer: BaseTrainer) -> None:
         if self.every is not None and self.every.due_after_iter(trainer):
             self.on_interval(trainer)
-
-    def __hookcore_due__(self, step: int) -> float:
-        every = self.every
-        is_watched = isinstance(getattr(type(self), "every", None), _Interval)
-        if is_watched and every is None:
-            return math.inf
-        if not is_watched or type(every) is not Every or every.unit == "second":
-            return step + 1
-        return step - step % every.n + every.n if every.unit == "iter" else math.inf
 
     def after_train_epoch(self, trainer: BaseTrainer) -> None:
         if self.every is not None and self.every.due_after_epoch(trainer):

@@ -29,7 +29,7 @@ class Training:
         if state.phase.task is not None:
             raise ConfigError(f"Training cannot start while the trainer is in {state.phase.task}.")
         self._run, self._data, self._fire = run, state.data, run.hooks.fire
-        self._calls, self._idle = run.hooks.calls, run.hooks.idle
+        self._calls = run.hooks.calls
         self._progress, self._requests, self._phase = state.progress, state.requests, state.phase
         self._unread, self._is_alone = state.metrics.unread, state.engine.ranks.world_size == 1
         for name, limit in {"max_epochs": max_epochs, "max_iters": max_iters}.items():
@@ -120,15 +120,12 @@ class Training:
         progress.step += 1
         clock.elapsed_before = clock.elapsed
         clock.elapsed = perf_counter() - clock.origin if self._is_alone else progress.agreed_time
-        if progress.step < self._idle.until:
-            return self._requests.attention
         self._fire("after_train_iter")
-        room = MOST_UNREAD - len(self._unread)
-        if progress.max_iters is not None and progress.max_iters - progress.step < room:
-            room = progress.max_iters - progress.step
-        if self._idle.asked is not None:
-            self._idle.plan(progress.step, progress.step + room)
-        return self._requests.attention or room <= 0
+        return (
+            self._requests.attention
+            or len(self._unread) >= MOST_UNREAD
+            or (progress.max_iters is not None and progress.step >= progress.max_iters)
+        )
 
     def end_epoch(self) -> None:
         if self._data.feed is not None:

@@ -5,10 +5,10 @@ from typing import Any
 
 from hookcore._contracts.protocols import Engine, Step, Tensors
 from hookcore._data.batches import contents
-from hookcore._data.random_digests import RandomDigests
+from hookcore._data.random_state import digests_of_generators
 
 
-class Digests(RandomDigests):
+class Digests:
     """What `trainer.digests()` gives. Those of tensors stay on the device until `read`."""
 
     def __init__(
@@ -18,8 +18,7 @@ class Digests(RandomDigests):
         loss: Callable[[], tuple[Any, int]],
         rates: Callable[[], tuple[float | None, ...]],
     ) -> None:
-        super().__init__(engine.random)
-        self._tensors = engine.tensors
+        self._tensors, self._random = engine.tensors, engine.random
         self._array_types: set[type] = set()
         self._names, self._of_parameters = engine.weights.digester(engine.tensors)
         self._keys, self._loss, self._rates = engine.keys(steps), loss, rates
@@ -50,6 +49,10 @@ class Digests(RandomDigests):
         if self._tensors.is_tensor(value) or hasattr(type(value), "tobytes"):
             self._array_types.add(type(value))
         return type(value) in self._array_types
+
+    def of_generators(self) -> tuple[int, int, int]:
+        """Of Python's, NumPy's and the framework's global one. These are plain numbers at once."""
+        return digests_of_generators(self._random)
 
     def of_keys(self) -> Any:
         """Of JAX's PRNG keys in the model and for the loss, for `read_keys`."""

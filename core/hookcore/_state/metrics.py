@@ -387,7 +387,10 @@ def _is_loss(name: str) -> bool:
 
 
 def _transposed(layouts: Sequence[Any], numbers: list[list[float]]) -> Columns | None:
-    """The quick way for the usual case: one row an iteration, all alike and all finite."""
+    """`_merged` for one row an iteration, all alike and all finite; None for any others.
+
+    Going row by row would add a twentieth to a small step on JAX.
+    """
     names = layouts[0][0]
     if len(set(map(itemgetter(0), layouts))) > 1 or set(map(len, numbers)) != {len(names) + 1}:
         return None

@@ -112,9 +112,6 @@ class LoggerHook(PeriodicHook):
         if every.due_after_iter(trainer):
             self.on_interval(trainer)
 
-    def __hookcore_due__(self, step: int) -> float:
-        return step + 1 if self._row else super().__hookcore_due__(step)
-
     def after_train_epoch(self, trainer: BaseTrainer) -> None:
         super().after_train_epoch(trainer)
         self._add(trainer, trainer.metrics.take(self.name, mode="epoch"))

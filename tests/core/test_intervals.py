@@ -1,4 +1,4 @@
-"""The loop passes over hooks that are not due, and no hook can tell."""
+"""Periodic hooks in a running loop."""
 
 import numpy as np
 import pytest
@@ -52,13 +52,6 @@ def test_intervals_come_round_though_they_change_between_iterations(intervals, c
         every = changes.get(step, every)
     assert first.steps == wanted
     assert [it.steps for it in others] == [list(range(n, 31, n)) for n in intervals[1:]]
-
-
-def test_a_hook_is_not_called_between_its_intervals(any_kit, monkeypatch):
-    asked, real = [], Every.due_after_iter
-    monkeypatch.setattr(Every, "due_after_iter", lambda it, t: asked.append(t.step) or real(it, t))
-    dot_trainer(any_kit, Due(10), default_hooks=False).fit(ones(25), max_epochs=1)
-    assert asked == [1, 10, 20]
 
 
 class EachIteration(Due):
