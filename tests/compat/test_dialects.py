@@ -179,6 +179,7 @@ def test_modelscopes_own_and_stock_hooks(written, monkeypatch):
         ({"logging": {"intervall": 1}}, "train.logging.*Did you mean 'interval'"),
         ({"checkpoint": {"period": {"push_to_hub": True}}}, "option 'push_to_hub'"),
         ({"hooks": [{"type": "TextLoggerHook"}], "logging": {}}, "given twice"),
+        ({"checkpoint": {"period": {"save_strategy": "by_steps"}}}, "Did you mean 'by_step'"),
         ({"logging": 10}, "train.logging must be a mapping"),
     ],
 )

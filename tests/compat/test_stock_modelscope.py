@@ -241,3 +241,35 @@ def test_a_write_that_would_be_lost_is_refused(train, write):
 def test_a_loss_that_nobody_uses_is_refused(train):
     with pytest.raises(ConfigError, match="No hook has called backward"):
         train(own_update=True)
+
+
+def test_an_entry_with_an_option_that_only_its_class_has_runs_as_that_class(train, names, tmp_path):
+    period = {"save_dir": str(tmp_path / "own"), "interval": 3}
+    best = {"metric_key": "loss", "rule": "max", "save_dir": str(tmp_path / "best")}
+    hooks = [
+        {"type": "EvaluationHook", "start_idx": 2},
+        {"type": "EarlyStopHook", "metric_key": "loss", "rule": "max", "patience": 2},
+    ]
+    logging = {"interval": 4, "out_dir": str(tmp_path / "text")}
+    load = loading(hooks=hooks, logging=logging, checkpoint={"period": period, "best": best})
+    run = train(load=load, epochs=9)
+    assert run.trainer.history["val/loss"] == pytest.approx([-0.8, -1.2, -1.6])
+    assert names(tmp_path / "own", "*.pth") == ["epoch_3.pth", "epoch_3_trainer_state.pth"]
+    assert names(tmp_path / "best", "*.pth")[0].startswith("best_epoch2_loss")
+    assert len(names(tmp_path / "text", "*.log.json")) == 1
+
+    hooks = [{"type": "LoadCheckpointHook", "checkpoint_file": str(tmp_path / "own/epoch_3")}]
+    hooks[0]["load_all_state"] = False
+    assert train(load=loading(hooks=hooks), epochs=1, work_dir=tmp_path / "next").w == -1.6
+
+
+def test_a_best_checkpoint_in_its_own_folder_follows_our_evaluation(train, names, tmp_path):
+    best = {"metric_key": "loss", "rule": "max", "save_dir": str(tmp_path / "best")}
+    train(load=loading(hooks=[{"type": "EvaluationHook"}], checkpoint={"best": best}), epochs=3)
+    assert names(tmp_path / "best", "*.pth")[0].startswith("best_epoch1_loss")
+    train(
+        load=loading(checkpoint={"best": best | {"save_dir": str(tmp_path / "b")}}),
+        epochs=3,
+        work_dir=tmp_path / "x",
+    )
+    assert names(tmp_path / "b", "*.pth")[0].startswith("best_epoch1_loss")

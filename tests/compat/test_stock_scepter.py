@@ -233,3 +233,22 @@ def test_an_object_is_bytes_that_serve_in_a_with(tmp_path):
     scepter.FS.put_object(b"ab", tmp_path / "a")
     with scepter.FS.get_object(tmp_path / "a") as inside:
         assert inside == scepter.FS.get_object(tmp_path / "a") == b"ab"
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_the_cache_is_emptied_at_its_interval(train, monkeypatch, is_loaded):
+    calls = []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: calls.append(None))
+    if is_loaded:
+        train(load=loading({"NAME": "BackwardHook", "EMPTY_CACHE_STEP": 3}), steps=7)
+    else:
+        train(built(scepter.BackwardHook, EMPTY_CACHE_STEP=3), steps=7)
+    assert len(calls) == len([0, 3, 6])
+
+
+def test_a_configuration_builds_the_data_that_is_registered(train, monkeypatch):
+    data = SimpleNamespace(dataloader=[torch.ones(1)])
+    monkeypatch.setitem(scepter.DATASETS.classes, "Ones", lambda cfg, logger: data)
+    entry = {"NAME": "ValLossHook", "DATA": {"NAME": "Ones"}, "META_FIELD": []}
+    run = train(load=loading(entry), steps=2)
+    assert run.trainer.metrics.latest("val_loss/loss") == pytest.approx(-0.2)

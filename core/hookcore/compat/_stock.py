@@ -41,6 +41,10 @@ def section(document: Any, *path: str) -> Any:
     return None if is_empty(document) and document != {} else document
 
 
+def not_provided(option: str, advice: str) -> ConfigError:
+    return ConfigError(f"hookcore does not provide the option {option!r}. {advice}")
+
+
 class Options:
     """An entry's options. One that nothing has asked for is refused by `finish`."""
 
@@ -78,7 +82,7 @@ class Options:
         """Refuse an option that we do not provide, except with a value that asks for nothing."""
         value = self.take(name, "bool int float str list dict", None)
         if value not in (None, "", *unless):
-            raise ConfigError(f"hookcore does not provide the option {name!r}. {advice}")
+            raise not_provided(name, advice)
 
     def finish(self, ignored_by: str | None = None) -> None:
         """With `ignored_by`, the system that takes any option, an unknown one gets a warning."""

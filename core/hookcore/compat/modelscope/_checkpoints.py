@@ -5,13 +5,16 @@ from __future__ import annotations
 import json
 import math
 import os
+import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from hookcore import ConfigError, Priority
+from hookcore import ConfigError, Priority, hooks
 from hookcore._contracts.errors import one_of, suggest
 from hookcore.compat.modelscope._files import CheckpointProcessor
 from hookcore.compat.modelscope._hook import Hook
+from hookcore.compat.modelscope._loading import Loading, every
+from hookcore.compat.modelscope._mapped import NamedBest
 from hookcore.compat.modelscope._names import ModelFile, is_master, no_hub, strategy_of
 
 
@@ -37,10 +40,11 @@ class CheckpointHook(Hook):
 
     PRIORITY = Priority.LOW
     EVAL_RESULT_FILE = "eval_result.txt"
+    _OUTPUT_SUB_DIR = ModelFile.TRAIN_OUTPUT_DIR
 
     def __init__(
         self,
-        save_strategy: str | None = "by_epoch",
+        save_strategy: Literal["by_epoch", "by_step", "no"] | None = "by_epoch",
         interval: int = 0,
         save_dir: str | None = None,
         output_dir: str | None = None,
@@ -53,13 +57,17 @@ class CheckpointHook(Hook):
         hub_revision: str | None = "master",
         upload_strategy: str | None = "cancel",
         save_trainer_state: bool = True,
+        *,
+        by_epoch: bool | None = None,
+        output_sub_dir: str | None = None,
         **kwargs: Any,
     ) -> None:
         if push_to_hub:
             no_hub()
-        self.save_strategy, self.interval = strategy_of(save_strategy, kwargs), interval
+        self.save_strategy, self.interval = strategy_of(save_strategy, by_epoch), interval
         self.save_dir, self.output_dir, self.save_last = save_dir or "", output_dir or "", save_last
-        self.output_sub_dir = kwargs.get("output_sub_dir") or ModelFile.TRAIN_OUTPUT_DIR
+        self.output_sub_dir = output_sub_dir or self._OUTPUT_SUB_DIR
+        self._names_a_folder = bool(save_dir or output_dir or output_sub_dir)
         self.max_checkpoint_num = None if max_checkpoint_num is None else max(max_checkpoint_num, 1)
         self.save_trainer_state, self.processor = save_trainer_state, CheckpointProcessor()
         self.history_checkpoints: list[str] = []
@@ -126,22 +134,30 @@ class CheckpointHook(Hook):
             written = state_dict.get("written", ())
             self.history_checkpoints = [os.path.join(self.save_dir, it) for it in written]
 
+    def as_configured(self, loading: Loading) -> list[Any]:
+        if self._names_a_folder:
+            return [self]
+        loading.saving["every"] = every(self.interval, self.save_strategy)
+        loading.saving["keep"] = self.max_checkpoint_num
+        return []
+
 
 class BestCkptSaverHook(CheckpointHook):
     """Saves after each evaluation whose `metric_key` is the best so far."""
+
+    _OUTPUT_SUB_DIR = ModelFile.TRAIN_BEST_OUTPUT_DIR
 
     def __init__(
         self,
         metric_key: str,
         save_best: bool = True,
-        rule: str = "max",
+        rule: Literal["max", "min"] = "max",
         save_file_name: str | None = None,
         restore_best: bool = False,
         max_checkpoint_num: int | None = 1,
         save_trainer_state: bool = True,
         **kwargs: Any,
     ) -> None:
-        kwargs.setdefault("output_sub_dir", ModelFile.TRAIN_BEST_OUTPUT_DIR)
         kwargs.update(max_checkpoint_num=max_checkpoint_num, save_trainer_state=save_trainer_state)
         super().__init__(**kwargs)
         self.metric_key, self.rule = metric_key, one_of("rule", rule, ("max", "min"))
@@ -186,6 +202,22 @@ class BestCkptSaverHook(CheckpointHook):
         super().load_state_dict(state_dict)
         self._best_metric = state_dict.get("best_metric")
 
+    def as_configured(self, loading: Loading) -> list[Any]:
+        if self._names_a_folder:
+            return [self]
+        found: list[Any] = []
+        monitor, mode, keep = f"val/{self.metric_key}", self.rule, self.max_checkpoint_num
+        if self.save_best:
+            loading.saving |= {"monitor": monitor, "mode": mode, "keep_best": keep or 1}
+            if self.save_file_name:
+                found.append(NamedBest(monitor, mode, self.save_file_name))
+        if self.restore_best:
+            never = sys.maxsize
+            found.append(
+                hooks.EarlyStopHook(monitor, mode, never, restore_best=True, name="RestoreBest")
+            )
+        return found
+
 
 class LoadCheckpointHook(Hook):
     """Starts from one of modelscope's checkpoints: its weights, and with `load_all_state` its
@@ -220,3 +252,6 @@ class LoadCheckpointHook(Hook):
                 saved.remove(found)
                 hook.load_state_dict(found[1])
         return meta
+
+    def as_configured(self, loading: Loading) -> list[Any]:
+        return [self]

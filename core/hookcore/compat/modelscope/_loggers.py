@@ -13,7 +13,10 @@ import hookcore
 from hookcore import Priority, ProbeData, hooks
 from hookcore.compat._adapter import first_of
 from hookcore.compat.modelscope._hook import Hook
+from hookcore.compat.modelscope._loading import Loading, every
 from hookcore.compat.modelscope._names import EnhancedEncoder, LogKeys, is_master
+
+_TIMERS = (LogKeys.ITER_TIME, LogKeys.DATA_LOAD_TIME)
 
 
 class IterTimerHook(Hook):
@@ -30,6 +33,9 @@ class IterTimerHook(Hook):
     def after_iter(self, trainer: Any) -> None:
         started, self.start_time = self.start_time, time.time()
         trainer.log_buffer.update({LogKeys.ITER_TIME: self.start_time - started})
+
+    def as_configured(self, loading: Loading) -> list[Any]:
+        return []  # each of our loggers reports times
 
 
 class LoggerHook(Hook):
@@ -139,6 +145,9 @@ class TextLoggerHook(LoggerHook):
         with open(self.json_log_path, "a") as file:
             print(json.dumps({**log_dict, **rounded}, cls=EnhancedEncoder), file=file)
 
+    def as_configured(self, loading: Loading) -> list[Any]:
+        return [self if self.out_dir else hooks.LogHook(every(self.interval))]
+
 
 class _Board(hooks.TensorboardLogHook):
     """Writes into modelscope's folder by default, and leaves out `skipped`."""
@@ -166,7 +175,7 @@ class TensorboardHook(LoggerHook):
         ignore_last: bool = True,
         reset_flag: bool = False,
         by_epoch: bool = True,
-        skip_keys: Sequence[str] = (LogKeys.ITER_TIME, LogKeys.DATA_LOAD_TIME),
+        skip_keys: Sequence[str] = _TIMERS,
     ) -> None:
         super().__init__(interval, ignore_last, reset_flag, by_epoch)
         self.out_dir, self.skip_keys = out_dir, skip_keys
@@ -190,3 +199,8 @@ class TensorboardHook(LoggerHook):
             for name, image in zip(names, images, strict=True):
                 self._board.on_probe(trainer.native, f"{key}/{name}", ProbeData(image, True))
         trainer.visualization_buffer.clear_output()
+
+    def as_configured(self, loading: Loading) -> list[Any]:
+        if set(self.skip_keys) - set(_TIMERS):
+            return [self]
+        return [hooks.TensorboardLogHook(every(self.interval), log_dir=self.out_dir)]

@@ -9,7 +9,8 @@ from hookcore._contracts.errors import nowhere_to_write
 from hookcore.compat._named_files import save_named
 from hookcore.compat.modelscope._files import file_names
 from hookcore.compat.modelscope._hook import evaluation_is_coming
-from hookcore.compat.modelscope._training import warmup_factor
+
+WARMUPS = ("LinearWarmup", "ConstantWarmup", "ExponentialWarmup")
 
 
 class EarlyStop(hooks.EarlyStopHook):
@@ -68,6 +69,13 @@ class ByBatch(hooks.LrHook):
 
     def _step_to(self, t: int) -> None:
         super()._step_to(t * self.batches)
+
+
+def warmup_factor(kind: str, ratio: float, t: int, length: int) -> float:
+    left = max(1 - t / length, 0)
+    if kind == "LinearWarmup":
+        return 1 - left * (1 - ratio)
+    return float(ratio ** (math.ceil(left) if kind == "ConstantWarmup" else left))
 
 
 class WarmupFactor(Hook):

@@ -123,8 +123,8 @@ def wait_for_done(queue_name: str) -> None:
     """Returns at once, as no upload is ever queued."""
 
 
-def strategy_of(named: str | None, options: dict[str, Any]) -> str | None:
+def strategy_of(named: str | None, by_epoch: bool | None) -> str | None:
     """The older option `by_epoch` overrides a strategy."""
-    if "by_epoch" not in options:
+    if by_epoch is None:
         return named
-    return CheckpointStrategy.by_epoch if options["by_epoch"] else CheckpointStrategy.by_step
+    return CheckpointStrategy.by_epoch if by_epoch else CheckpointStrategy.by_step

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import hookcore
 from hookcore import ConfigError, Priority, UpdateOptions, hooks
+from hookcore._config.documents import located
 from hookcore._contracts.errors import one_of, whole_number
 from hookcore.compat._adapter import first_of, overridden
 from hookcore.compat._handover import FOR_THE_UPDATE, trainer_updates
 from hookcore.compat._named_files import torch
 from hookcore.compat._schedulers import rates_of, set_rates
+from hookcore.compat._stock import Options, not_provided, section
 from hookcore.compat.modelscope._checkpoints import score_of
 from hookcore.compat.modelscope._hook import Hook
+from hookcore.compat.modelscope._loading import Loading, every
+from hookcore.compat.modelscope._mapped import WARMUPS, EarlyStop, warmup_factor
 from hookcore.compat.modelscope._names import strategy_of
-
-WARMUPS = ("LinearWarmup", "ConstantWarmup", "ExponentialWarmup")
 
 
 class OptimizerProcessor:
@@ -89,6 +91,19 @@ class OptimizerHook(Hook):
         if not trainer_updates(trainer.native):
             self.processor.backward(trainer, self.loss_keys, self.cumulative_iters, self.grad_clip)
 
+    def as_configured(self, loading: Loading) -> list[Any]:
+        norm = None
+        if self.grad_clip:
+            with located("grad_clip"):
+                clipping = Options(self.grad_clip)
+                norm = clipping.take("max_norm", "float")
+                clipping.refuse("norm_type", "Gradients are clipped by their L2 norm.", unless=(2,))
+                clipping.finish()
+        if self.loss_keys != ["loss"]:
+            raise not_provided("loss_keys", 'Have loss_fn return their sum as "loss".')
+        loading.batches = self.cumulative_iters
+        return [hooks.BackwardHook(self.cumulative_iters, norm)]
+
 
 class NoneOptimizerHook(OptimizerHook):
     """Leaves the update to a `step_fn` or to another hook."""
@@ -96,12 +111,8 @@ class NoneOptimizerHook(OptimizerHook):
     def after_train_iter(self, trainer: Any) -> None:
         pass
 
-
-def warmup_factor(kind: str, ratio: float, t: int, length: int) -> float:
-    left = max(1 - t / length, 0)
-    if kind == "LinearWarmup":
-        return 1 - left * (1 - ratio)
-    return float(ratio ** (math.ceil(left) if kind == "ConstantWarmup" else left))
+    def as_configured(self, loading: Loading) -> list[Any]:
+        return [self]
 
 
 class _Warmup:
@@ -169,8 +180,15 @@ class LrSchedulerHook(Hook):
 
     PRIORITY = Priority.LOW
 
-    def __init__(self, lr_strategy: str = "by_epoch", warmup: Any = None, **kwargs: Any) -> None:
-        self.lr_strategy, self.warmup = strategy_of(lr_strategy, kwargs), warmup
+    def __init__(
+        self,
+        lr_strategy: Literal["by_epoch", "by_step", "no"] = "by_epoch",
+        warmup: Mapping[str, Any] | None = None,
+        *,
+        by_epoch: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.lr_strategy, self.warmup = strategy_of(lr_strategy, by_epoch), warmup
         self.processor = LrSchedulerProcessor()
         self.warmup_lr_scheduler = None
 
@@ -194,12 +212,21 @@ class LrSchedulerHook(Hook):
         if self.lr_strategy == "by_epoch":
             self.processor.step(trainer)
 
+    def as_configured(self, loading: Loading) -> list[Any]:
+        loading.schedule(self.lr_strategy, self.warmup)
+        loading.has_scheduler_hook = True
+        return []
+
 
 class NoneLrSchedulerHook(LrSchedulerHook):
     """Steps nothing."""
 
     def __init__(self, by_epoch: bool = True, warmup: Any = None) -> None:
         super().__init__("no")
+
+    def as_configured(self, loading: Loading) -> list[Any]:
+        loading.schedule(None, None)
+        return []
 
 
 class PlateauLrSchedulerProcessor(LrSchedulerProcessor):
@@ -219,8 +246,17 @@ class PlateauLrSchedulerHook(Hook):
 
     PRIORITY = Priority.LOW
 
-    def __init__(self, metric_key: str, **kwargs: Any) -> None:
-        self.metric_key = metric_key
+    def __init__(
+        self,
+        metric_key: str,
+        *,
+        warmup: Mapping[str, Any] | None = None,
+        lr_strategy: Any = None,
+        by_epoch: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        """A configuration gives it the options of `LrSchedulerHook` too."""
+        self.metric_key, self.warmup = metric_key, warmup
 
     def register_processor(self, trainer: Any) -> None:
         steppers = trainer.get_hook(LrSchedulerHook)
@@ -229,6 +265,20 @@ class PlateauLrSchedulerHook(Hook):
         if type(steppers[0].processor) is LrSchedulerProcessor:
             steppers[0].set_processor(PlateauLrSchedulerProcessor(self.metric_key))
 
+    def as_configured(self, loading: Loading) -> list[Any]:
+        loading.schedule(None, self.warmup)
+        with located("train.lr_scheduler"):
+            given = Options(section(loading.document, "train", "lr_scheduler") or {})
+            mode, factor = given.choice("mode", "min", "max"), given.take("factor", "float", 0.1)
+            patience = given.take("patience", "int", 10) + 1  # PyTorch waits for one more
+            is_absolute = given.choice("threshold_mode", "rel", "abs") == "abs"
+            delta = given.take("threshold", "float", 1e-4) * is_absolute
+            cooldown, min_lr = given.take("cooldown", "int", 0), given.take("min_lr", "float", 0.0)
+        monitor = f"val/{self.metric_key}"
+        return [
+            hooks.ReduceLrOnPlateauHook(monitor, mode, factor, patience, delta, cooldown, min_lr)
+        ]
+
 
 class EvaluationHook(Hook):
     """Evaluates `val_data` inside the stage, so that later hooks have the results."""
@@ -236,12 +286,14 @@ class EvaluationHook(Hook):
     def __init__(
         self,
         interval: int = 1,
-        eval_strategy: str | None = "by_epoch",
+        eval_strategy: Literal["by_epoch", "by_step", "no"] | None = "by_epoch",
         start_idx: int | None = None,
+        *,
+        by_epoch: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        self.interval, self.start_idx = whole_number("interval", interval), start_idx
-        self.eval_strategy = strategy_of(eval_strategy, kwargs)
+        self.interval, self.start_idx = interval, start_idx
+        self.eval_strategy = strategy_of(eval_strategy, by_epoch)
         self.last_eval_tag: tuple[str | None, int | None] = None, None
 
     def __hookcore_natives__(self, earlier: Sequence[hookcore.Hook]) -> list[hookcore.Hook]:
@@ -260,12 +312,17 @@ class EvaluationHook(Hook):
     def _should_evaluate(self, trainer: Any) -> bool:
         done = 1 + (trainer.epoch if self.eval_strategy == "by_epoch" else trainer.iter)
         since = done - (self.start_idx or 0)
-        return bool(since >= 0 and since % self.interval == 0)
+        return bool(self.interval > 0 and since >= 0 and since % self.interval == 0)
 
     def do_evaluate(self, trainer: Any) -> None:
         results = {f"evaluation/{name}": it for name, it in trainer.evaluate().items()}
         dict.update(trainer.log_buffer.output, results)  # they are metrics already
         trainer.log_buffer.ready = True
+
+    def as_configured(self, loading: Loading) -> list[Any]:
+        if self.start_idx is not None:
+            return [self]
+        return [hooks.EvalHook(every(self.interval, self.eval_strategy))]
 
 
 class EarlyStopHook(Hook):
@@ -276,17 +333,20 @@ class EarlyStopHook(Hook):
     def __init__(
         self,
         metric_key: str,
-        rule: str = "max",
+        rule: Literal["max", "min"] = "max",
         patience: int = 3,
         min_delta: float = 0.0,
         check_finite: bool = True,
-        early_stop_strategy: str = "by_epoch",
+        early_stop_strategy: Literal["by_epoch", "by_step", "no"] = "by_epoch",
         interval: int = 1,
+        *,
+        by_epoch: bool | None = None,
         **kwargs: Any,
     ) -> None:
         self.metric_key, self.rule = metric_key, one_of("rule", rule, ("max", "min"))
         self.patience, self.min_delta, self.check_finite = patience, min_delta, check_finite
-        self.early_stop_strategy, self.interval = strategy_of(early_stop_strategy, kwargs), interval
+        self.early_stop_strategy = strategy_of(early_stop_strategy, by_epoch)
+        self.interval = interval
         self.wait_count, self.best_score = 0, math.inf if rule == "min" else -math.inf
 
     def before_run(self, trainer: Any) -> None:
@@ -327,3 +387,13 @@ class EarlyStopHook(Hook):
         vars(self).update(
             {it: state_dict[it] for it in state_dict.keys() & self.state_dict().keys()}
         )
+
+    def as_configured(self, loading: Loading) -> list[Any]:
+        if (checks := every(self.interval, self.early_stop_strategy)) is None:
+            return []
+        monitor, name = f"val/{self.metric_key}", "EarlyStopHook"
+        if any(isinstance(it, EarlyStop) for it in loading.hooks):
+            name += f" {monitor}"
+        hook = EarlyStop(monitor, self.rule, self.patience, self.min_delta, name=name)
+        hook.checks, hook.check_finite = checks, self.check_finite
+        return [hook]

@@ -1,17 +1,6 @@
 """scepter's hooks and configurations: `from hookcore.compat.scepter import HOOKS, Hook`."""
 
-from hookcore.compat.scepter._classes import (
-    BackwardHook,
-    CheckpointHook,
-    DistSamplerHook,
-    LogHook,
-    LrHook,
-    ModelEmaHook,
-    ProbeDataHook,
-    SafetensorsHook,
-    TensorboardLogHook,
-    ValLossHook,
-)
+from hookcore.compat.scepter._checkpoints import CheckpointHook, SafetensorsHook
 from hookcore.compat.scepter._config import Config, dict_to_yaml
 from hookcore.compat.scepter._files import FS
 from hookcore.compat.scepter._helpers import (
@@ -25,8 +14,10 @@ from hookcore.compat.scepter._helpers import (
 )
 from hookcore.compat.scepter._hook import HOOKS, Hook
 from hookcore.compat.scepter._load import load_hooks
+from hookcore.compat.scepter._loggers import LogHook, ProbeDataHook, TensorboardLogHook, ValLossHook
 from hookcore.compat.scepter._probes import ProbeData
 from hookcore.compat.scepter._ranks import barrier, we
+from hookcore.compat.scepter._training import BackwardHook, DistSamplerHook, LrHook, ModelEmaHook
 
 __all__ = [
     "DATASETS",

@@ -1,28 +1,43 @@
-"""A scepter configuration's hooks, with the stock ones mapped onto ours."""
+"""A scepter configuration's hooks, in which each stock class says what it becomes."""
 
 from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-import hookcore
-from hookcore import ConfigError, Every, hooks
+from hookcore import ConfigError, hooks
 from hookcore._config.arguments import split_entry
 from hookcore._config.building import numbered
 from hookcore._config.documents import located
 from hookcore._config.scalars import is_blank, lookup, match, number_in, plain, unknown
 from hookcore.compat._adapter import is_a
 from hookcore.compat._handover import PROVIDES
-from hookcore.compat._named_files import link
 from hookcore.compat._stock import Options, document_of, section
+from hookcore.compat.scepter._checkpoints import CheckpointHook, SafetensorsHook
 from hookcore.compat.scepter._config import Config, read_config
 from hookcore.compat.scepter._hook import HOOKS, Hook, our_priority
-from hookcore.schedules import Warmup
+from hookcore.compat.scepter._loggers import LogHook, ProbeDataHook, TensorboardLogHook, ValLossHook
+from hookcore.compat.scepter._stock import Loading, StockHook, every
+from hookcore.compat.scepter._training import BackwardHook, DistSamplerHook, LrHook, ModelEmaHook
 
 _LISTS = {"train": "TRAIN_HOOKS", "eval": "EVAL_HOOKS", "test": "TEST_HOOKS"}
+_STOCK: dict[str, type[StockHook]] = {
+    kind.__name__: kind
+    for kind in (
+        BackwardHook,
+        CheckpointHook,
+        DistSamplerHook,
+        LogHook,
+        LrHook,
+        ModelEmaHook,
+        ProbeDataHook,
+        SafetensorsHook,
+        TensorboardLogHook,
+        ValLossHook,
+    )
+}
 
 
 def load_hooks(
@@ -59,55 +74,37 @@ def load_hooks(
 
 class _Loader:
     def __init__(self, solver: Options, scheduler: Any, val_loss_data: Any) -> None:
-        self._scheduler, self._val_loss_data = scheduler, val_loss_data
         by_epochs = solver.take("MAX_EPOCHS", "int", 0) > 0 >= solver.take("MAX_STEPS", "int", 0)
-        self._unit = "epoch" if by_epochs else "iter"
-        self._eval_interval = solver.take("EVAL_INTERVAL", "int", None)
+        unit, interval = "epoch" if by_epochs else "iter", solver.take("EVAL_INTERVAL", "int", None)
+        self._loading = Loading(scheduler, val_loss_data, unit, interval)
         self._resume_from = solver.take("RESUME_FROM", "str None", None) or None
-        self._names: _Names | None = None
-        self._hooks: list[Any] = []
         self._seen: set[tuple[str, str]] = set()
-        self._mode = "train"
-        self._stock: dict[str, Callable[[Options], hookcore.Hook | None]] = {
-            "BackwardHook": self._backward,
-            "CheckpointHook": self._checkpoint,
-            "DistSamplerHook": lambda options: hooks.DistSamplerHook(),
-            "LogHook": self._log,
-            "LrHook": self._lr,
-            "ModelEmaHook": self._ema,
-            "ProbeDataHook": self._probe,
-            "SafetensorsHook": self._safetensors,
-            "TensorboardLogHook": self._tensorboard,
-            "ValLossHook": self._val_loss,
-        }
 
     def add(self, mode: str, name: str, given: dict[Any, Any]) -> None:
-        self._mode = mode
+        loading = self._loading
+        loading.mode = mode
         if own := match(name, HOOKS.classes):
-            self._hooks.append(self._registered(own, given))
+            loading.hooks.append(self._registered(own, given))
             return
-        stock = match(name, self._stock)
-        if stock is None:
-            raise unknown("hook", name, [*HOOKS.classes, *self._stock])
-        if (mode, stock) in self._seen:
-            raise ConfigError(f"{stock} is in this list twice. Remove one.")
-        self._seen.add((mode, stock))
-        options = Options(given)
-        priority = options.take("PRIORITY", "float", None)
-        hook = self._stock[stock](options)
-        options.finish()
-        # One of ours serves every mode, so the first entry of a kind stands for the others.
-        if hook is not None and (stock == "ProbeDataHook" or not self._earlier(type(hook))):
-            if priority is not None:
-                hook.priority = our_priority(priority, stock)
-            self._hooks.append(hook)
+        found = match(name, _STOCK)
+        if found is None:
+            raise unknown("hook", name, [*HOOKS.classes, *_STOCK])
+        if (mode, found) in self._seen:
+            raise ConfigError(f"{found} is in this list twice. Remove one.")
+        self._seen.add((mode, found))
+        stock = _STOCK[found].from_entry(given)
+        for hook in stock.as_configured(loading):
+            if stock.has_option("PRIORITY"):
+                hook.priority = our_priority(stock.priority, found)
+            loading.hooks.append(hook)
 
     def finish(self) -> list[Any]:
-        own = self._earlier(Hook)
-        if self._scheduler is not None and not self._earlier(hooks.LrHook):
+        loading = self._loading
+        own = loading.earlier(Hook)
+        if loading.scheduler is not None and not loading.earlier(hooks.LrHook):
             is_stepped = any(is_a(it, "LrHook", "BackwardHook") for it in own)
             by = "manual" if is_stepped else "iter"
-            self._hooks.append(hooks.LrHook(scheduler=self._scheduler, by=by))
+            loading.hooks.append(hooks.LrHook(scheduler=loading.scheduler, by=by))
         for hook in own if self._resume_from else ():
             setattr(hook, PROVIDES, {"resume_from": self._resume_from})
         if self._resume_from and not any(is_a(it, "CheckpointHook") for it in own):
@@ -115,12 +112,9 @@ class _Loader:
                 "No hook here would load RESUME_FROM. Leave it out, and use "
                 "trainer.load_weights(...) or fit(resume=...)."
             )
-        if self._eval_interval is not None:
-            self._hooks.append(hooks.EvalHook(_every(self._eval_interval, self._unit)))
-        return [*self._hooks, *filter(None, [self._names])]
-
-    def _earlier(self, kind: type) -> list[Any]:
-        return [hook for hook in self._hooks if isinstance(hook, kind)]
+        if loading.eval_interval is not None:
+            loading.hooks.append(hooks.EvalHook(every(loading.eval_interval, loading.unit)))
+        return [*loading.hooks, *filter(None, [loading.names])]
 
     def _registered(self, name: str, given: dict[Any, Any]) -> Any:
         kind = HOOKS.classes[name]
@@ -135,148 +129,4 @@ class _Loader:
                     number = number_in(values[key])
                     values[key] = values[key] if number is None else number
         hook = HOOKS.build(Config({"NAME": name, **values}), logging.getLogger("hookcore"))
-        return hook.in_mode(self._mode) if isinstance(hook, Hook) else hook
-
-    def _backward(self, options: Options) -> hookcore.Hook:
-        clip = options.take("GRADIENT_CLIP", "float", -1)
-        options.refuse("EMPTY_CACHE_STEP", "Empty the cache from a hook.", unless=(-1, 0))
-        wait, warmup = (options.take(f"PROFILE_{it}", "int", 1) for it in ("WAIT", "WARMUP"))
-        window = {
-            "start": wait + warmup + 1,
-            "iters": options.take("PROFILE_ACTIVE", "int", 3),
-            "repeat": options.take("REPEAT", "int", 1) or None,
-            "gap": wait + warmup,
-            "folder": options.take("PROFILE_DIR", "str", None) or "profile",
-        }
-        if options.take("DO_PROFILE", "bool", False):
-            self._hooks.append(hooks.ProfilerHook(**window))
-        accumulate = options.take("ACCUMULATE_STEP", "int", 1)
-        return hooks.BackwardHook(accumulate, clip if clip > 0 else None)
-
-    def _checkpoint(self, options: Options) -> hookcore.Hook:
-        every = _every(options.take("INTERVAL", "int", 1), self._unit)
-        options.ignore("DISABLE_SNAPSHOT")
-        prefix, last = (
-            options.take("SAVE_NAME_PREFIX", "str", ""),
-            options.take("SAVE_LAST", "bool", False),
-        )
-        if (prefix or last) and self._unit == "iter":
-            self._names = _Names(prefix or "ldm_step", last)
-        options.ignore("HUB_MODEL_ID", "HUB_PRIVATE")
-        options.refuse("PUSH_TO_HUB", "Upload from a hook's after_checkpoint.", unless=(False,))
-        by, monitor, mode = options.take("SAVE_BEST_BY", "str", ""), None, None
-        if options.take("SAVE_BEST", "bool", False):
-            if not by.lstrip("+-"):
-                raise ConfigError('SAVE_BEST needs SAVE_BEST_BY, such as "+accuracy" or "-loss".')
-            monitor, mode = f"val/{by.lstrip('+-')}", "min" if by.startswith("-") else "max"
-        for earlier in self._earlier(hooks.CheckpointHook) if monitor else ():
-            earlier.monitor, earlier.mode = monitor, mode
-        return hooks.CheckpointHook(every, None, monitor, mode)
-
-    def _log(self, options: Options) -> hookcore.Hook | None:
-        options.ignore("SHOW_GPU_MEM")  # shown whenever there is an accelerator
-        interval = options.take("INTERVAL", "int", options.take("LOG_INTERVAL", "int", 10))
-        return hooks.LogHook(_every(interval)) if self._mode == "train" else None
-
-    def _tensorboard(self, options: Options) -> hookcore.Hook:
-        options.ignore("LOG_INTERVAL", "INTERVAL")  # in scepter they only say when to flush
-        folder = options.take("LOG_DIR", "str", None) or None
-        return hooks.TensorboardLogHook(1 if self._mode == "train" else None, log_dir=folder)
-
-    def _lr(self, options: Options) -> hookcore.Hook:
-        kind = _LrHook if options.take("SET_BY_EPOCH", "bool", True) else _SmoothLrHook
-        curve = options.take("WARMUP_FUNC", "str None", "linear")
-        if curve is not None and not match(curve, ["linear"]):
-            raise unknown("WARMUP_FUNC", curve, ["linear"])
-        epochs = options.take("WARMUP_EPOCHS", "int", 1)
-        start = options.take("WARMUP_START_LR", "float", 1e-4)
-        mode = "fix" if self._scheduler is None else "auto"
-        warmup = Warmup(max(epochs, 0) if curve else 0, mode, init_lr=start, by="epoch")
-        return kind(scheduler=self._scheduler, by="epoch", warmup=warmup, name="LrHook")
-
-    def _ema(self, options: Options) -> hookcore.Hook:
-        decay = options.take("BETA", "float", 0.9999)
-        return hooks.ModelEmaHook(decay, evaluate=False, priority=our_priority(100, "ModelEmaHook"))
-
-    def _safetensors(self, options: Options) -> hookcore.Hook:
-        every = _every(options.take("INTERVAL", "int", 5000))
-        prefix = options.take("SAVE_NAME_PREFIX", "str", "ldm_step")
-        return hooks.SafetensorsHook(every, prefix=prefix)
-
-    def _probe(self, options: Options) -> hookcore.Hook | None:
-        interval = options.take("PROB_INTERVAL", "int", 1000)
-        options.ignore("SAVE_PROBE_PREFIX")  # each probe's files are named after its key
-        modes = {"train": ("train",), "eval": ("val",), "test": ("val", "predict")}[self._mode]
-        earlier = self._earlier(hooks.ProbeDataHook)
-        hook = hooks.ProbeDataHook(
-            _every(interval),
-            options.take("SAVE_NAME_PREFIX", "str", "step"),
-            options.take("SAVE_LAST", "bool", False),
-            image_format=options.take("SAVE_IMAGE_POSTFIX", "str", "jpg").lower(),
-            video_format=options.take("SAVE_VIDEO_POSTFIX", "str", "mp4").lower(),
-            modes=modes[1:] if any("val" in it.modes for it in earlier) else modes,
-            name=f"ProbeDataHook {self._mode}" if earlier else None,
-        )
-        if self._mode == "eval" and self._unit == "iter":  # as in scepter, it sets the interval
-            self._eval_interval = interval
-        return hook
-
-    def _val_loss(self, options: Options) -> hookcore.Hook:
-        options.ignore("DATA", "VAL_DIM")
-        if self._val_loss_data is None:
-            raise ConfigError(
-                "hookcore does not build datasets from DATA. Pass the batches as "
-                "load_hooks(..., val_loss_data=...)."
-            )
-        fields = options.take("META_FIELD", "list []str str", ["edit_type", "data_type"])
-        return hooks.ValLossHook(
-            self._val_loss_data,
-            _every(options.take("VAL_INTERVAL", "int", 1000)),
-            options.take("VAL_SEED", "int", 2025),
-            fields or None,
-            max_batches=options.take("VAL_LIMITATION_SIZE", "int", None),
-            at_start=True,
-            label=options.take("SAVE_FOLDER", "str", "val_loss"),
-        )
-
-
-class _Names(hookcore.Hook):
-    """Links `{prefix}-{step}`, and `{prefix}-last`, to each checkpoint."""
-
-    def __init__(self, prefix: str, last: bool) -> None:
-        super().__init__(name="CheckpointNames")
-        self._prefix, self._last = prefix, last
-
-    def after_checkpoint(self, trainer: hookcore.BaseTrainer, path: Path) -> None:
-        step = int(path.name.rpartition("-")[2])
-        for ending in (step, *["last"] * self._last) if trainer.is_main else ():
-            # A name that the store would take for one of its own checkpoints is one already.
-            if (own := path.with_name(f"{self._prefix}-{ending}")) != path:
-                link(own, path)
-
-
-class _LrHook(hooks.LrHook):
-    """Warms up from one rate for all groups, to the scheduler's at the warm-up's end."""
-
-    def _rates_at_warmup_ends(self, trainer: hookcore.BaseTrainer) -> list[list[float]]:
-        _, ends = super()._rates_at_warmup_ends(trainer)
-        return [[self.warmup.init_lr] * len(ends), ends]
-
-
-class _SmoothLrHook(_LrHook):
-    """Warms up at every update, over a length that is given in epochs."""
-
-    _epochs: int | None = None
-
-    def before_run(self, trainer: hookcore.BaseTrainer) -> None:
-        if trainer.task == "fit" and self.warmup.length:
-            if trainer.iters_per_epoch is None:
-                raise ConfigError("LrHook's SET_BY_EPOCH: false needs data that has a length.")
-            self._epochs = self._epochs or self.warmup.length
-            length = self._epochs * trainer.iters_per_epoch
-            self.warmup = Warmup(length, self.warmup.mode, init_lr=self.warmup.init_lr)
-        super().before_run(trainer)
-
-
-def _every(count: int, unit: str = "iter") -> Every | None:
-    return Every(count, unit) if count > 0 else None
+        return hook.in_mode(self._loading.mode) if isinstance(hook, Hook) else hook
