@@ -165,8 +165,7 @@ def test_any_log_gives_the_values_that_reading_line_by_line_does(usual, odd, is_
                 is_finite = value is not None and math.isfinite(value)
                 expected.setdefault(name, []).append((step, float(value) if is_finite else None))
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        for limit in ("_FIRST_BYTES", "_BYTES_AT_ONCE"):
-            patch.setattr(f"hookcore._report.logs.{limit}", 200)
+        patch.setattr("hookcore._report.rows._BYTES_AT_ONCE", 200)
         text = "".join(f"{it}\n" for it in lines)
         Path(folder, "metrics.jsonl").write_text(text, newline="\r\n" if is_crlf else "\n")
         [run] = read_runs([Path(folder)])
@@ -180,39 +179,19 @@ def test_any_log_gives_the_values_that_reading_line_by_line_does(usual, odd, is_
     assert run.unreadable_lines == sum(type(it) is str and it != "" for it in odd)
 
 
-_IN_PARTS = """
-import json, pathlib, sys
-from hookcore._report import logs, runs
-logs._BYTES_IN_A_PART, logs._BYTES_AT_ONCE = int(sys.argv[1]), 3000
-print(json.dumps([
-    [run.last_step, run.unreadable_lines, {
-        name: [it.count, it.steps.tolist(), it.values.tolist(), it.means()[1].tolist()]
-        for name, it in run.series.items()
-    }]
-    for run in runs.read_runs(list(map(pathlib.Path, sys.argv[2:])))
-]))
-"""
-
-
-@pytest.mark.parametrize("size", [9_999, 10_000, 10_001])
-def test_logs_that_several_processes_read_in_parts_lose_no_line(tmp_path, size):
+def test_a_log_that_is_thinned_block_by_block_loses_no_line(tmp_path, monkeypatch):
+    monkeypatch.setattr("hookcore._report.rows._BYTES_AT_ONCE", 3000)
     values = np.random.default_rng(0).integers(10, 100, 4096)
     lines = [{"step": 10_000 + at, "a": int(it)} for at, it in enumerate(values)]  # 25 bytes each
     long = logged(tmp_path / "long", lines, '{"torn\n{"step": 14096, "b": 1}\n{"step": 14')
     short = logged(tmp_path / "short", lines[:3])
-    command = [
-        sys.executable,
-        "-c",
-        _IN_PARTS,
-        str(size),
-        long,
-        logged(tmp_path / "none", []),
-        short,
-    ]
-    one, none, other = json.loads(subprocess.check_output(command, timeout=120))
-    assert none == [0, 0, {}] and other[2]["a"][2] == values[:3].tolist()
-    assert one[:2] == [14096, 1] and one[2]["b"] == [1, [14096], [1], [1]]
-    count, steps, kept, means = one[2]["a"]
+    one, none, other = read_runs([long, logged(tmp_path / "none", []), short])
+    assert (none.last_step, none.unreadable_lines, none.series) == (0, 0, {})
+    assert other.series["a"].values.tolist() == values[:3].tolist()
+    assert (one.last_step, one.unreadable_lines, one.series["b"].count) == (14096, 1, 1)
+    curve = one.series["a"]
+    count, steps, kept = curve.count, curve.steps.tolist(), curve.values
+    means = curve.means()[1].tolist()
     buckets = values.reshape(-1, 8)
     assert count == 4096 and steps == sorted(steps) and means == buckets.mean(1).tolist()
     for at, bucket in enumerate(buckets):

@@ -17,7 +17,7 @@ def write_report(folders: Sequence[Path], output: Path, media_mb: float) -> None
         raise ConfigError(f"{output} is a folder. Name a file, such as {output / 'report.html'}.")
     from hookcore._report.runs import read_runs
 
-    runs = read_runs(folders, meanwhile=_page)  # importing matplotlib takes a second
+    runs = read_runs(folders)
     content = _page()(runs, int(media_mb * 1e6)).encode(errors="backslashreplace")
     if output.is_symlink() or (output.exists() and not output.is_file()):
         output.write_bytes(content)  # a link or a pipe must not be replaced

@@ -1,49 +1,49 @@
-"""The lines of a log as rows, and rows as columns, with no Python code run for each sound one."""
+"""The lines of a log as rows, and rows as columns."""
 
 import json
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain, compress, repeat
 from operator import contains, itemgetter
+from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 LARGEST_STEP = 2**53
+_BYTES_AT_ONCE = 2**22
+_decode = msgspec.json.Decoder().decode
 
 Row = dict[str, Any]
 Column = tuple[str, Any, Any]
 """A metric's name, steps and values."""
 
 
-def parse(lines: list[str]) -> tuple[list[Row], int]:
-    """The rows that have a step, and the number of lines that cannot be read."""
-    if (rows := _at_once(lines)) is not None:
-        return rows, 0
-    rows, unreadable = [], 0
-    for line in lines:
-        with suppress(ValueError, KeyError, TypeError, RecursionError):
-            row = json.loads(line)
-            if type(row["step"]) is int and 0 <= row["step"] < LARGEST_STEP:
-                rows.append(row)
-                continue
-        # A last line without its end is still being written.
-        unreadable += line.endswith("\n") and not line.isspace()
-    return rows, unreadable
+def blocks(path: Path) -> Iterator[tuple[list[Row], int]]:
+    """A few megabytes at a time: the rows that have a step, and how many lines are unreadable."""
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        while lines := file.readlines(_BYTES_AT_ONCE):
+            found = list(map(_row, lines))
+            # A last line without its end is still being written.
+            torn = [line for line, row in zip(lines, found, strict=True) if row is None]
+            yield (
+                list(filter(None, found)),
+                sum(it.endswith(b"\n") and not it.isspace() for it in torn),
+            )
 
 
-def _at_once(lines: list[str]) -> list[Row] | None:
-    text = ",".join(lines)
-    # Or a torn line could be completed by the next.
-    if text.count("}\n,{") == len(lines) - 1 and text.count("{") == len(lines):
-        with suppress(ValueError, KeyError, TypeError, RecursionError):
-            rows: list[Row] = json.loads(f"[{text}]")
-            steps = list(map(itemgetter("step"), rows))
-            is_whole = len(rows) == len(lines) and set(map(type, steps)) == {int}
-            if is_whole and min(steps) >= 0 and max(steps) < LARGEST_STEP:
-                return rows
-    return None
+def _row(line: bytes) -> Row | None:
+    try:
+        try:
+            row: Row = _decode(line)
+        except (msgspec.DecodeError, UnicodeError):  # Python's own takes NaN, and any size
+            row = json.loads(line.decode("utf-8-sig", "replace"))
+        return row if type(row["step"]) is int and 0 <= row["step"] < LARGEST_STEP else None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
 
 
 def columns(rows: list[Row]) -> Iterator[Column]:

@@ -1,15 +1,15 @@
 """Reading runs' folders, which a trainer may be writing at that moment."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hookcore import ConfigError
 from hookcore._contracts.config import RUN_CONFIG, stored_config
-from hookcore._report.logs import blocks, read_logs, rows_in
-from hookcore._report.rows import LARGEST_STEP, Row
+from hookcore._report.rows import LARGEST_STEP, Row, blocks, columns
 from hookcore._report.series import Series
 
 
@@ -34,17 +34,14 @@ class Run:
         return [event for event in self.events if event.kind == kind]
 
 
-def read_runs(given: Sequence[Path], meanwhile: Callable[[], object] = bool) -> list[Run]:
-    """`meanwhile` is called while other processes read."""
+def read_runs(given: Sequence[Path]) -> list[Run]:
     folders = list(dict.fromkeys(_run_folder(path) for path in given))
     runs = [Run(name, folder) for name, folder in zip(_names(folders), folders, strict=True)]
-    logs = read_logs([it / "metrics.jsonl" for it in folders], meanwhile)
-    for run, parts in zip(runs, logs, strict=True):
-        for part in parts:
-            run.last_step = run.last_step if part.last_step is None else part.last_step
-            run.unreadable_lines += part.unreadable_lines
-            for name, series in part.series.items():
-                run.series[name].join(series)
+    for run in runs:
+        for rows in _rows(run, "metrics.jsonl"):
+            run.last_step = rows[-1]["step"]
+            for name, steps, values in columns(rows):
+                run.series[name].extend(steps, values)
         _read_events(run)
         run.config = stored_config(run.folder / RUN_CONFIG) or {}
     return runs
@@ -75,16 +72,15 @@ def _names(folders: list[Path]) -> list[str]:
     return names
 
 
-def _events(run: Run) -> Iterator[Row]:
-    path = run.folder / "events.jsonl"
-    for block in blocks(path, 0, path.stat().st_size) if path.is_file() else ():
-        rows, unreadable = rows_in(block)
+def _rows(run: Run, name: str) -> Iterator[list[Row]]:
+    for rows, unreadable in blocks(run.folder / name):
         run.unreadable_lines += unreadable
-        yield from rows
+        if rows:
+            yield rows
 
 
 def _read_events(run: Run) -> None:
-    for row in _events(run):
+    for row in chain.from_iterable(_rows(run, "events.jsonl")):
         kind, step, reached = row.get("event"), row["step"], row.get("from_step")
         if kind in ("resume", "rollback"):  # later checkpoints are no longer part of the run
             run.events = [it for it in run.events if it.kind != "checkpoint" or it.step <= step]

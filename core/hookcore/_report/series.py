@@ -37,15 +37,9 @@ class Series:
         new = np.array([steps, values, np.ones(len(steps))], float)
         if not (is_finite := np.isfinite(new[1])).all():
             values, new = np.where(is_finite, new[1], np.nan), new[:, is_finite]
-        self._add(steps, values, new, len(steps))
-
-    def join(self, later: Series) -> None:
-        self._add(later.steps, later.values, later.sums, later.count)
-
-    def _add(self, steps: Any, values: Any, sums: Any, count: int) -> None:
         self.steps, self.values = np.append(self.steps, steps), np.append(self.values, values)
-        self.sums = np.hstack([self.sums, sums])
-        self.count += count
+        self.sums = np.hstack([self.sums, new])
+        self.count += len(steps)
         if self.count > MOST_POINTS:
             self._thin()
 
