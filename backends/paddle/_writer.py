@@ -13,28 +13,12 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 from safetensors.paddle import save_file
 
-from hookcore import CheckpointError
+from hookcore._io.pickles import ArrayUnpickler
 from hookcore._io.tensor_files import NothingToWrite, ReusesBuffers, write_safetensors
 from hookcore.backends.paddle._tensors import FLOAT8
 from hookcore.engine import PendingWrite, Writer
 
 _FLOAT8_KEY = "Float8Types@@"
-_RECONSTRUCT = np.empty(0).__reduce__()[0]  # its module differs between NumPy 1 and 2
-_PARTS_OF_ARRAYS = {
-    ("numpy", "dtype"): np.dtype,
-    ("numpy", "ndarray"): np.ndarray,
-    ("numpy.core.multiarray", "_reconstruct"): _RECONSTRUCT,
-    ("numpy._core.multiarray", "_reconstruct"): _RECONSTRUCT,
-}
-
-
-class ArrayUnpickler(pickle.Unpickler):
-    """`paddle.load` is a plain pickle, which would import and call whatever the file names."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) not in _PARTS_OF_ARRAYS:
-            raise CheckpointError(f"A Paddle file asks for {module}.{name}, which is not an array.")
-        return _PARTS_OF_ARRAYS[module, name]
 
 
 class PaddleWriter(ReusesBuffers, Writer):

@@ -6,7 +6,7 @@ is imported and no code from the file runs.
 
 from __future__ import annotations
 
-import pickle
+import codecs
 import zipfile
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
@@ -17,13 +17,8 @@ import numpy as np
 
 from hookcore._checkpoint.store import step_of, store_at
 from hookcore._contracts.errors import CheckpointError, abridge
+from hookcore._io.pickles import ArrayUnpickler
 
-_PARTS_OF_ARRAYS = {
-    ("numpy", "dtype"),
-    ("numpy", "ndarray"),
-    ("numpy._core.multiarray", "_reconstruct"),
-    ("_codecs", "encode"),  # how protocol 2 spells bytes
-}
 _STORAGES = {
     "Double": "f8",
     "Float": "f4",
@@ -99,14 +94,13 @@ class _Tensor(NamedTuple):
     strides: tuple[int, ...]
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(ArrayUnpickler):
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, encoding="latin1")
 
-    def find_class(self, module: str, name: str) -> Any:
-        module = module.replace("numpy.core", "numpy._core")
-        if (module, name) in _PARTS_OF_ARRAYS:
-            return super().find_class(module, name)
+    def stand_in_for(self, module: str, name: str) -> Any:
+        if (module, name) == ("_codecs", "encode"):  # how protocol 2 spells bytes
+            return codecs.encode
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
         if module == "torch" and name.removesuffix("Storage") in _STORAGES:

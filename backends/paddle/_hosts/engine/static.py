@@ -17,6 +17,7 @@ from safetensors.numpy import load_file, save_file
 from hookcore import UnsupportedError
 from hookcore._data.outputs import host_scalar, make_row
 from hookcore._data.sizes import leading_size
+from hookcore._io.pickles import ArrayUnpickler
 from hookcore._io.tensor_files import write_safetensors
 from hookcore.backends.paddle._data import source_for
 from hookcore.backends.paddle._hosts import _private as _private_fit
@@ -26,7 +27,7 @@ from hookcore.backends.paddle._hosts.state import counting_apart
 from hookcore.backends.paddle._optimizer import LayerState
 from hookcore.backends.paddle._profiler import PaddleProfiler
 from hookcore.backends.paddle._random import PaddleRandom
-from hookcore.backends.paddle._writer import ArrayUnpickler, ArrayWrite
+from hookcore.backends.paddle._writer import ArrayWrite
 from hookcore.engine import (
     Average,
     Communicator,
