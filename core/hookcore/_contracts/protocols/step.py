@@ -49,10 +49,9 @@ class Replayable(Protocol):
         """Go back to how it was built, and step up to the present count."""
 
 
-class Step(ABC):
-    """One optimizer and its loss function."""
+class Update(ABC):
+    """From a window of batches to gradients, and from those to new weights."""
 
-    optimizer: Any
     options = UpdateOptions()
 
     def configure(self, options: UpdateOptions) -> None:
@@ -126,27 +125,15 @@ class Step(ABC):
         """Inside `training`: the weights to evaluate, where they are not the model's."""
         return {}
 
-    def settings(self) -> dict[str, Any]:
-        """The optimizer's options as plain data, but for the rates of `get_lrs`."""
-        return {}
-
-    def set_settings(self, settings: Mapping[str, Any]) -> None:
-        """Put back some of `settings`, if `load_state_dict` can overwrite them."""
-        return None
-
-    def has_schedule(self) -> bool:
-        """Whether a native scheduler has been built for the optimizer."""
-        return False
-
-    def idle_scheduler(self) -> str | None:
-        """The name of such a scheduler that nothing has stepped."""
-        return None
-
     @abstractmethod
     def grad_norm(self) -> float: ...
 
     @abstractmethod
     def loss_scale(self) -> float: ...
+
+
+class LearningRates(ABC):
+    """An optimizer's learning rates, and the native scheduler that may set them."""
 
     @abstractmethod
     def get_lrs(self) -> list[float]:
@@ -176,6 +163,18 @@ class Step(ABC):
     def scheduler(self, native: Any) -> Scheduler | None:
         """Adapt `native`; or, given None, the scheduler that the optimizer owns, if any."""
 
+    def has_schedule(self) -> bool:
+        """Whether a native scheduler has been built for the optimizer."""
+        return False
+
+    def idle_scheduler(self) -> str | None:
+        """The name of such a scheduler that nothing has stepped."""
+        return None
+
+
+class OptimizerState(ABC):
+    """What a checkpoint holds of an optimizer, and what a resume compares."""
+
     @abstractmethod
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -186,6 +185,20 @@ class Step(ABC):
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
+    def settings(self) -> dict[str, Any]:
+        """The optimizer's options as plain data, but for the rates of `get_lrs`."""
+        return {}
+
+    def set_settings(self, settings: Mapping[str, Any]) -> None:
+        """Put back some of `settings`, if `load_state_dict` can overwrite them."""
+        return None
+
     def resume_differences(self) -> list[str]:
         """Why updates after a resume will not be the unbroken run's, if they will not."""
         return []
+
+
+class Step(Update, LearningRates, OptimizerState):
+    """One optimizer and its loss function."""
+
+    optimizer: Any
