@@ -1,6 +1,7 @@
 """What is installed, and what importing it loads."""
 
 import ast
+import graphlib
 import shutil
 import subprocess
 import sys
@@ -145,3 +146,13 @@ def test_the_wheel_is_whole_and_trains_outside_the_checkout(tmp_path):
     )
     assert f"True {tmp_path / 'site'}" in result.stdout, result.stderr
     assert result.stdout.endswith("{'paddle'}\n")
+
+
+def test_no_imports_go_in_a_circle():
+    """Those inside functions and those for type checkers count too."""
+    graph = pytest.importorskip("grimp").build_graph("hookcore", cache_dir=None)
+    imports = {it: graph.find_modules_directly_imported_by(it) for it in graph.modules}
+    # The layers' two exceptions: the list of public names, and the stages' annotations.
+    imports["hookcore"] = set()
+    imports["hookcore._hook.base"].remove("hookcore._trainer")
+    graphlib.TopologicalSorter(imports).prepare()

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 
 from hookcore.backends.jax._model.buffers import power_iteration
-from hookcore.backends.jax._model.structure import is_float
+from hookcore.backends.jax._model.structure import Structure, is_float
 from hookcore.backends.jax._sharding.placement import Placement
 from hookcore.engine import Average
 
-if TYPE_CHECKING:
-    from hookcore.backends.jax._weights import JaxWeights
+
+class _Averaged(Protocol):
+    """What an average reads of the weights, which in turn know their averages."""
+
+    structure: Structure
+
+    def tensors(self) -> dict[str, Any]: ...
+    def trainable(self) -> dict[str, bool]: ...
 
 
 def blend(averages: list[Any], live: list[Any], share: Any, blends: tuple[bool, ...]) -> list[Any]:
@@ -32,7 +38,7 @@ _estimates = lru_cache(maxsize=8)(power_iteration)
 class JaxAverage(Average):
     """A frozen parameter is its own average, until just before an update first moves it."""
 
-    def __init__(self, weights: JaxWeights, placement: Placement, include_buffers: bool) -> None:
+    def __init__(self, weights: _Averaged, placement: Placement, include_buffers: bool) -> None:
         self._weights, self._placement, self._include_buffers = weights, placement, include_buffers
         self._averages: dict[str, Any] = {}
         self._live_names: list[str] | None = None

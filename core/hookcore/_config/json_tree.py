@@ -5,7 +5,7 @@ from typing import Any
 
 import rapidjson
 
-from hookcore._config.documents import duplicate, invalid
+from hookcore._config.faults import duplicate, invalid
 from hookcore._contracts.errors import ConfigError
 
 

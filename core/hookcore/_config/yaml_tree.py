@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from hookcore._config.documents import DEEPEST, NO_BREAK_SPACES, TOO_DEEP, duplicate, invalid
+from hookcore._config.faults import DEEPEST, NO_BREAK_SPACES, TOO_DEEP, duplicate, invalid
 from hookcore._config.scalars import Unquoted, is_empty
 from hookcore._contracts.errors import ConfigError
 
