@@ -1,10 +1,10 @@
 """Helpers for writing a hook: going through batches, writing files safely, and retrying."""
 
-from hookcore._contracts.files import place_aside, replacing, sync
 from hookcore._contracts.refusals import missing_framework
 from hookcore._data.batches import fields_of, map_batch
 from hookcore._data.parts import parts_of
 from hookcore._data.sizes import leading_size
+from hookcore._io.files import place_aside, replacing, sync
 from hookcore._io.logs import cut_log
 from hookcore._io.worker import RetryingWorker
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from hookcore._contracts.contents import UNNAMED
 from hookcore._contracts.errors import CheckpointError
-from hookcore._contracts.files import sync
+from hookcore._io.files import sync
 
 FORMAT_VERSION = 3
 _VERSIONS = range(1, FORMAT_VERSION + 1)

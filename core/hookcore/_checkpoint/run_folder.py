@@ -22,7 +22,7 @@ from hookcore._checkpoint.retention import Retention, is_planned
 from hookcore._checkpoint.store import Store
 from hookcore._contracts.config import RUN_CONFIG, stored_config
 from hookcore._contracts.errors import CheckpointError, ConfigError, Preempted, warn
-from hookcore._contracts.files import place_aside
+from hookcore._io.files import place_aside
 
 if TYPE_CHECKING:
     from hookcore._contracts.options import CheckpointPolicy

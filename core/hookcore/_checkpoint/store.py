@@ -18,7 +18,7 @@ from hookcore._checkpoint.manifest import (
 )
 from hookcore._checkpoint.retention import Retention, best_first
 from hookcore._contracts.errors import CheckpointError, warn
-from hookcore._contracts.files import sync
+from hookcore._io.files import sync
 
 _COMMITTED = re.compile(r"step-(\d{8,})")
 _EACH_COMMITTED = re.compile(f"/{_COMMITTED.pattern}(?=/)")

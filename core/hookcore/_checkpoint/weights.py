@@ -13,8 +13,8 @@ from hookcore._checkpoint.manifest import read_manifest
 from hookcore._checkpoint.store import locate, store_at
 from hookcore._contracts.contents import EVALUATION_WEIGHTS, LEFT_OUT
 from hookcore._contracts.errors import CheckpointError, warn
-from hookcore._contracts.files import sync
 from hookcore._contracts.protocols import Engine, Writer
+from hookcore._io.files import replacing
 
 AVERAGE_KEY = "averaged weights"
 """The key under which a hook's state offers weights to `ema=True` and `export --ema`."""
@@ -135,11 +135,5 @@ def write_weights(tensors: dict[str, Any], path: Path | None, writer: Writer) ->
     if path is None:
         writer.to_safetensors(tensors, None)
         return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        writer.to_safetensors(tensors, partial)
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as draft:
+        writer.to_safetensors(tensors, draft)

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from hookcore._contracts.files import place_aside
+from hookcore._io.files import place_aside
 
 
 def cut_log(

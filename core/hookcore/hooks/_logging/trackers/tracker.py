@@ -17,7 +17,7 @@ from hookcore import BaseTrainer, ConfigError, Every
 from hookcore.checks import warn, without_secrets
 from hookcore.hooks._logging.logger import LoggerHook, Row
 from hookcore.hooks._logging.trackers.courier import Courier
-from hookcore.tools import place_aside
+from hookcore.tools import place_aside, replacing
 
 _log = logging.getLogger("hookcore")
 
@@ -166,9 +166,8 @@ class TrackerHook(LoggerHook):
 
     def _save_record(self, trainer: BaseTrainer) -> None:
         if path := self._record_path(trainer):
-            draft = path.with_name(f".{path.name}.new")
-            draft.write_text(json.dumps(self._record))
-            draft.replace(path)
+            with replacing(path) as draft:
+                draft.write_text(json.dumps(self._record))
 
 
 def _new_record() -> dict[str, Any]:
