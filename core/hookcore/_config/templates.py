@@ -43,19 +43,21 @@ def as_yaml(value: Any) -> str | None:
         value = int(value)
     elif isinstance(value, Every | PurePath):
         value = str(value)
-    # YAML 1.1 would leave a text such as 1e-3 unquoted, and it would come back as a number.
-    style = '"' if isinstance(value, str) and _needs_quotes(value) else None
     try:
-        listed = yaml.safe_dump(
-            [value], default_flow_style=True, default_style=style, width=math.inf
-        )
+        listed = yaml.dump([value], Dumper=_Dumper, default_flow_style=True, width=math.inf)
     except yaml.YAMLError:
         return None
     return None if "!!" in listed and not isinstance(value, str) else listed.strip()[1:-1]
 
 
-def _needs_quotes(text: str) -> bool:
-    return plain(Unquoted(text)) != text or not text.isprintable()
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # YAML 1.1 would leave a text such as 1e-3 unquoted, and it would come back as a number.
+        needs_quotes = plain(Unquoted(data)) != data or not data.isprintable()
+        return self.represent_scalar("tag:yaml.org,2002:str", data, '"' if needs_quotes else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def _example(option: Option) -> Any:
