@@ -16,7 +16,7 @@ import pytest
 
 from hookcore._checkpoint.jobs import is_started_again, this_job
 from hookcore._cli import main
-from hookcore._contracts import files
+from hookcore._io import files
 from hookcore.conformance._fixtures import On, at_step, dot_trainer, ones, rows
 from hookcore.hooks import CheckpointHook, EvalHook, FingerprintHook, LogHook, RollbackHook
 

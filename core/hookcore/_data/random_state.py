@@ -76,5 +76,6 @@ def digests_of_generators(framework: Random) -> tuple[int, int, int]:
     if numpy["bit_generator"] == "MT19937":
         of_numpy = int(numpy["state"]["key"][1]) ^ numpy["state"]["pos"]
     else:
-        of_numpy = zlib.crc32(repr(np.random.get_bit_generator().state).encode())
+        of_bits = {name: it for name, it in numpy.items() if "gauss" not in name}
+        of_numpy = zlib.crc32(repr(of_bits).encode())
     return python[1] ^ python[-1], of_numpy, framework.digest()

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
     # The one name from a higher layer, for annotations alone: hooks are written against it, and a
     # type checker would refuse them if the stages took only its base, `TrainerView`.
-    from hookcore._trainer import BaseTrainer
+    from hookcore._trainer import BaseTrainer as BaseTrainer
 
 STAGES = (
     "after_init",

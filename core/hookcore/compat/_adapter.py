@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from hookcore import BaseTrainer, ConfigError, Hook, hooks
-from hookcore._hook.registration import names_used
+from hookcore._data.objects import names_used
 from hookcore.compat._handover import FOR_THE_UPDATE, trainer_updates
 from hookcore.compat._outputs import FixedList
 from hookcore.compat._view import View

@@ -52,7 +52,8 @@ class Loading:
                 self.warmup = kind, length, ratio
 
     def finish(self) -> list[Any]:
-        saving = [hooks.CheckpointHook(**{"keep": None} | self.saving)] if self.saving else []
+        options: dict[str, Any] = {"keep": None, **self.saving}
+        saving = [hooks.CheckpointHook(**options)] if self.saving else []
         return [*self.hooks, *saving, *self._for_the_rate()]
 
     def _for_the_rate(self) -> list[Any]:
