@@ -113,14 +113,16 @@ class On(Hook):
 
 
 class Transfers(Hook):
-    """Keeps in `values` all that hooks give to `trainer.to_numpy`."""
+    """Keeps in `values` all that hooks give to `trainer.to_numpy`, and in `steps` when."""
 
     def after_init(self, trainer: BaseTrainer) -> None:
         self.values: list[Any] = []
+        self.steps: set[int] = set()
         convert = trainer.to_numpy
 
         def to_numpy(value: Any) -> Any:
             self.values.append(value)
+            self.steps.add(trainer.step)
             return convert(value)
 
         vars(trainer)["to_numpy"] = to_numpy

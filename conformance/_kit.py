@@ -42,8 +42,8 @@ class Kit(ABC):
     host_owns: frozenset[str] = frozenset()
     """For the kit of a host: the `Concern`s that it keeps for itself. A scenario about what
     hookcore's own loop does with one of them is not applicable."""
-    untested_concerns: Mapping[str, str] = MappingProxyType({})
-    """Others whose scenarios the kit cannot set up, each with the reason."""
+    untested: Mapping[str, str] = MappingProxyType({})
+    """Why the kit cannot set up a scenario, by its name or by another concern that it is about."""
 
     @abstractmethod
     def trainer(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> BaseTrainer: ...

@@ -61,8 +61,9 @@ class Scenario:
         for concern in self.concerns:
             if concern in kit.host_owns:
                 return Outcome(NOT_APPLICABLE, f"The host owns the {concern}.")
-        for concern in kit.untested_concerns.keys() & self.concerns:
-            return Outcome(NOT_TESTED, kit.untested_concerns[concern])
+        for key in (self.name, *self.concerns):
+            if key in kit.untested:
+                return Outcome(NOT_TESTED, kit.untested[key])
         try:
             with tempfile.TemporaryDirectory() as folder, quiet_logs(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")

@@ -1,76 +1,114 @@
-"""Runs the scenarios, and writes their refusals for the tests and conformance.md for readers.
+"""Runs the scenarios, and writes their outcomes for the tests and conformance.md for readers.
 
-With an argument, only the scenarios with that text in their names run again.
+With an argument, only the scenarios with that text in their names run again, or only that kit.
 """
 
 import json
 import sys
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 from hookcore.conformance import all_scenarios, kit_names, load_kit
 
 PAGE = Path(__file__).with_name("conformance.md")
-REFUSALS = Path(__file__).parents[1] / "tests" / "conformance" / "refusals.json"
+OUTCOMES = Path(__file__).parents[1] / "tests" / "conformance" / "outcomes.json"
 INTRODUCTION = """# Conformance
 
-The same scenarios run on every backend. A backend passes each, or refuses it with an
-`UnsupportedError` that gives the reason. `jax-fused` is JAX with `fuse=8`.
-`paddle-fit` is [HookCallback](paddle.md) inside
-`paddle.Model.fit`, and `paddle-engine` is the same inside the auto-parallel Engine. `lightning` and
-`transformers` are [HookCallback](lightning-and-transformers.md) inside those trainers, which refuse
-the scenarios about what they keep for themselves.
+The same scenarios run on every backend, and inside every host through its public `HookCallback`, on
+one process and on two. `jax-fused` is JAX with `fuse=8`, `paddle-fit` is `paddle.Model.fit`, and
+`paddle-engine` is Paddle's auto-parallel Engine. A cell counts the scenarios that pass, and then:
+
+| Mark | Means |
+|---|---|
+| refused | hookcore raises `UnsupportedError` there, with the reason |
+| n/a | not applicable: the host keeps the scenario's subject for itself |
+| untested | the kit cannot set the scenario up, so nothing is known |
 
 `make table` writes this page from a run on a CPU. `python -m hookcore.conformance` prints a row for
-each scenario, and takes `--backend NAME` and `-k TEXT`.
+each scenario, and takes `--backend NAME` and `-k TEXT`."""
+PARTS = {
+    "hook_contract": "What a hook may rely on in any loop",
+    "own_loop": "What hookcore's own loop does",
+}
+MARKS = {"refused": "refused", "not applicable": "n/a", "not tested": "untested"}
 
-## Scenarios passed
-"""
+
+def table(rows):
+    head, *body = (f"| {' | '.join(map(str, row))} |" for row in rows)
+    return [head, "|---" * len(rows[0]) + "|", *body]
 
 
-def page(refusals):
-    """`refusals` has the reason by scenario and backend; all else passes."""
-    backends, groups = kit_names(), {}
-    for scenario in all_scenarios():
-        groups.setdefault(scenario.name.partition(".")[0], []).append(scenario.name)
-    rows = {f"[{it}](../conformance/scenarios/{it}.py)": names for it, names in groups.items()}
-    rows["**all**"] = [name for names in groups.values() for name in names]
+def page(outcomes):
+    """`outcomes` has, by kit and then by status and reason, the scenarios that do not pass."""
+    kits, lines = kit_names(), [INTRODUCTION]
 
-    def cell(names, backend):
-        refused = sum(backend in refusals.get(name, {}) for name in names)
-        return f"{len(names) - refused}" + (f" ({refused} refused)" if refused else "")
+    def cell(names, kit):
+        counts = Counter()
+        for status, reasons in outcomes.get(kit, {}).items():
+            counts[status] += sum(len(names & set(it)) for it in reasons.values())
+        others = ", ".join(f"{counts[it]} {mark}" for it, mark in MARKS.items() if counts[it])
+        return f"{len(names) - counts.total()}" + (f" ({others})" if others else "")
 
-    table = [["Group", "Scenarios", *backends], ["---"] * (len(backends) + 2)]
-    table += [[it, len(names), *(cell(names, at) for at in backends)] for it, names in rows.items()]
-    lines = [INTRODUCTION, *(f"| {' | '.join(map(str, row))} |" for row in table)]
-    for backend in backends:
-        reasons = {}
-        for name in rows["**all**"]:
-            if backend in refusals.get(name, {}):
-                reasons.setdefault(refusals[name][backend], []).append(f"`{name}`")
-        if reasons:
-            lines += [f"\n## Refused by {backend}\n", "| Reason | Scenarios |", "| --- | --- |"]
-            lines += [f"| {reason} | {'<br>'.join(names)} |" for reason, names in reasons.items()]
+    for part, title in PARTS.items():
+        groups = {}
+        for it in all_scenarios():
+            if it.part == part:
+                link = f"[{it.group}](../conformance/scenarios/{part}/{it.group}.py)"
+                groups.setdefault(link, set()).add(it.name)
+        groups["**all**"] = set().union(*groups.values())
+        rows = [[it, len(own), *(cell(own, kit) for kit in kits)] for it, own in groups.items()]
+        lines += [f"\n## {title}\n", *table([["Group", "Scenarios", *kits], *rows])]
+    for status in ("refused", "not tested"):
+        rows = [
+            [kit, reason, len(names)]
+            for kit in kits
+            for reason, names in outcomes.get(kit, {}).get(status, {}).items()
+        ]
+        lines += [
+            f"\n## Why scenarios are {status}\n",
+            *table([["Where", "Reason", "Scenarios"], *rows]),
+        ]
     return "\n".join(lines) + "\n"
 
 
-def main(only=""):
-    recorded, refusals = json.loads(REFUSALS.read_text()), {}
-    if not any(only in it.name for it in all_scenarios()):
-        raise SystemExit(f"No scenario has {only!r} in its name.")
-    kits = [load_kit(name) for name in kit_names()]
+def by_scenario(column):
+    """One kit's part of `outcomes`, as the status and the reason of each scenario."""
+    return {
+        name: (status, reason)
+        for status, reasons in column.items()
+        for reason, names in reasons.items()
+        for name in names
+    }
+
+
+def run_column(name, recorded, only):
+    kit, known, column, failures = load_kit(name), by_scenario(recorded), {}, []
     for scenario in all_scenarios():
-        reasons = recorded.get(scenario.name)
-        if only in scenario.name:
-            print(scenario.name, flush=True)
-            outcomes = {kit.name: scenario.run(kit) for kit in kits}
-            for backend, outcome in outcomes.items():
-                if outcome.status == "fail":
-                    raise SystemExit(f"{scenario.name} fails on {backend}:\n{outcome.detail}")
-            reasons = {name: it.detail for name, it in outcomes.items() if it.status == "refused"}
-        if reasons:
-            refusals[scenario.name] = reasons
-    REFUSALS.write_text(json.dumps(refusals, indent=2) + "\n")
-    PAGE.write_text(page(refusals))
+        status, reason = known.get(scenario.name, ("pass", ""))
+        if only == name or only in scenario.name:
+            status, reason = scenario.run(kit)
+        if status == "fail":
+            failures.append(f"{scenario.name} fails on {name}:\n{reason}")
+        elif status != "pass":
+            column.setdefault(status, {}).setdefault(reason, []).append(scenario.name)
+    return column, failures
+
+
+def main(only=""):
+    outcomes = json.loads(OUTCOMES.read_text())
+    kits = [only] if only in kit_names() else kit_names()
+    if only not in kits and not any(only in it.name for it in all_scenarios()):
+        raise SystemExit(f"No kit is named {only!r}, and no scenario has that in its name.")
+    # A process for each, since a host may set its framework up for itself.
+    with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=1) as pool:
+        jobs = {it: pool.submit(run_column, it, outcomes.get(it, {}), only) for it in kits}
+    outcomes |= {name: it.result()[0] for name, it in jobs.items()}
+    OUTCOMES.write_text(json.dumps(outcomes, indent=1) + "\n")
+    PAGE.write_text(page(outcomes))
+    if failures := [failure for it in jobs.values() for failure in it.result()[1]]:
+        raise SystemExit("\n".join(failures))
 
 
 if __name__ == "__main__":

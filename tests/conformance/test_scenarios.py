@@ -1,4 +1,4 @@
-"""Every scenario on every backend. It passes, or is refused for the reason in refusals.json."""
+"""Every scenario on every backend. It passes, or has the outcome that outcomes.json records."""
 
 import functools
 import inspect
@@ -12,7 +12,9 @@ from hookcore.conformance import Outcome, all_scenarios, kit_names, load_kit
 from hookcore.conformance._fixtures import dot_trainer
 
 DOCS = Path(__file__).parents[2] / "docs"
-REFUSALS = json.loads(Path(__file__).with_name("refusals.json").read_text())
+OUTCOMES = json.loads(Path(__file__).with_name("outcomes.json").read_text())
+TABLE = runpy.run_path(str(DOCS / "make_conformance.py"))
+EXPECTED = {kit: TABLE["by_scenario"](column) for kit, column in OUTCOMES.items()}
 
 kit_of = functools.cache(load_kit)
 
@@ -22,7 +24,7 @@ ALWAYS_FUSED = (
     *("resume.from_every_boundary", "last_saves.a_signal_cuts"),
 )
 # These are slow and say little about a host. `--backend lightning` or `transformers` runs all.
-RARELY_HOSTED = ("loggers.mlflow", "loggers.wandb", "profiling.", "loaders.a_native_loader_with")
+RARELY_HOSTED = ("loggers.mlflow", "loggers.wandb", "profiling.")
 
 
 def cases():
@@ -38,42 +40,47 @@ def cases():
             yield pytest.param(backend, scenario, id=f"{backend}-{scenario.name}", marks=marks)
 
 
-def judge(outcome, expected_refusal, *, is_on_cpu):
+def judge(outcome, expected, *, is_on_cpu):
     assert outcome.status != "fail", outcome.detail
-    if outcome.status == "refused":
-        assert outcome.detail == expected_refusal, "If this refusal is meant, run `make table`."
-        pytest.skip(outcome.detail)
+    if outcome.status != "pass":
+        assert outcome == expected, "If this outcome is meant, run `make table`."
+        pytest.skip(f"{outcome.status}: {outcome.detail}")
     # A GPU may pass what a CPU has to refuse.
-    assert expected_refusal is None or not is_on_cpu(), "It is no longer refused: `make table`."
+    assert expected is None or not is_on_cpu(), "It passes now: run `make table`."
 
 
 @pytest.mark.parametrize(("backend", "scenario"), list(cases()))
 def test_scenario(backend, scenario):
-    kit, expected = kit_of(backend), REFUSALS.get(scenario.name, {}).get(backend)
+    kit, expected = kit_of(backend), EXPECTED[backend].get(scenario.name)
     judge(scenario.run(kit), expected, is_on_cpu=lambda: dot_trainer(kit).peak_memory() is None)
 
 
 @pytest.mark.parametrize(
     ("outcome", "expected", "verdict"),
     [
-        (Outcome("refused", "No bf16."), "No bf16.", pytest.skip.Exception),
+        (Outcome("refused", "No bf16."), ("refused", "No bf16."), pytest.skip.Exception),
         (Outcome("refused", "No bf16."), None, AssertionError),
-        (Outcome("refused", "No bf16."), "No fp16.", AssertionError),
-        (Outcome("pass"), "No bf16.", AssertionError),
-        (Outcome("fail", "No bf16."), "No bf16.", AssertionError),
+        (Outcome("refused", "No bf16."), ("refused", "No fp16."), AssertionError),
+        (Outcome("not tested", "No bf16."), ("refused", "No bf16."), AssertionError),
+        (Outcome("pass"), ("refused", "No bf16."), AssertionError),
+        (Outcome("fail", "No bf16."), ("fail", "No bf16."), AssertionError),
     ],
 )
-def test_only_an_expected_refusal_is_a_skip(outcome, expected, verdict):
+def test_only_an_expected_outcome_is_a_skip(outcome, expected, verdict):
     with pytest.raises((AssertionError, pytest.skip.Exception)) as raised:
         judge(outcome, expected, is_on_cpu=lambda: True)
     assert raised.type is verdict
 
 
-def test_the_refusals_name_only_real_scenarios_and_backends():
-    assert REFUSALS.keys() <= {it.name for it in all_scenarios()}
-    assert {backend for it in REFUSALS.values() for backend in it} <= set(kit_names())
+def test_the_outcomes_name_only_real_scenarios_and_backends():
+    assert set().union(*EXPECTED.values()) <= {it.name for it in all_scenarios()}
+    assert list(OUTCOMES) == kit_names()
+
+
+def test_only_the_own_loops_scenarios_can_be_not_applicable():
+    for scenario in all_scenarios():
+        assert bool(scenario.concerns) == (scenario.part == "own_loop"), scenario.name
 
 
 def test_the_page_is_current():
-    page = runpy.run_path(str(DOCS / "make_conformance.py"))["page"](REFUSALS)
-    assert page == (DOCS / "conformance.md").read_text(), "Run `make table`."
+    assert TABLE["page"](OUTCOMES) == (DOCS / "conformance.md").read_text(), "Run `make table`."

@@ -9,6 +9,7 @@ from hookcore import CheckpointError, ConfigError
 from hookcore._data.feed import Feed
 from hookcore._data.parts import parts_of
 from hookcore._data.random_state import RandomState
+from hookcore._data.sources import unwrapped
 from hookcore.checks import warn
 from hookcore.engine import Engine
 
@@ -80,7 +81,7 @@ class WrappedLoader:
 
     def __init__(self, loader: Any, source: Any, is_tuning: Any) -> None:
         try:
-            len(loader)
+            len(unwrapped(loader))
         except TypeError:
             raise ConfigError(
                 "wrap needs a loader with a length: Lightning reads ahead in any other. For a "
@@ -91,7 +92,7 @@ class WrappedLoader:
     def __len__(self) -> int:
         source = self._source()
         if source is None:
-            return len(self.loader)
+            return len(unwrapped(self.loader))
         return source[1].read_from(self.loader).iters_per_epoch or 0
 
     def __iter__(self) -> Iterator[Any]:

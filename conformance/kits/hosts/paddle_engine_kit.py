@@ -25,6 +25,7 @@ from paddle.distributed.fleet import auto
 _TRACED = (
     "The Engine traces one loss into a static program, so a scenario's Python cannot run in it."
 )
+_HAS_EPOCHS = "It needs a run without a limit in epochs, and the Engine always has one."
 
 
 @contextmanager
@@ -57,8 +58,6 @@ class _Dot(nn.Layer):  # type: ignore[misc]
         self.w = self.create_parameter([len(initial)], _starting_at(initial))
 
     def forward(self, x: Any) -> Any:
-        if isinstance(x, np.ndarray):
-            raise NotTested(_TRACED)
         return nn.functional.linear(
             x, paddle.reshape(self.w, [-1, 1])
         )  # these programs have no sum
@@ -172,8 +171,15 @@ class _EngineScript(PaddleScript):
 class PaddleEngineKit(Kit):
     name = "paddle-engine"
     host_owns = frozenset(["update", "modes"])
-    untested_concerns = MappingProxyType(
-        {"data": "The Engine builds its own loader, which never shuffles."}
+    untested = MappingProxyType(
+        {
+            "data": "The Engine builds its own loader, which never shuffles.",
+            "dialects.cpu_stages_and_counters": _HAS_EPOCHS,
+            "dialects.scepter_stages_and_counters": _HAS_EPOCHS,
+            "looking_in.diff_finds_a_stray_draw_by_the_model": _TRACED,
+            "probes.tensors_are_written_as_they_were_when_offered": _TRACED,
+            "updates.a_hook_can_change_batch_and_weights": _TRACED,
+        }
     )
 
     def trainer(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 from hookcore._data.sources import unwrapped
@@ -18,13 +19,19 @@ import paddle  # after the backend, whose error for a missing framework says how
 
 
 class PaddleScript(Script):
+    _eval_name = "test"
+
     def callback_for(self, **options: Any) -> HookCallback:
         """With other options than before, only a new one will do."""
         if self.callback is None or options != self._given:
             if self.callback is not None and not self.callback_options.get("work_dir"):
                 raise NotTested("HookCallback keeps its options, so each fit must have the same.")
             self._given = options
-            common = {"seed": self.given_seed, **self.callback_options}
+            common = {
+                "seed": self.given_seed,
+                "eval_name": self._eval_name,
+                **self.callback_options,
+            }
             self.callback = HookCallback(self.given_hooks, **common, **options)
         callback: HookCallback = self.callback
         return callback
@@ -34,8 +41,9 @@ class PaddleScript(Script):
         if isinstance(data, Mapping):
             raise NotTested("The host takes one set of data for an evaluation.")
         if self.callback is None:
-            self.callback_for(**({} if name == "val" else {"eval_name": name}))
-        elif name != self._given.get("eval_name", "val"):
+            self._eval_name = name
+            self.callback_for()
+        elif name != self._eval_name:
             self.trainer.evaluate(data, name=name)
             return False
         return True
@@ -52,7 +60,9 @@ class _Network(paddle.nn.Layer):  # type: ignore[misc]
         self.is_awaited = False
 
     def forward(self, first: Any) -> Any:
-        is_paddles, self.is_awaited = self.is_awaited or self.script.trainer.mode != "train", False
+        trainer = self.script.trainer
+        is_paddles = self.is_awaited or trainer.mode == "val" or trainer.task == "predict"
+        self.is_awaited = False
         return self.step(first) if is_paddles and self.step else self.script.network(first)
 
 
@@ -121,6 +131,11 @@ class _ModelScript(PaddleScript):
         self._losses = [loss if count == 1 else loss.detach() + (loss - loss.detach()) / count]
         return self._losses[0]
 
+    def _for_a_pass(self, data: Any) -> Any:
+        if self.plain.world_size > 1 and isinstance(data, paddle.io.DataLoader):
+            raise NotTested("paddle.Model divides and pads a loader for an evaluation itself.")
+        return data if self.plain.world_size == 1 else self.share_of(data)
+
     def _call(self, task: str, *data: Any, step: Any = None, **options: Any) -> None:
         self._iter, self._done = None, 0
         with patched(self.host.network, "step", step or self._step):
@@ -138,22 +153,33 @@ class _ModelScript(PaddleScript):
             and self.plain.world_size == 1
         )
         self.callback_for(**options, **({"max_iters": iters} if iters and not is_simple else {}))
-        val = val if self.plain.world_size == 1 else self.share_of(val)
         limits = {"epochs": epochs or iters, "num_iters": iters if is_simple else None}
-        self._call("fit", train, val, accumulate_grad_batches=window, **limits)
+        self._call("fit", train, self._for_a_pass(val), accumulate_grad_batches=window, **limits)
 
     def evaluate_in_host(self, data: Any, name: str) -> None:
         if self.evaluates_in_host(data, name):
-            self._call("evaluate", data if self.plain.world_size == 1 else self.share_of(data))
+            self._call("evaluate", self._for_a_pass(data))
 
     def predict_in_host(self, data: Any, fn: Callable[[Any], Any]) -> None:
         self.callback = self.callback or self.callback_for()
-        self._call("predict", data, step=lambda _: paddle.utils.flatten(fn(self.trainer.batch)))
+        self._call(
+            "predict",
+            self._for_a_pass(data),
+            step=lambda _: paddle.utils.flatten(fn(self.trainer.batch)),
+        )
 
 
 class PaddleFitKit(PaddleKit):
     name = "paddle-fit"
     host_owns = frozenset(["update", "modes"])  # it puts every layer in training mode
+    untested = MappingProxyType(
+        {
+            "whole_sets.containers_are_counted_in_samples": "paddle.Model takes only tensors.",
+            "checkpoint_files.a_failed_background_write_is_raised_and_keeps_the_one_before": (
+                "It needs the trainer's writer before the host has built the trainer."
+            ),
+        }
+    )
 
     def trainer(self, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> Any:
         if options.get("precision", "fp32") != "fp32":

@@ -92,6 +92,10 @@ class Script(ABC):
         except ConfigError:
             return self.plain
 
+    @property
+    def work_dir(self) -> Path | None:
+        return self.callback_options.get("work_dir")
+
     def __getattr__(self, name: str) -> Any:
         if name in ("callback", "plain", "trainer") or name.startswith("_") != name.endswith("__"):
             raise AttributeError(name)
@@ -120,11 +124,13 @@ class Script(ABC):
         ranks, is_own = engine.ranks, isinstance(data, PerRank) or engine.ranks.world_size == 1
         if is_own or len(set(ranks.all_gather(fingerprint(next(iter(data)), engine.tensors)))) > 1:
             return Share(unwrapped(data), engine.tensors.to_device)
+        if len(data) % ranks.world_size:
+            raise NotTested("The host needs as many batches on each rank.")
         return Share(data, engine.tensors.to_device, ranks.rank, ranks.world_size)
 
     @property
     def checkpoint_folder(self) -> Path:
-        return Path(self.callback_options.get("work_dir") or self._scratch.name) / "checkpoints"
+        return Path(self.work_dir or self._scratch.name) / "checkpoints"
 
     def _checkpoints(self) -> dict[int, Path]:
         found = self.checkpoint_folder.glob("*-[0-9]*")

@@ -29,7 +29,7 @@ from hookcore.conformance._fixtures import (
     w_of,
 )
 from hookcore.conformance._kit import Kit
-from hookcore.conformance._scenario import about, scenario
+from hookcore.conformance._scenario import about
 from hookcore.conformance._tracked import needs
 from hookcore.hooks import (
     CheckpointHook,
@@ -47,7 +47,7 @@ from hookcore.hooks import (
 )
 
 
-@scenario
+@about("checkpoints")
 def no_secret_is_stored_or_compared(kit: Kit, folder: Path) -> None:
     needs("fsspec")
 

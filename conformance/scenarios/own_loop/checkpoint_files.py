@@ -3,22 +3,20 @@
 import errno
 import math
 import os
-import shutil
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import load_file
 
 from hookcore import BaseTrainer, CheckpointError, Hook, NonFiniteError
 from hookcore._run.run import run_of
 from hookcore.conformance._expect import close, equal, expect, raises, warns
 from hookcore.conformance._fixtures import On, at_step, dot_trainer, ones, rows, scores, w_of
 from hookcore.conformance._kit import Kit
-from hookcore.conformance._scenario import about, scenario
-from hookcore.hooks import CheckpointHook, EvalHook, ModelEmaHook, SafetensorsHook
+from hookcore.conformance._scenario import about
+from hookcore.hooks import CheckpointHook, EvalHook, ModelEmaHook
 
 
 class Keeps(Hook):
@@ -192,22 +190,3 @@ def load_weights_takes_the_weights_and_nothing_else(kit: Kit, folder: Path) -> N
     file.write_bytes(file.read_bytes()[:-1])
     with raises(CheckpointError, "cannot be read as safetensors"):
         trainer.load_weights(file)
-
-
-@scenario
-def safetensors_hook_writes_weights_alone(kit: Kit, folder: Path) -> None:
-    def found() -> dict[str, Any]:
-        return {it.name: load_file(it)["w"][0] for it in (folder / "safetensors").iterdir()}
-
-    average = SafetensorsHook(None, ema=True, prefix="ema", name="average")
-    hooks = (SafetensorsHook(1, keep=2), ModelEmaHook(0.5), average)
-    dot_trainer(kit, *hooks, work_dir=folder).fit(ones(9), max_iters=3)
-    wanted = {"step-2.safetensors": -0.2, "step-3.safetensors": -0.3, "ema-3.safetensors": -0.2125}
-    close(found(), wanted, "the files")
-
-    for name, batches in {"loss": rows(1e-30, math.nan), "weights": rows(1e-30, 3e38)}.items():
-        shutil.rmtree(folder)
-        trainer = dot_trainer(kit, SafetensorsHook(1, keep=1), lr=10.0, work_dir=folder)
-        with raises(NonFiniteError, "step 2"):
-            trainer.fit(batches, max_epochs=1)
-        equal(list(found()), ["step-1.safetensors"], f"the files after bad {name}")

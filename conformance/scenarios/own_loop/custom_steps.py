@@ -9,14 +9,12 @@ from hookcore.conformance._fixtures import (
     Crash,
     On,
     crash_after,
-    dot_trainer,
     layers,
     ones,
     samples,
 )
 from hookcore.conformance._kit import Kit
-from hookcore.conformance._scenario import about, scenario
-from hookcore.conformance.scenarios.own_loop.resume import Counter
+from hookcore.conformance._scenario import about
 from hookcore.hooks import BackwardHook, CheckpointHook, LrHook, ModelEmaHook
 
 
@@ -78,17 +76,3 @@ def a_gan_resumes_exactly(kit: Kit, folder: Path) -> None:
     with raises(Crash):
         run("broken", crash_after(7))
     equal(run("broken"), unbroken, "the resumed run")
-
-
-@scenario
-def registered_objects_are_saved(kit: Kit, folder: Path) -> None:
-    def run(teacher_weight: float, count: int) -> list[float]:
-        trainer = dot_trainer(kit, work_dir=folder)
-        teacher, counter = kit.dot([teacher_weight]), Counter()
-        counter.count = count
-        trainer.register_state("teacher", teacher)
-        trainer.register_state("counter", counter)
-        trainer.fit(ones(1), max_epochs=1)
-        return [trainer.to_numpy(teacher(kit.tensor(ones(1)[0]))).item(), counter.count]
-
-    equal([run(7.0, 3), run(0.0, 0)], [[7.0, 3], [7.0, 3]])

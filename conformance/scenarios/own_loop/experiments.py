@@ -15,13 +15,12 @@ from hookcore.conformance._fixtures import (
     logged_rows,
     ones,
     rows,
-    scores,
     w_of,
 )
 from hookcore.conformance._kit import Kit
-from hookcore.conformance._scenario import about, scenario
-from hookcore.conformance.scenarios.own_loop.resume import Counter
-from hookcore.hooks import EarlyStopHook, LogHook, LrHook
+from hookcore.conformance._scenario import about
+from hookcore.conformance.scenarios.hook_contract.resume import Counter
+from hookcore.hooks import LogHook, LrHook
 
 
 @about("checkpoints")
@@ -48,23 +47,7 @@ def another_config_is_refused_continued_or_restarted(kit: Kit, folder: Path) -> 
     (first := dot_trainer(kit)).load_weights(runs[0])
     close(w_of(first), -0.4)
     with raises(ConfigError, "plain data", "object"):
-        dot_trainer(kit, config={"a": object()})
-
-
-@scenario
-def another_monitor_or_mode_starts_afresh(kit: Kit, folder: Path) -> None:
-    def fit(monitor: str, mode: str, limit: int) -> Any:
-        hook = EarlyStopHook(monitor, mode, patience=2)
-        values = scores([0.1] * 9, "val/a"), scores(range(99, 90, -1), "val/b")
-        trainer = dot_trainer(kit, hook, *values, work_dir=folder)
-        trainer.fit(ones(1), ones(1), max_epochs=limit)
-        return trainer.step, hook.best
-
-    equal(fit("val/a", "min", 1), (1, 0.1))
-    with warns("monitor 'val/a'.*'val/b'"):
-        equal(fit("val/b", "min", 5), (5, 95.0))
-    with warns("mode 'min'.*'max'"):
-        equal(fit("val/b", "max", 6), (6, 94.0))
+        dot_trainer(kit, config={"a": object()}).fit(ones(1), max_epochs=1)
 
 
 @about("data", "checkpoints")

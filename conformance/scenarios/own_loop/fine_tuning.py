@@ -24,7 +24,7 @@ from hookcore.conformance._fixtures import (
     w_of,
 )
 from hookcore.conformance._kit import Kit
-from hookcore.conformance._scenario import about, scenario
+from hookcore.conformance._scenario import about
 from hookcore.hooks import CheckpointHook, EarlyStopHook, ModelEmaHook
 
 
@@ -96,7 +96,7 @@ def the_best_weights_need_no_copy_of_the_base(kit: Kit, folder: Path) -> None:
     equal(list(stop.state_dict()["best weights"]), ["b.w"])
 
 
-@scenario
+@about("checkpoints")
 def a_hooks_files_belong_to_the_checkpoint(kit: Kit, folder: Path) -> None:
     def write(trainer: BaseTrainer, place: Path) -> None:
         (place / "adapter").mkdir()

@@ -5,7 +5,6 @@ import os
 import random
 import shutil
 import signal
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ from hookcore.conformance._fixtures import (
 )
 from hookcore.conformance._kit import Kit
 from hookcore.conformance._ranks import on_ranks
-from hookcore.conformance._scenario import about, scenario
+from hookcore.conformance._scenario import about
 from hookcore.hooks import (
     BackwardHook,
     CheckpointHook,
@@ -36,7 +35,6 @@ from hookcore.hooks import (
     ModelEmaHook,
     RollbackHook,
     SafetensorsHook,
-    WatchdogHook,
 )
 
 
@@ -190,19 +188,3 @@ def _in_a_folder_of_its_own(kit: Kit, rank: int, folder: Path) -> int:
 @about("checkpoints")
 def a_folder_that_the_ranks_do_not_share_is_refused_at_once(kit: Kit, folder: Path) -> None:
     equal(on_ranks(kit, _in_a_folder_of_its_own, folder), [0, 0])
-
-
-@scenario
-def the_watchdog_says_where_the_run_hangs(kit: Kit, folder: Path) -> None:
-    def wait_for_the_report(trainer: BaseTrainer) -> None:
-        deadline = time.monotonic() + 60
-        while time.monotonic() < deadline and "wait_for_the_report" not in report():
-            time.sleep(0.02)
-
-    def report() -> str:
-        return "".join(it.read_text() for it in folder.glob("watchdog-rank-0.txt"))
-
-    hooks = WatchdogHook("0.2 s"), at_step(2, wait_for_the_report)
-    dot_trainer(kit, *hooks, work_dir=folder).fit(ones(3), max_epochs=1)
-    expect("The last was after_train_iter, at step 2" in report(), report())
-    expect("wait_for_the_report" in report(), "the stack is missing")

@@ -13,12 +13,9 @@ from hookcore.conformance._expect import equal, expect, raises, warns
 from hookcore.conformance._fixtures import Crash, On, crash_after, dot_trainer, rows
 from hookcore.conformance._kit import Kit
 from hookcore.conformance._replay import check_data_resumes
-from hookcore.conformance._scenario import about, scenario
+from hookcore.conformance._scenario import about
+from hookcore.conformance.scenarios.hook_contract.loaders import ids_of
 from hookcore.hooks import CheckpointHook
-
-
-def _ids(count: int) -> Any:
-    return np.arange(count, dtype=np.float32)[:, None]
 
 
 class Samples:
@@ -36,18 +33,6 @@ class Samples:
                 file.write(f"{index}\n")
         noise = (np.random.random() + random.random()) / 3 if self.noisy else 0
         return np.array([index + noise], np.float32)
-
-
-@scenario
-def array_loader(kit: Kit, folder: Path) -> None:
-    seen = check_data_resumes(kit, folder, lambda: ArrayLoader(_ids(5), 2, shuffle=True, seed=3))
-    orders = [np.random.RandomState([3, 0, epoch]).permutation(5).tolist() for epoch in range(2)]
-    equal(seen, orders[0] + orders[1], "the samples, which are the same on every backend")
-
-
-@scenario
-def a_list(kit: Kit, folder: Path) -> None:
-    equal(check_data_resumes(kit, folder, lambda: rows(1, 2, 3)), [1, 2, 3] * 2)
 
 
 def _check_native_loader(kit: Kit, folder: Path, workers: int) -> None:
@@ -160,7 +145,7 @@ class _Unseeded:
 @about("data")
 def changed_data_gets_one_warning(kit: Kit, folder: Path) -> None:
     cases: list[tuple[Any, Any, str]] = [
-        (ArrayLoader(_ids(8), 2), ArrayLoader(_ids(8), 1), "batch size was 2 and is 1"),
+        (ArrayLoader(ids_of(8), 2), ArrayLoader(ids_of(8), 1), "batch size was 2 and is 1"),
         (_Unseeded(), _Unseeded(), "does not start this epoch"),
     ]
     for index, (before, after, cause) in enumerate(cases):

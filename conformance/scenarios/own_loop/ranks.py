@@ -1,6 +1,5 @@
 """Two processes train, evaluate and resume as one would."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,6 @@ from hookcore import (
     ArrayLoader,
     BaseTrainer,
     ConfigError,
-    Hook,
     PerRank,
     UnsupportedError,
     schedules,
@@ -29,12 +27,12 @@ from hookcore.conformance._fixtures import (
 from hookcore.conformance._kit import Kit
 from hookcore.conformance._ranks import on_ranks
 from hookcore.conformance._replay import check_data_resumes
-from hookcore.conformance._scenario import about, scenario
+from hookcore.conformance._scenario import about
+from hookcore.conformance.scenarios.hook_contract.resume import Counter, check_every_boundary
 from hookcore.conformance.scenarios.own_loop.custom_steps import gan_trainer
 from hookcore.conformance.scenarios.own_loop.loaders import Samples
-from hookcore.conformance.scenarios.own_loop.resume import Counter, check_every_boundary
 from hookcore.conformance.scenarios.own_loop.updates import token_batch, token_loss
-from hookcore.hooks import BackwardHook, EvalHook, LrHook, ModelEmaHook
+from hookcore.hooks import BackwardHook, LrHook, ModelEmaHook
 
 
 def _train(kit: Kit, rank: int, count: int, batch_size: int) -> Any:
@@ -194,35 +192,9 @@ def _read_on_main(kit: Kit, rank: int, folder: Path) -> int:
     return hook.count
 
 
-@scenario
+@about("data")
 def reading_never_communicates(kit: Kit, folder: Path) -> None:
     equal(on_ranks(kit, _read_on_main, folder), [3, 0], "each rank's own state")
-
-
-def _talk(kit: Kit, rank: int) -> Any:
-    with raises(ConfigError, "different hooks"):
-        dot_trainer(kit, *[Hook()] * rank)
-    trainer = dot_trainer(kit, seed=5)
-    trainer.barrier()
-    large = trainer.all_gather({"rank": rank, "padding": "x" * 5000 * rank})
-    return [it["rank"] for it in large], trainer.broadcast(f"from {rank}")
-
-
-@scenario
-def hooks_can_talk_and_must_be_the_same(kit: Kit, folder: Path) -> None:
-    equal(on_ranks(kit, _talk), [([0, 1], "from 0")] * 2)
-
-
-def _evaluate_by_the_clock(kit: Kit, rank: int) -> Any:
-    dawdle = On(after_train_iter=lambda trainer: time.sleep(0.02 * rank))
-    trainer = dot_trainer(kit, EvalHook("0.05 s"), dawdle)
-    return trainer.fit(PerRank(ones(12)), ones(2), max_epochs=1).steps["val/loss"]
-
-
-@scenario
-def clock_triggers_agree(kit: Kit, folder: Path) -> None:
-    first, second = on_ranks(kit, _evaluate_by_the_clock)
-    equal([first, len(first) > 2], [second, True], "the steps evaluated")
 
 
 def _train_gan(kit: Kit, rank: int, folder: Path) -> Any:

@@ -23,7 +23,6 @@ from hookcore.conformance._fixtures import (
     logged_rows,
     mlp_trainer,
     ones,
-    pair_trainer,
     rows,
     samples,
     squared_error,
@@ -31,9 +30,9 @@ from hookcore.conformance._fixtures import (
 )
 from hookcore.conformance._kit import Kit
 from hookcore.conformance._ranks import on_ranks
-from hookcore.conformance._scenario import about, scenario
+from hookcore.conformance._scenario import about
+from hookcore.conformance.scenarios.hook_contract.resume import Counter
 from hookcore.conformance.scenarios.own_loop.checkpoint_files import Keeps
-from hookcore.conformance.scenarios.own_loop.resume import Counter
 from hookcore.hooks import (
     BackwardHook,
     CheckpointHook,
@@ -145,10 +144,3 @@ def a_replay_brings_back_the_step_that_was_not_finite(kit: Kit, folder: Path) ->
         first.replay(data, 2)
     with raises(ConfigError, "ends at step 2, before step 9"):
         dot_trainer(kit).replay(rows(1, 2), 9, max_epochs=1)
-
-
-@scenario
-def the_summary_counts_each_layers_parameters(kit: Kit, folder: Path) -> None:
-    (trainer := pair_trainer(kit)).set_trainable("b", False)
-    table = [it.split() for it in trainer.summary().splitlines()[1:4]]
-    equal(table, [["a", "1", "0"], ["b", "0", "1"], ["total", "1", "1"]])

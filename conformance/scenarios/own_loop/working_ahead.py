@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hookcore import BaseTrainer, ConfigError, NonFiniteError, Preempted
+from hookcore import BaseTrainer, ConfigError, Preempted
 from hookcore.conformance._expect import close, equal, expect, raises
 from hookcore.conformance._fixtures import (
     Crash,
@@ -22,7 +22,7 @@ from hookcore.conformance._fixtures import (
     w_of,
 )
 from hookcore.conformance._kit import Kit
-from hookcore.conformance._scenario import about, scenario
+from hookcore.conformance._scenario import about
 from hookcore.hooks import BackwardHook, CheckpointHook, LrHook, ModelEmaHook
 
 
@@ -43,12 +43,6 @@ def fused_iterations_have_their_own_batch_rate_and_average(kit: Kit, folder: Pat
         average = (average - 0.1 * step) / 2
     close([look.seen[5], w_of(trainer)], [-0.6, -1.1])
     close(trainer.to_numpy(ema.weights())["w"], [average], "the average")
-
-
-@scenario
-def a_fused_loss_that_is_not_finite_names_its_step(kit: Kit, folder: Path) -> None:
-    with raises(NonFiniteError, "at step 6"):
-        dot_trainer(kit, fuse=4).fit(ones(5) + rows(np.nan) + ones(5), max_epochs=1)
 
 
 class _Noisy:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hookcore._checkpoint.remote import Remote
 from hookcore._contracts.errors import CheckpointError
-from hookcore._contracts.files import place_aside
+from hookcore._io.files import place_aside
 
 # A work_dir may hold the user's own files too, even the script, and those must stay.
 _RESULTS = re.compile(r"(swa\.)?safetensors|.+_probe")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import random
 import threading
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -78,3 +79,17 @@ class RandomState:
                 left.append(self.get())
 
         return entered
+
+
+def digests_of_generators(framework: Random) -> tuple[int, int, int]:
+    """Of Python's, NumPy's and the framework's global one."""
+    import numpy as np
+
+    python, numpy = random.getstate()[1], np.random.get_state(legacy=False)
+    # The place in a Mersenne Twister's block and one word of it say where it is.
+    if numpy["bit_generator"] == "MT19937":
+        of_numpy = int(numpy["state"]["key"][1]) ^ numpy["state"]["pos"]
+    else:
+        of_bits = {name: it for name, it in numpy.items() if "gauss" not in name}
+        of_numpy = zlib.crc32(repr(of_bits).encode())
+    return python[1] ^ python[-1], of_numpy, framework.digest()

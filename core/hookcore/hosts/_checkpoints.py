@@ -6,8 +6,8 @@ import itertools
 import os
 from typing import Any
 
-from hookcore._contracts.files import SET_ASIDE
 from hookcore._contracts.host import Host
+from hookcore._io.files import SET_ASIDE
 
 
 class RequestedCheckpoints:

@@ -23,6 +23,7 @@ from hookcore.backends.paddle._hosts import _private as _private_fit
 from hookcore.backends.paddle._hosts.host import Logs, Options, PaddleHost
 from hookcore.backends.paddle._hosts.state import apply_reduced_rate, counting_apart
 from hookcore.backends.paddle._trainer import PaddleEngine
+from hookcore.backends.paddle._weights import PaddleWeights
 from hookcore.checks import whole_number
 from hookcore.engine import Engine, EngineOptions
 from hookcore.hosts import Trainers, length_of, patched, wrapped
@@ -74,6 +75,15 @@ class _Batches:
         return 0
 
 
+class _ReplicatedWeights(PaddleWeights):
+    def freeze(self, parameter: Any, is_frozen: bool) -> None:
+        raise UnsupportedError(
+            "On several processes paddle.Model averages the gradients of just those parameters "
+            "that were trainable when it was built, so none can be frozen or unfrozen later. Use "
+            "hookcore's Trainer."
+        )
+
+
 class ModelCall(PaddleHost):
     """Receives the events of one call, and passes them on to the hooks and to `callbacks`."""
 
@@ -102,7 +112,10 @@ class ModelCall(PaddleHost):
         self._skipped_batches = self._depth = 0
 
     def make_engine(self, model: Any, options: EngineOptions) -> Engine:
-        return PaddleEngine(model, options)
+        engine = PaddleEngine(model, options)
+        if engine.ranks.world_size > 1:
+            engine.weights = _ReplicatedWeights(model, engine.tensors)
+        return engine
 
     def evaluate_batch(self, model: Any, batch: Any) -> Any:
         """The loss that the `Model` was prepared with, outside Paddle's loop."""

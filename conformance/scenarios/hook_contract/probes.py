@@ -8,7 +8,15 @@ import numpy as np
 
 from hookcore import BaseTrainer, ProbeData, UnsupportedError
 from hookcore.conformance._expect import close, equal, raises
-from hookcore.conformance._fixtures import Crash, On, crash_after, dot_trainer, ones, rows
+from hookcore.conformance._fixtures import (
+    Crash,
+    On,
+    Transfers,
+    crash_after,
+    dot_trainer,
+    ones,
+    rows,
+)
 from hookcore.conformance._kit import Kit
 from hookcore.conformance._ranks import on_ranks
 from hookcore.conformance._scenario import scenario
@@ -54,16 +62,10 @@ def tensors_are_written_as_they_were_when_offered(kit: Kit, folder: Path) -> Non
 @scenario
 def a_probe_that_is_not_due_is_not_transferred(kit: Kit, folder: Path) -> None:
     offer = On(after_train_iter=lambda it: it.probe("batch", ProbeData([it.batch])))
-    trainer = _trainer(kit, folder, offer, ProbeDataHook(every=4))
-    to_numpy, steps = trainer.to_numpy, set()
-
-    def counting(value: Any) -> Any:
-        steps.add(trainer.step)
-        return to_numpy(value)
-
-    trainer.to_numpy = counting  # type: ignore[method-assign]
-    trainer.fit(ones(9), max_epochs=1)
-    equal(steps, {4, 8}, "the steps with a transfer")
+    _trainer(kit, folder, offer, spy := Transfers(), ProbeDataHook(every=4)).fit(
+        ones(9), max_epochs=1
+    )
+    equal(spy.steps, {4, 8}, "the steps with a transfer")
 
 
 @scenario

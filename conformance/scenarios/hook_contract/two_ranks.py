@@ -22,7 +22,7 @@ from hookcore.conformance._fixtures import (
 from hookcore.conformance._kit import Kit
 from hookcore.conformance._ranks import ends_ranks, on_ranks
 from hookcore.conformance._scenario import scenario
-from hookcore.hooks import CheckpointHook, EarlyStopHook, LogHook, ModelEmaHook
+from hookcore.hooks import CheckpointHook, EarlyStopHook, LogHook, MetricHook, ModelEmaHook
 
 
 def _own(rank: int, count: int) -> PerRank:
@@ -35,16 +35,36 @@ def _watch(kit: Kit, rank: int, folder: Path) -> Any:
     hooks = gradients, ModelEmaHook(0.5), LogHook(1)
     trainer = dot_trainer(kit, *hooks, lr=1.0, work_dir=folder)
     history = trainer.fit(_own(rank, 3), _own(rank, 2), max_epochs=1)
-    return [gradients.seen, *history["train/loss"], *history["val/loss"], trainer.metrics.samples()]
+    return [
+        *gradients.seen,
+        *history["train/loss"],
+        *history["val/loss"],
+        trainer.metrics.samples(),
+    ]
 
 
 @scenario
 def gradients_metrics_and_the_log_cover_both(kit: Kit, folder: Path) -> None:
     """`w` is 0, -1, -2 and -3, and its average ends at -2.125."""
-    close(on_ranks(kit, _watch, folder), [[[1, 1, 1], -1, -2.125, 6]] * 2)
+    close(on_ranks(kit, _watch, folder), [[1, 1, 1, -1, -2.125, 6]] * 2)
     equal(
         [(it["step"], it["train/loss"]) for it in logged_rows(folder)], [(1, 0), (2, -1), (3, -2)]
     )
+
+
+def _total(kit: Kit, rank: int) -> Any:
+    def loss_fn(model: Any, x: Any) -> Any:
+        return {"loss": model(x).mean(), "x": x}
+
+    metric = MetricHook(np.sum, "x", name="sum", modes=("train", "val"))
+    data = PerRank(rows(1 + rank, 10 + rank))
+    history = dot_trainer(kit, metric, loss_fn=loss_fn).fit(data, data, max_epochs=1)
+    return history["train/sum"] + history["val/sum"]
+
+
+@scenario
+def a_metric_gets_the_samples_of_both(kit: Kit, folder: Path) -> None:
+    equal(on_ranks(kit, _total), [[24, 24]] * 2)
 
 
 def _on_rank_1(step: int, action: Any, stage: str = "after_train_iter") -> Hook:
