@@ -1,6 +1,7 @@
 """hookcore on JAX."""
 
 from hookcore import engine as _engine
+from hookcore._contracts import console as _console
 
 try:
     import flax as _flax  # noqa: F401
@@ -11,6 +12,6 @@ except ModuleNotFoundError as error:
 
 from hookcore.backends.jax._trainer import Trainer
 
-_engine.filter_framework_handlers()  # Paddle may be loaded too
+_console.filter_framework_handlers()  # Paddle may be loaded too
 
 __all__ = ["Trainer"]

@@ -3,6 +3,7 @@
 import warnings as _warnings
 
 from hookcore import engine as _engine
+from hookcore._contracts import console as _console
 
 try:
     # Paddle says so on import, though only the compiling of C++ extensions would use it.
@@ -15,6 +16,6 @@ from hookcore.backends.paddle._hosts.callback import HookCallback
 from hookcore.backends.paddle._hosts.from_callback import from_callback
 from hookcore.backends.paddle._trainer import Trainer
 
-_engine.filter_framework_handlers()
+_console.filter_framework_handlers()
 
 __all__ = ["HookCallback", "Trainer", "from_callback"]
