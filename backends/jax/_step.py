@@ -12,6 +12,7 @@ import numpy as np
 
 from hookcore import ConfigError
 from hookcore._contracts.refusals import wrong_framework
+from hookcore._data.outputs import GRAD_NORM
 from hookcore.backends.jax._compiled.batches import size_of
 from hookcore.backends.jax._compiled.functions import Numbers, UserFunction
 from hookcore.backends.jax._compiled.program import Gradient, Program, Recipe, combine, global_norm
@@ -143,7 +144,7 @@ class JaxStep(Step):
         weights, state = self._weights, self._state
         if weights.has_news(self._revision):
             self._catch_up(gradient.leaves)
-        leaves, state.leaves, self._counters = self._program.apply(
+        leaves, state.leaves, self._counters, norm = self._program.apply(
             *self._program.divide(weights.leaves),
             state.leaves,
             self._counters,
@@ -152,7 +153,9 @@ class JaxStep(Step):
             replay,
         )
         weights.leaves, state.is_used = filled(leaves, weights.leaves), True
-        return self._rows
+        if norm is None or any(GRAD_NORM in names for (names, _), _ in self._rows):
+            return self._rows
+        return [*self._rows, (((GRAD_NORM,), 0), norm)]
 
     def _drop_stale_programs(self) -> None:
         if self._loss is not None and self._loss.is_stale():
@@ -206,6 +209,8 @@ class JaxStep(Step):
         outputs = {}
         for (names, _), numbers in list(self._rows)[-1:]:
             outputs = dict(zip(names, _unstack(self._numbers(numbers))[1:], strict=True))
+            if self._program.adds_norm:
+                outputs.pop(GRAD_NORM, None)
         if self._outputs:
             outputs |= self._windows.last_outputs(self._outputs[-1], self._window)
         return outputs

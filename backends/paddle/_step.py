@@ -105,13 +105,16 @@ class PaddleStep(EagerStep):
             squares = [_private.squared_norm(it.astype("float32")) for it in self._gradients()]
             return paddle.add_n(squares).sqrt().reshape([]) if squares else paddle.zeros([])
 
-    def clip_gradients(self) -> None:
+    def clip_gradients(self) -> Any:
+        norm = None
         if self.options.clip_norm is not None:
-            self.scale_gradients((self.options.clip_norm / (self.norm() + 1e-6)).clip(max=1.0))
+            norm = self.norm()
+            self.scale_gradients((self.options.clip_norm / (norm + 1e-6)).clip(max=1.0))
         if (limit := self.options.clip_value) is not None:
             with paddle.no_grad():
                 for gradient in self._gradients():
                     gradient.clip_(-limit, limit)
+        return norm
 
     def get_lrs(self) -> list[float]:
         """One for each optimizer: Paddle's groups hold multipliers, not rates of their own."""

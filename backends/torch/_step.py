@@ -140,9 +140,11 @@ class TorchStep(EagerStep):
         dense = [it.coalesce().values() if it.is_sparse else it for it in self._gradients()]
         return whole(torch.nn.utils.get_total_norm(dense))
 
-    def clip_gradients(self) -> None:
+    def clip_gradients(self) -> Any:
+        norm = None
         if self.options.clip_norm is not None:
-            self.scale_gradients((self.options.clip_norm / (self.norm() + 1e-6)).clamp(max=1.0))
+            norm = self.norm()
+            self.scale_gradients((self.options.clip_norm / (norm + 1e-6)).clamp(max=1.0))
         if (limit := self.options.clip_value) is not None:
             for it in self.parameters():
                 if it.grad is not None and it.grad.is_sparse:
@@ -152,6 +154,7 @@ class TorchStep(EagerStep):
                     gradient = local(it.grad)
                     real = torch.view_as_real(gradient) if gradient.is_complex() else gradient
                     real.clamp_(-limit, limit)
+        return norm
 
     def get_lrs(self) -> list[float]:
         try:

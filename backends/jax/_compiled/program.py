@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from hookcore._data.outputs import GRAD_NORM, names_with
+from hookcore._data.sizes import doubt_in
 from hookcore.backends.jax._compiled.functions import UserFunction, summarise
 from hookcore.backends.jax._model.structure import Structure
 from hookcore.backends.jax._optimizer import Named, OptimizerState
@@ -99,7 +101,7 @@ class Program:
             jax.tree.map(lambda it: it.sharding, state) if tensors.where.mesh else (None,) * 3
         )
         outputs = tensors.where.everywhere if recipe.keeps_outputs else None
-        everything = (leaves, optimizer, counters)
+        everything = (leaves, optimizer, counters, None)
         self.update = jax.jit(
             self._update_alone,
             donate_argnums=(0, 2, 3),
@@ -111,6 +113,8 @@ class Program:
             out_shardings=(leaves, counters, None, None, outputs),
         )
         self.apply = jax.jit(self._apply_alone, donate_argnums=(0, 2, 3), out_shardings=everything)
+        self.adds_norm = False
+        """Whether `update`'s row ends with the gradient norm. It shows once that is traced."""
 
     def divide(self, leaves: Leaves) -> tuple[Leaves, Leaves]:
         donated = list(leaves)
@@ -150,7 +154,12 @@ class Program:
         leaves, counters, gradient, rows, outputs = self._backward(
             leaves, counters, batches, values
         )
-        leaves, *state = self._apply(leaves, optimizer, counters, gradient, rates, replay)
+        leaves, *state, norm = self._apply(leaves, optimizer, counters, gradient, rates, replay)
+        [((names, samples), numbers)] = rows.items()
+        self.adds_norm = norm is not None and GRAD_NORM not in names
+        if self.adds_norm:  # in the same row, since each further array costs a call microseconds
+            layout = names_with((*names, GRAD_NORM), doubt_in(names)), samples
+            rows = {layout: jnp.append(numbers, norm[1].astype(numbers.dtype))}
         return self._returned(leaves), *state, rows, outputs
 
     def _update_alone(
@@ -276,7 +285,8 @@ class Program:
         gradient: Gradient,
         rates: Any,
         replay: Replay | None,
-    ) -> tuple[Leaves, Leaves, Counters]:
+    ) -> tuple[Leaves, Leaves, Counters, Any]:
+        """With clipping, the last result has the gradient's weight and its norm before that."""
         recipe, options = self._recipe, self._recipe.options
         gradients = [gradient.leaves[name] for name in self._moving]
         norm = global_norm(gradients)  # the compiler drops it if nothing below uses it
@@ -309,7 +319,8 @@ class Program:
             counters = counters | _next_scale(
                 counters, norm, gradient.loss, options.loss_scale_growth
             )
-        return self._with(leaves, after), stepped, counters
+        clipped = None if options.clip_norm is None else jnp.stack([gradient.weight, norm])
+        return self._with(leaves, after), stepped, counters, clipped
 
 
 def _replaced(leaves: Leaves, others: dict[int, Any]) -> Leaves:

@@ -1,12 +1,15 @@
 """Making sense of what a loss function returns."""
 
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from hookcore._contracts.errors import ConfigError
 from hookcore._contracts.protocols import Row, Tensors
 from hookcore._data.sizes import Doubt, doubt_in
+
+GRAD_NORM = "grad_norm"
+"""The metric that clipping adds, unless the loss function returns one of that name."""
 
 
 class _UnsureNames(tuple[str, ...]):
@@ -82,6 +85,13 @@ def make_row(outputs: Mapping[str, Any], samples: int, tensors: Tensors) -> Row:
             names.append(str(name))
             values.append(kept)
     return (names_with(names, doubt), samples), values
+
+
+def with_grad_norm(rows: Collection[Row], norm: Any) -> Collection[Row]:
+    """An update's rows, and its gradient norm with their weight, if that has been computed."""
+    if norm is None or any(GRAD_NORM in names for (names, _), _ in rows):
+        return rows
+    return [*rows, *((((GRAD_NORM,), 0), [numbers[0], norm]) for _, numbers in rows)]
 
 
 def names_with(names: Iterable[str], doubt: Doubt | None) -> tuple[str, ...]:
