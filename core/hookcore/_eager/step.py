@@ -12,7 +12,7 @@ from typing import Any
 from hookcore._contracts.errors import CheckpointError, ConfigError
 from hookcore._contracts.options import UpdateOptions
 from hookcore._contracts.protocols import Communicator, RepeatedLast, Row, own_count
-from hookcore._data.outputs import make_row, named_outputs
+from hookcore._data.outputs import make_row, named_outputs, with_grad_norm
 from hookcore._data.sizes import leading_size
 from hookcore._eager.closure import Closure, needs_closure
 from hookcore._eager.model import EagerTensors, EagerWeights
@@ -85,7 +85,8 @@ class EagerStep(EagerOptimizers):
     def scale_gradients(self, factor: Any) -> None: ...
 
     @abstractmethod
-    def clip_gradients(self) -> None: ...
+    def clip_gradients(self) -> Any:
+        """Return their `norm` before, if the options have needed it."""
 
     @abstractmethod
     def norm(self) -> Any:
@@ -172,12 +173,11 @@ class EagerStep(EagerOptimizers):
         self._rows = []
         if (loss := self._loss(batches, 0)) is not None:
             self.backpropagate(loss)
-        if self._clips:
-            self.clip_gradients()
+        rows = with_grad_norm(self._rows, self.clip_gradients()) if self._clips else self._rows
         if self.weights.is_watched:
             self.weights.before_moving(self.parameters())
         self.optimizers[0].step()
-        return self._rows
+        return rows
 
     def backward(self, batches: list[Any]) -> None:
         if self.options.skip_nonfinite:
@@ -199,8 +199,7 @@ class EagerStep(EagerOptimizers):
         if skip:
             self._skipped += 1
             return self._rows
-        if self._clips:
-            self.clip_gradients()
+        rows = with_grad_norm(self._rows, self.clip_gradients()) if self._clips else self._rows
         if self.weights.is_watched:
             self.weights.before_moving(self.parameters())
         if self._wants_closure:
@@ -211,7 +210,7 @@ class EagerStep(EagerOptimizers):
         else:
             for optimizer in self.optimizers:
                 optimizer.step()
-        return self._rows
+        return rows
 
     def _again(self) -> Any:
         self._find_gradients()

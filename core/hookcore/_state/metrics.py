@@ -18,6 +18,7 @@ from hookcore._contracts.errors import (
     suggest,
     whole_number,
 )
+from hookcore._data.outputs import GRAD_NORM
 from hookcore._data.sizes import Doubt, SizeCheck, doubt_in
 
 if TYPE_CHECKING:
@@ -264,6 +265,8 @@ class Metrics:
                 )
             else:
                 for name, total in totals.items():
+                    if name.endswith(GRAD_NORM) and not math.isfinite(total[0]):
+                        continue  # an overflow, whose update was skipped, would spoil every mean
                     values, weights = columns.setdefault(name, ([], []))
                     values.append(lone[name] if lone else mean_of(total))
                     weights.append(total[1])
