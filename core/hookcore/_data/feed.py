@@ -353,6 +353,8 @@ class Feed:
         first = self._source.random_after_first or self._random.get()
         deque(islice(batches, skip), maxlen=0)
         shared = wanted and shared_generators(first, self._random.get(), wanted, tensors)
+        if self._source.communicates:  # then all ranks must read again, or none
+            shared = sorted({name for it in self._ranks.all_gather(shared) for name in it or ()})
         if not (shared and wanted) or is_one_shot(self.data):
             return batches, None
         # Once more, with other draws on the way. Its own generators end up as saved both times.

@@ -40,6 +40,9 @@ class Source(ABC):
     may_draw = True
     """Whether a read runs the user's code, which may draw from a global generator."""
 
+    communicates = False
+    """Whether reading involves the other ranks, which must then read alike."""
+
     repeats_last_batch = False
     """Whether every rank was given the whole of the last batch, as it was too small to divide."""
 
