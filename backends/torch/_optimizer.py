@@ -14,6 +14,8 @@ from hookcore.backends.torch._distributed.sharding import like
 from hookcore.backends.torch._tensors import TorchTensors
 
 _NOT_SETTINGS = ("params", "param_names", "lr")
+_NOT_STATE = ("defaults", "accelerator_state", "gradient_state")
+"""The last two are what accelerate knows of the whole process."""
 
 
 def is_optimizer(thing: Any) -> bool:
@@ -61,7 +63,7 @@ class OptimizerState:
             return bool(value) and self._covered.issuperset(map(id, value.values()))
         groups = self._optimizer.param_groups
         is_alike = name == "param_groups" and list(map(id, value)) == list(map(id, groups))
-        return is_alike or name == "defaults" or name.endswith("_hooks")
+        return is_alike or name in _NOT_STATE or name.endswith("_hooks")
 
     def save(self) -> dict[str, Any]:
         native, grouped = self._native(), self._grouped()

@@ -12,6 +12,7 @@ from hookcore import BaseTrainer, UnsupportedError
 from hookcore._contracts.refusals import wrong_framework
 from hookcore._eager.model import EagerEngine
 from hookcore._eager.schedulers import SchedulerState
+from hookcore.backends.torch._accelerate.accumulator import accumulator_for
 from hookcore.backends.torch._data import source_for
 from hookcore.backends.torch._distributed.schemes import shares_samples, unsupported_wrapper
 from hookcore.backends.torch._optimizer import RegisteredOptimizer, is_optimizer
@@ -22,7 +23,7 @@ from hookcore.backends.torch._step import TorchStep
 from hookcore.backends.torch._tensors import TorchTensors, at_precision, choose_device
 from hookcore.backends.torch._weights import TorchWeights
 from hookcore.backends.torch._writer import TorchWriter
-from hookcore.engine import Engine, EngineOptions, Profiler, Source, Stateful, Step
+from hookcore.engine import Accumulator, Engine, EngineOptions, Profiler, Source, Stateful, Step
 
 
 class Trainer(BaseTrainer):
@@ -79,6 +80,9 @@ class TorchEngine(EagerEngine):
 
     def source(self, data: Any, *, training: bool, shard: bool) -> Source | None:
         return source_for(data, self, training=training, shard=shard)
+
+    def accumulator(self, step: Step, train_data: Any) -> Accumulator | None:
+        return accumulator_for(step, train_data) if isinstance(step, TorchStep) else None
 
     def stateful(self, thing: Any) -> Stateful | None:
         if isinstance(thing, torch.optim.Optimizer):

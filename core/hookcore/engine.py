@@ -2,6 +2,7 @@
 
 from hookcore._contracts.options import EngineOptions, UpdateOptions
 from hookcore._contracts.protocols import (
+    Accumulator,
     Average,
     Communicator,
     Engine,
@@ -21,6 +22,7 @@ from hookcore._contracts.protocols import (
 )
 
 __all__ = [
+    "Accumulator",
     "Average",
     "Communicator",
     "Engine",

@@ -1,5 +1,6 @@
 """The interfaces through which the one loop drives a framework."""
 
+from hookcore._contracts.protocols.accumulator import Accumulator
 from hookcore._contracts.protocols.engine import Engine, Profiler
 from hookcore._contracts.protocols.ranks import Communicator
 from hookcore._contracts.protocols.source import Layout, Source, Stateful
@@ -16,6 +17,7 @@ from hookcore._contracts.protocols.weights import Average, Weights
 from hookcore._contracts.protocols.writer import PendingWrite, Writer
 
 __all__ = [
+    "Accumulator",
     "Average",
     "Borrowed",
     "Communicator",

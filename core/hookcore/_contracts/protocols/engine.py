@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from hookcore._contracts.errors import UnsupportedError
+from hookcore._contracts.protocols.accumulator import Accumulator
 from hookcore._contracts.protocols.ranks import Communicator
 from hookcore._contracts.protocols.source import Source, Stateful
 from hookcore._contracts.protocols.step import Step
@@ -89,6 +90,10 @@ class Engine(ABC):
 
         With `shard`, data that every rank holds alike is to be divided between them.
         """
+        return None
+
+    def accumulator(self, step: Step, train_data: Any) -> Accumulator | None:
+        """For `drive`: the library that decides when `step`'s optimizer steps, if there is one."""
         return None
 
     def stateful(self, thing: Any) -> Stateful | None:
