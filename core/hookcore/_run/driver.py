@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from types import TracebackType
@@ -15,6 +15,7 @@ from hookcore._contracts.protocols import Row
 from hookcore._data.outputs import make_row, named_outputs
 from hookcore._data.sizes import leading_size
 from hookcore._data.sources import source_for
+from hookcore._run.accumulation import Accumulation, accumulation_of
 from hookcore._run.boundary import Boundary
 from hookcore._run.passes import Pass, check_name, validation
 from hookcore._run.portable import packed
@@ -93,6 +94,7 @@ class Driver:
         self._has_no_folder = save is not None and not before_checkpoint
         self._opened, self._apart = ExitStack(), ExitStack()
         self._pass: Pass | None = None
+        self._accumulation: Accumulation | None = None
         self._rows: list[Row] = []
         self._is_open = self._in_iter = self._epoch_is_left = self._owes_gradients = False
         self._requests, self._phase = run.state.requests, run.state.phase
@@ -121,6 +123,7 @@ class Driver:
                     "Use the host's own limit, or give it less data."
                 )
             data.refuse_empty_val_data(isinstance(val_data, list | tuple) and not val_data)
+        self._accumulation = None if save else accumulation_of(run, self._training)
         self._session = Session(run, Host(save, not signals, not seeding))
         self._training.save_if_reading_fails(self._session)
         evaluation = partial(self._evaluate, evaluate) if evaluate else validation(run, val_data)
@@ -146,6 +149,8 @@ class Driver:
                 self._refuse_a_say_in_the_update()
                 opened.enter_context(self._session.open(self._resume))
                 self._refuse_a_say_in_the_update()  # hooks may choose stages in before_run
+                if self._accumulation:
+                    self._accumulation.start()
             else:
                 opened.enter_context(self._run.call(self._task))
             opened.callback(setattr, self, "_is_open", False)
@@ -213,6 +218,8 @@ class Driver:
         self._epoch_is_left = self.is_over
         if not (self.is_over or self._progress.in_epoch):
             self._training.begin_epoch()
+            if self._accumulation:
+                self._accumulation.measure()
         return not self.is_over
 
     def end_epoch(self, *, boundary: bool = True) -> bool:
@@ -253,10 +260,12 @@ class Driver:
         if self._pass is not None and self._pass.batches is not None:
             batches = self._pass.next_batches()
         elif self._pass is None and self._task == "fit" and self._state.data.feed is not None:
+            if self._accumulation and self._in_iter and self._accumulation.goes_on():
+                return self._accumulation.more_batches()
             if self._epoch_is_left or self._progress.is_at_max_iters():
                 return []
             self._check_training("next_iter", in_epoch=True)
-            batches = self._training.next_batches()
+            batches = (self._accumulation or self._training).next_batches()
         else:
             raise ConfigError(
                 "next_iter() has no data to read. Pass train_data to drive or data to begin_pass, "
@@ -290,6 +299,7 @@ class Driver:
                 )
             # These checks hold until the next boundary or the epoch's end.
             self._may_hurry = hasattr(self._weights, "is_watched") and not self._in_iter
+            self._may_hurry &= self._accumulation is None
         self._begin_iter(batches or ([] if batch is None else [batch]))
 
     def _begin_iter(self, batches: list[Any]) -> None:
@@ -302,6 +312,8 @@ class Driver:
         (self._pass or self._training).begin_iter(batches)
         if self._pass is None:
             self._run.updater.begin_own_step()
+            if self._accumulation:
+                self._accumulation.begin_iter()
 
     def record(self, outputs: Any, *, samples: int | None = None) -> None:
         """Report one batch: its mean loss, a dict as from a `loss_fn`, or a prediction.
@@ -329,9 +341,14 @@ class Driver:
                 "before_update() belongs once in each training iteration of "
                 "drive(before_update=True)."
             )
+        accumulator = self._accumulation and self._accumulation.accumulator
+        if accumulator and not accumulator.is_complete():
+            return True
         self._owes_gradients, step = False, self._state.optimizers.main()
         step.take_gradients(gradients)
-        if not (goes_ahead := self._run.updater.before_update(step)):
+        with accumulator.unscaled() if accumulator else nullcontext():
+            goes_ahead = self._run.updater.before_update(step)
+        if not goes_ahead:
             step.set_skipped(step.skipped() + 1)
         return goes_ahead
 
@@ -352,6 +369,11 @@ class Driver:
         """
         if outputs is not None or not self._in_iter:
             self.record(outputs, samples=samples)
+        if self._accumulation and self._pass is None:
+            if self._accumulation.goes_on():
+                return True
+            if self._accumulation.end_iter():
+                self.note_skipped_update()
         if self._owes_gradients:
             raise ConfigError("Call before_update() before end_iter(), as drive was promised.")
         self._in_iter = False
