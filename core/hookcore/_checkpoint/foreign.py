@@ -9,7 +9,7 @@ from __future__ import annotations
 import pickle
 import zipfile
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -83,6 +83,14 @@ def read_foreign(path: Path, backend: str, wanted: Collection[str]) -> dict[str,
     return weights
 
 
+def read_torch_tensors(path: Path, select: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+    """The tensors that `select` finds by name in what a file of `torch.save` holds."""
+    try:
+        return _from_torch(path, select)
+    except Exception as error:  # a damaged pickle can raise anything
+        raise CheckpointError(f"{path} cannot be read: {error!r}") from error
+
+
 class _Inert:
     def __init__(self, *arguments: Any, **options: Any) -> None:
         pass
@@ -124,7 +132,7 @@ class _Unpickler(pickle.Unpickler):
         return dtype, key
 
 
-def _from_torch(path: Path) -> dict[str, Any]:
+def _from_torch(path: Path, select: Callable[[Any], Any] | None = None) -> dict[str, Any]:
     with zipfile.ZipFile(path) as archive:
         root = archive.namelist()[0].partition("/")[0]
         if (
@@ -135,7 +143,7 @@ def _from_torch(path: Path) -> dict[str, Any]:
         with archive.open(f"{root}/data.pkl") as file:
             stored = _Unpickler(file).load()
         weights = {}
-        for name, it in _weights_in(stored, _Tensor).items():
+        for name, it in (select(stored) if select else _weights_in(stored, _Tensor)).items():
             dtype, key = it.storage
             size, data = np.dtype(dtype).itemsize, archive.read(f"{root}/data/{key}")
             strides = [size * stride for stride in it.strides]
