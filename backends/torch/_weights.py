@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from hookcore import ConfigError
 from hookcore._data.batches import fingerprint
 from hookcore._eager.average import EagerAverage
 from hookcore._eager.model import EagerWeights
-from hookcore.backends.torch import _private, _quantized
+from hookcore.backends.torch import _pretrained, _private, _quantized
 from hookcore.backends.torch._distributed.sharding import is_sharded, local
 from hookcore.backends.torch._distributed.shards import Unread
 from hookcore.backends.torch._tensors import TorchTensors
@@ -74,6 +74,11 @@ class TorchWeights(EagerWeights):
             next(iter(unread.values())).shards.fill({name: live[name] for name in unread})
         else:
             self._load_state(values)
+
+    def renamed(
+        self, weights: dict[str, Any], folder_name: str, adapter_config: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], Collection[str]]:
+        return _pretrained.renamed(self.root, self.tensors(), weights, folder_name, adapter_config)
 
     def copy_from_main(self) -> None:
         if not self.is_sharded and self.wrapper is None:

@@ -80,7 +80,7 @@ class TorchWriter(ReusesBuffers, Writer):
     def to_safetensors(self, tensors: dict[str, Any], path: Path | None) -> None:
         copies = {}
         for name, tensor in tensors.items():
-            tensor = _dense(tensor)
+            tensor = _dense(torch.as_tensor(tensor))
             if path is not None:
                 copies[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         if path is not None:

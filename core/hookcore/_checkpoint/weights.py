@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from hookcore._checkpoint.codec import read_plain
 from hookcore._checkpoint.contents import check_backend, read_part, reading
-from hookcore._checkpoint.manifest import read_manifest
-from hookcore._checkpoint.store import locate, store_at
+from hookcore._checkpoint.foreign import foreign_file, read_foreign
+from hookcore._checkpoint.manifest import MANIFEST, read_manifest
+from hookcore._checkpoint.pretrained import (
+    AVERAGE_KEY,
+    adapter_config,
+    average_beside,
+    averaged,
+    shards_of,
+    weights_file,
+)
+from hookcore._checkpoint.store import locate, step_of, store_at
 from hookcore._contracts.contents import EVALUATION_WEIGHTS, LEFT_OUT
-from hookcore._contracts.errors import CheckpointError, warn
+from hookcore._contracts.errors import CheckpointError, abridge, warn
 from hookcore._contracts.files import sync
 from hookcore._contracts.protocols import Engine, Writer
-
-AVERAGE_KEY = "averaged weights"
-"""The key under which a hook's state offers weights to `ema=True` and `export --ema`."""
 
 _FORMATS = {"pt": "torch", "paddle": "paddle", "pd": "paddle", "flax": "jax"}
 
@@ -28,29 +34,73 @@ class Found(NamedTuple):
     """The checksums of the frozen parameters that the checkpoint does not hold."""
     extra: Mapping[str, Any] = MappingProxyType({})
     """What else the model has had in its state."""
+    covers: Collection[str] | None = None
+    """The model's names that the weights are meant for, if not all."""
 
 
-def read_weights(path: Path, engine: Engine, *, ema: bool, best: bool) -> Found:
-    from hookcore._checkpoint.foreign import foreign_file, read_foreign
+def read_weights(path: Path, engine: Engine, *, ema: bool, best: bool, strict: bool) -> Found:
+    if (file := weights_file(path)) is None:
+        folder = choose(path, best=best)
+        check_backend(folder, engine)
+        return weights_in(folder, engine.writer, ema=ema, best=best)
+    average, own = _average_for(file, path, ema=ema, best=best), engine.weights
+    weights = _read_shards(file, engine.name, engine.writer, engine)
+    config = adapter_config(file) if strict else {}
+    try:
+        weights, covers = own.renamed(weights, file.parent.name, config)
+    except CheckpointError as error:
+        raise CheckpointError(f"{path} {error}") from None
+    if average and average.keys().isdisjoint(own.tensors()):
+        raise CheckpointError(f"The average in {path} is another model's: {abridge(average)}.")
+    return Found(_tied(weights, own.aliases()) | _tied(average, own.aliases()), {}, covers=covers)
 
-    if (foreign := foreign_file(path)) or path.is_file():
-        if ema or best:
-            option = "ema" if ema else "best"
-            raise CheckpointError(
-                f"{path} is one set of weights; {option}=True needs a checkpoint."
-            )
-        if foreign:
-            return Found(read_foreign(foreign, engine.name, engine.weights.tensors()), {})
-        try:
-            weights, maker = engine.writer.from_safetensors(path), _backend_of(path)
-        except Exception as error:  # the library has no common base class for its errors
-            raise CheckpointError(f"{path} cannot be read as safetensors: {error}") from error
-        return Found(
-            weights if maker in (None, engine.name) else _adapted(weights, maker, engine, path), {}
+
+def weights_as_stored(
+    file: Path, given: Path, writer: Writer, *, ema: bool, best: bool
+) -> dict[str, Any]:
+    """PyTorch's weights in a `weights_file`, under the file's names."""
+    average = _average_for(file, given, ema=ema, best=best)
+    weights = _read_shards(file, "torch", writer, None)
+    return averaged(weights, average, file) if average else weights
+
+
+def _average_for(file: Path, given: Path, *, ema: bool, best: bool) -> dict[str, Any]:
+    if best:
+        raise CheckpointError(
+            f"{given} is one set of weights; best=True needs a checkpoint of hookcore's own. Of a "
+            "host's, give the best one's path, with ema=True if its average was evaluated."
         )
-    folder = choose(path, best=best)
-    check_backend(folder, engine)
-    return weights_in(folder, engine.writer, ema=ema, best=best)
+    return average_beside(file, given) if ema else {}
+
+
+def _read_shards(file: Path, backend: str, writer: Writer, engine: Engine | None) -> dict[str, Any]:
+    weights: dict[str, Any] = {}
+    for shard, names in shards_of(file).items():
+        found = _read_file(shard, backend, writer, engine)
+        if missing := set(names) - found.keys():
+            raise CheckpointError(f"{shard} lacks {abridge(missing)}, which its index lists.")
+        weights |= {name: found[name] for name in names or found}
+    return weights
+
+
+def _read_file(path: Path, backend: str, writer: Writer, engine: Engine | None) -> dict[str, Any]:
+    if foreign_file(path):
+        return read_foreign(path, backend, engine.weights.tensors() if engine else ())
+    try:
+        weights, maker = writer.from_safetensors(path), _backend_of(path)
+    except Exception as error:  # the library has no common base class for its errors
+        raise CheckpointError(f"{path} cannot be read as safetensors: {error}") from error
+    if maker in (None, backend):
+        return weights
+    if engine is None:
+        raise CheckpointError(f"{path} holds {maker} weights, and is a safetensors file already.")
+    return _adapted(weights, maker, engine, path)
+
+
+def _tied(weights: dict[str, Any], aliases: Mapping[str, str]) -> dict[str, Any]:
+    """Hugging Face stores a tied weight under any one of its names."""
+    by_first = {aliases.get(name, name): it for name, it in weights.items()}
+    return by_first | {k: by_first[it] for k, it in aliases.items() if it in by_first} | weights
 
 
 def _backend_of(path: Path) -> str | None:
@@ -89,6 +139,12 @@ def _adapted(
 
 def choose(path: Path, *, best: bool) -> Path:
     """The checkpoint at `path`, or the newest or best of the run there."""
+    is_ours = store_at(path).steps() or step_of(path.name) is not None or (path / MANIFEST).exists()
+    if path.is_dir() and not (is_ours or (path / "state.json").exists()):
+        raise CheckpointError(
+            f"{path} holds no checkpoint and no weights: it has no {MANIFEST}, model.safetensors "
+            "or adapter_model.safetensors."
+        )
     return store_at(path).best() if best and store_at(path).steps() else locate(path)
 
 

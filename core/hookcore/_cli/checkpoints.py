@@ -9,9 +9,10 @@ from typing import Any
 
 from hookcore._checkpoint.live import status_of
 from hookcore._checkpoint.manifest import MANIFEST, Manifest, read_manifest, verify
+from hookcore._checkpoint.pretrained import shards_of, weights_file
 from hookcore._checkpoint.retention import best_first
 from hookcore._checkpoint.store import step_of, store_at
-from hookcore._checkpoint.weights import choose, weights_in, write_weights
+from hookcore._checkpoint.weights import choose, weights_as_stored, weights_in, write_weights
 from hookcore._checkpoint.writers import writer_of
 from hookcore._contracts.config import flattened
 from hookcore._contracts.errors import CheckpointError, ConfigError
@@ -32,7 +33,10 @@ def add_commands(commands: Any) -> None:
 
     parser = commands.add_parser("export", help="write a checkpoint's weights as safetensors")
     parser.add_argument(
-        "path", type=Path, metavar="CHECKPOINT", help="a checkpoint, or a run for its newest"
+        "path",
+        type=Path,
+        metavar="CHECKPOINT",
+        help="a checkpoint, a run for its newest, a Hugging Face folder, or a host's checkpoint",
     )
     parser.add_argument("out", type=Path, metavar="OUT.safetensors")
     parser.add_argument("--ema", action="store_true", help="take ModelEmaHook's average")
@@ -131,6 +135,8 @@ def _verify(options: argparse.Namespace) -> int:
 
 
 def _export(options: argparse.Namespace) -> None:
+    if file := weights_file(options.path.absolute()):
+        return _export_foreign(file, options)
     with warnings.catch_warnings(record=True) as passed_over:
         warnings.simplefilter("always")
         folder = choose(options.path.absolute(), best=options.best)
@@ -140,8 +146,19 @@ def _export(options: argparse.Namespace) -> None:
     if out.resolve() in {(folder / name).resolve() for name in (MANIFEST, *manifest["files"])}:
         raise ConfigError(f"{out} is a file of the checkpoint. Write somewhere else.")
     writer = writer_of(manifest["backend"])
-    weights, left_out, _ = weights_in(folder, writer, ema=options.ema, best=options.best)
+    weights, left_out, *_ = weights_in(folder, writer, ema=options.ema, best=options.best)
     write_weights(weights, out, writer)
     print(f"Wrote {len(weights)} {'EMA ' * options.ema}tensors of step {manifest['step']} to {out}")
     if left_out:
         print(f"The checkpoint leaves out the {len(left_out)} frozen tensors of its base model.")
+
+
+def _export_foreign(file: Path, options: argparse.Namespace) -> None:
+    out, writer = options.out, writer_of("torch")
+    is_folder = options.path.is_dir() or file.name.endswith(".json")
+    own = [file, *shards_of(file), *(file.parent.iterdir() if is_folder else ())]
+    if out.resolve() in {it.resolve() for it in own}:
+        raise ConfigError(f"{out} is a file of the checkpoint. Write somewhere else.")
+    weights = weights_as_stored(file, options.path, writer, ema=options.ema, best=options.best)
+    write_weights(weights, out, writer)
+    print(f"Wrote {len(weights)} {'EMA ' * options.ema}tensors of {file} to {out}")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -120,6 +121,21 @@ class Steering:
             raise ConfigError("evaluate_with belongs in before_val_epoch or before_predict_epoch.")
         self._state.weights.stand_in(weights, [None if owner is None else owner.name])
 
+    @contextmanager
+    def evaluating(
+        self, weights: Mapping[str, Any] | None = None, *, seed: int | None = None
+    ) -> Iterator[Any]:
+        """Gives the model in evaluation mode, with `weights` in the place of its own.
+
+        No stage runs. Random draws start from `seed`. Afterwards all is as training has left it.
+        """
+        state, own = self._state, self._engine.weights
+        with state.random.forked(seed), state.apart_from_training(), own.evaluating():
+            if weights:
+                state.weights.stand_in(weights, [])
+            with own.keeping_buffers():
+                yield own.get_model()
+
     def average_weights(self, *, include_buffers: bool = False) -> Average:
         """Start a float32 moving average at the current weights, on the device."""
         return self._engine.weights.average(include_buffers=include_buffers)
@@ -128,7 +144,6 @@ class Steering:
         self, path: str | os.PathLike[str], weights: Mapping[str, Any] | None = None
     ) -> None:
         """Write the model's or the given native weights as safetensors. All ranks call it."""
-        from hookcore._checkpoint.restart import note_written
         from hookcore._checkpoint.weights import write_weights
 
         engine, state = self._engine, self._state
@@ -136,7 +151,13 @@ class Steering:
             if weights is None:
                 weights = engine.weights.tensors() | state.evaluation_weights()
             write_weights(dict(weights), None if engine.ranks.rank else Path(path), engine.writer)
-        if self.work_dir and not engine.ranks.rank and state.progress.step:
+        self.note_written(path)
+
+    def note_written(self, path: str | os.PathLike[str]) -> None:
+        """Have `resume="restart"` move this file or folder of `work_dir` aside with the run."""
+        from hookcore._checkpoint.restart import note_written
+
+        if self.work_dir and not self._engine.ranks.rank and self._state.progress.step:
             note_written(self.work_dir, Path(path).absolute())
 
     def load_weights(
@@ -149,7 +170,8 @@ class Steering:
     ) -> None:
         """Take the weights, and nothing else, from a checkpoint, a run or a safetensors file.
 
-        It also reads what cpu, modelscope, scepter and `paddle.Model.save` have written.
+        It also reads a Hugging Face folder, a peft adapter, a checkpoint of transformers or
+        Lightning, and what cpu, modelscope, scepter and `paddle.Model.save` have written.
         Without `strict`, weights that are missing or of another shape are left as they are,
         with a warning. `ema` takes those of the run's `ModelEmaHook`. `best` takes those that
         earned the run's best score, so the average if that was what was evaluated.
@@ -157,8 +179,11 @@ class Steering:
         from hookcore._checkpoint.weights import read_weights
 
         place = Path(path).expanduser().absolute()
-        found, left_out, extra = read_weights(place, self._engine, ema=ema, best=best)
+        found, left_out, extra, covers = read_weights(
+            place, self._engine, ema=ema, best=best, strict=strict
+        )
         found, own = self._state.weights.without_extra_state(found), self._engine.weights.tensors()
+        own = {name: it for name, it in own.items() if name in found or name in (covers or own)}
         try:
             self._state.weights.left_out.check_state(left_out)
             base = self.base_weights()
@@ -170,7 +195,8 @@ class Steering:
         shapes = {name: tuple(it.shape) for name, it in own.items()}
         fitting = {name: it for name, it in found.items() if tuple(it.shape) == shapes.get(name)}
         if strict or not fitting:
-            message = f"{path} holds another model's weights; strict=False loads those that fit"
+            advice = "strict=False loads those that fit" if fitting else "no name fits in its shape"
+            message = f"{path} holds another model's weights; {advice}"
             check_same_tensors(found, own, CheckpointError, message)
         elif len(fitting) < len(shapes):
             warn(f"{path} has no fitting weights for {abridge(shapes.keys() - fitting.keys())}.")

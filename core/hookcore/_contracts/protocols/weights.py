@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -70,6 +70,13 @@ class Weights(ABC):
     def keeping_buffers(self) -> AbstractContextManager[None]:
         """Undoes what forward passes do to the buffers."""
         return nullcontext()
+
+    def renamed(
+        self, weights: dict[str, Any], folder_name: str, adapter_config: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], Collection[str]]:
+        """Another library's stored weights under the names in `tensors`, and the names that they
+        are meant to cover, which for an adapter are not all."""
+        return weights, self.tensors().keys()
 
     def extra_state(self) -> dict[str, Any]:
         """What the model must resume besides `tensors`."""
