@@ -3,6 +3,7 @@ import random
 import time
 
 import numpy as np
+import optuna
 import pytest
 
 import hookcore.hooks
@@ -21,6 +22,7 @@ OPTIONS = {
     "LrHook": {"factor": schedules.cosine(), "warmup": schedules.Warmup(4, "fix")},
     "MetricHook": {"metric": max, "inputs": "loss", "name": "worst", "modes": ("train", "val")},
     "ModelEmaHook": {"decay": 0.5},
+    "OptunaHook": {"trial": optuna.trial.FixedTrial({}), "monitor": "val/loss"},
     "PredictionWriterHook": {"folder": "predictions"},
     "ProfilerHook": {"start": 2, "iters": 2, "timer_only": True},
     "ProgressHook": {"enabled": True},
@@ -29,7 +31,9 @@ OPTIONS = {
     "TimeLimitHook": {"limit": "8 h"},
     "ValLossHook": {"data": ArrayLoader(samples(8), 4)},
 }
-BUILT_IN = [name for name in hookcore.hooks.__all__ if name != "LoggerHook"]
+# The last two need a model with Hugging Face's methods; the scenarios in pretrained.py have one.
+NOT_CHECKED = ("LoggerHook", "GenerateHook", "SavePretrainedHook")
+BUILT_IN = [name for name in hookcore.hooks.__all__ if name not in NOT_CHECKED]
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

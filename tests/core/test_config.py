@@ -16,6 +16,7 @@ from hookcore._cli import main
 from hookcore._config.documents import read_document
 from hookcore._config.scalars import plain
 from hookcore._config.templates import as_yaml
+from hookcore.conformance.scenarios.pretrained import Digits
 
 CLEAN = """\
 hooks:
@@ -255,7 +256,8 @@ def test_plugins_are_imported_only_when_named(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize("name", sorted(set(hookcore.hooks.__all__) - {"LoggerHook"}))
 def test_every_template_loads_back(build, capsys, name):
     assert main(["hooks", name]) == 0
-    [hook] = build(capsys.readouterr().out, objects={"data": [[1.0]], "metric": max})
+    objects = {"data": [[1.0]], "metric": max, "tokenizer": Digits(), "trial": None}
+    [hook] = build(capsys.readouterr().out, objects=objects)
     assert type(hook) is getattr(hookcore.hooks, name) and hook.priority == type(hook).priority
 
 

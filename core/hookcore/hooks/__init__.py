@@ -1,6 +1,7 @@
 """The built-in hooks. They use nothing that your own hooks cannot."""
 
 from hookcore.hooks._diagnostics.fingerprint import FingerprintHook
+from hookcore.hooks._diagnostics.generate import GenerateHook
 from hookcore.hooks._diagnostics.layer_stats import LayerStatsHook
 from hookcore.hooks._diagnostics.probes.hook import ProbeDataHook
 from hookcore.hooks._diagnostics.profiler import ProfilerHook
@@ -20,6 +21,7 @@ from hookcore.hooks._logging.trackers.mlflow import MlflowHook
 from hookcore.hooks._logging.trackers.wandb import WandbHook
 from hookcore.hooks._logging.visualdl import VisualDLHook
 from hookcore.hooks._saving.checkpoint import CheckpointHook
+from hookcore.hooks._saving.pretrained import SavePretrainedHook
 from hookcore.hooks._saving.safetensors import SafetensorsHook
 from hookcore.hooks._training.backward import BackwardHook
 from hookcore.hooks._training.dist_sampler import DistSamplerHook
@@ -27,6 +29,7 @@ from hookcore.hooks._training.early_stop import EarlyStopHook
 from hookcore.hooks._training.ema import ModelEmaHook
 from hookcore.hooks._training.freeze import FreezeHook
 from hookcore.hooks._training.lr import LrHook
+from hookcore.hooks._training.optuna import OptunaHook
 from hookcore.hooks._training.plateau import ReduceLrOnPlateauHook
 from hookcore.hooks._training.rollback import RollbackHook
 from hookcore.hooks._training.swa import SwaHook
@@ -41,6 +44,7 @@ __all__ = [
     "EvalHook",
     "FingerprintHook",
     "FreezeHook",
+    "GenerateHook",
     "HistoryHook",
     "LayerStatsHook",
     "LogHook",
@@ -49,6 +53,7 @@ __all__ = [
     "MetricHook",
     "MlflowHook",
     "ModelEmaHook",
+    "OptunaHook",
     "PredictionWriterHook",
     "ProbeDataHook",
     "ProfilerHook",
@@ -56,6 +61,7 @@ __all__ = [
     "ReduceLrOnPlateauHook",
     "RollbackHook",
     "SafetensorsHook",
+    "SavePretrainedHook",
     "SwaHook",
     "SystemStatsHook",
     "TensorboardLogHook",

@@ -52,6 +52,13 @@ class ModelEmaHook(Hook):
             raise ConfigError(f"{self.name} has no average yet: fit has not started.")
         return self._average.tensors()
 
+    def to_evaluate(self, trainer: BaseTrainer) -> dict[str, Any]:
+        """What an evaluation would now use in the place of the model's weights; perhaps none."""
+        is_current = self._weights_version in (None, trainer.weights_version)
+        if self.evaluate and self._average is not None and is_current:
+            return self._average.own_tensors()
+        return {}
+
     def after_init(self, trainer: BaseTrainer) -> None:
         self._average = None
 
@@ -91,9 +98,8 @@ class ModelEmaHook(Hook):
             self._weights_version = None
 
     def _lend_average(self, trainer: BaseTrainer) -> None:
-        is_current = self._weights_version in (None, trainer.weights_version)
-        if self.evaluate and self._average is not None and is_current:
-            trainer.evaluate_with(self._average.own_tensors(), owner=self)
+        if average := self.to_evaluate(trainer):
+            trainer.evaluate_with(average, owner=self)
 
     def state_dict(self) -> dict[str, Any]:
         # `hookcore export --ema` and `load_weights(ema=True)` look for this key.

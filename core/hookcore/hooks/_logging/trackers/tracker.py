@@ -7,6 +7,7 @@ import json
 import logging
 import random
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -96,7 +97,10 @@ class TrackerHook(LoggerHook):
         self._outcome = "finished"
 
     def on_error(self, trainer: BaseTrainer, error: BaseException) -> None:
-        self._outcome = "failed" if isinstance(error, Exception) else "interrupted"
+        if isinstance(error, getattr(sys.modules.get("optuna"), "TrialPruned", ())):
+            self._outcome = "finished"
+        else:
+            self._outcome = "failed" if isinstance(error, Exception) else "interrupted"
 
     def teardown(self, trainer: BaseTrainer) -> None:
         try:

@@ -1,0 +1,28 @@
+"""What the hooks for models with Hugging Face's methods share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hookcore import BaseTrainer, ConfigError
+from hookcore.hooks._training.ema import ModelEmaHook
+
+_WRAPPERS = ("DistributedDataParallel", "DataParallel", "OptimizedModule")
+
+
+def model_with(method: str, model: Any, hook_name: str) -> Any:
+    """`model` without its parallel and compiled wrappers. It must have `method`."""
+    while any(it.__name__ in _WRAPPERS for it in type(model).__mro__):
+        model = next(iter(model.children()))
+    if not callable(getattr(model, method, None)):
+        raise ConfigError(
+            f"{hook_name} needs a model with the method {method}, as those of transformers and "
+            f"peft have, and {type(model).__name__} has none. Add it, or leave the hook out."
+        )
+    return model
+
+
+def scored_weights(trainer: BaseTrainer) -> dict[str, Any]:
+    """The averages that an evaluation would now use in the place of the model's weights."""
+    averaging = (it for it in trainer.hooks if isinstance(it, ModelEmaHook))
+    return {name: it for hook in averaging for name, it in hook.to_evaluate(trainer).items()}

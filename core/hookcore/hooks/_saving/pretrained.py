@@ -1,0 +1,107 @@
+from __future__ import annotations
+
+import filecmp
+import os
+import shutil
+from pathlib import Path, PurePath
+from typing import Any
+
+from hookcore import BaseTrainer, ConfigError, Hook, Priority, UnsupportedError
+from hookcore.checks import nowhere_to_write
+from hookcore.hooks._pretrained import model_with, scored_weights
+from hookcore.tools import place_aside, sync
+
+_OF_THE_RUN = ("checkpoints", "set-aside", "safetensors", "tensorboard", "wandb")
+
+
+class SavePretrainedHook(Hook):
+    """At the end of training, calls `save_pretrained` of the model that was scored.
+
+    That is the average under a `ModelEmaHook`, and the best weights after `restore_best`. A peft
+    model gives its adapter alone. The folder appears whole, and what was there is set aside.
+
+    Args:
+        extras: Other things with a `save_pretrained`, such as a tokenizer, for the same folder.
+        folder: Where to write, inside the `work_dir`.
+    """
+
+    priority = Priority.VERY_LOW  # after the hooks that give the model its final weights
+    skips_trials = True
+
+    def __init__(
+        self,
+        *extras: Any,
+        folder: str | os.PathLike[str] = "pretrained",
+        priority: float | str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(priority=priority, name=name)
+        for it in extras:
+            if not callable(getattr(it, "save_pretrained", None)):
+                hint = f" For a folder, write folder={it!r}." * isinstance(it, str | PurePath)
+                raise ConfigError(
+                    f"{self.name} cannot save a {type(it).__name__}, which has no "
+                    f"save_pretrained.{hint}"
+                )
+        place = PurePath(folder if isinstance(folder, str | os.PathLike) else "")
+        if place.anchor or ".." in place.parts or (*place.parts, "")[0] in ("", *_OF_THE_RUN):
+            raise ConfigError(
+                f"{self.name}'s folder must be one of its own inside the work_dir, such as "
+                f'"pretrained", not {folder!r}.'
+            )
+        self.extras, self.folder = extras, place
+
+    def after_init(self, trainer: BaseTrainer) -> None:
+        model_with("save_pretrained", trainer.model, self.name)
+
+    def before_run(self, trainer: BaseTrainer) -> None:
+        if trainer.task != "fit":
+            return
+        if trainer.work_dir is None:
+            raise nowhere_to_write(self.name)
+        model = model_with("save_pretrained", trainer.model, self.name)
+        if trainer.backend == "torch" and any(
+            hasattr(it, "full_tensor") for it in model.parameters()
+        ):
+            raise UnsupportedError(
+                f"{self.name} needs whole weights, and this model is sharded. Use SafetensorsHook, "
+                "and model.config.save_pretrained."
+            )
+        target = (trainer.work_dir / self.folder).resolve()
+        for config in getattr(model, "peft_config", {}).values():
+            base = config.base_model_name_or_path
+            if base and Path(base).is_dir() and Path(base).resolve().is_relative_to(target):
+                raise ConfigError(
+                    f"{self.name} would put the adapter in the place of its base model, {base}. "
+                    "Give it another folder."
+                )
+
+    def after_run(self, trainer: BaseTrainer) -> None:
+        if trainer.task != "fit" or trainer.is_paused or trainer.work_dir is None:
+            return
+        with trainer.evaluating(scored_weights(trainer)) as model:
+            if trainer.is_main:
+                model = model_with("save_pretrained", model, self.name)
+                self._write(trainer, trainer.work_dir, model)
+        trainer.barrier()  # so that any rank can load it when training returns
+
+    def _write(self, trainer: BaseTrainer, work_dir: Path, model: Any) -> None:
+        target = work_dir / self.folder
+        draft = target.with_name(f".{target.name}.partial")
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        try:
+            for it in (model, *self.extras):
+                it.save_pretrained(str(draft))
+            files = [it.relative_to(draft) for it in draft.rglob("*") if it.is_file()]
+            if filecmp.cmpfiles(draft, target, files, shallow=False)[0] == files:
+                return  # a finished run has been started again
+            for file in files:
+                sync(draft / file)
+            if os.path.lexists(target):
+                target.rename(place_aside(work_dir, target.name, trainer.resume_step))
+            draft.rename(target)
+            sync(target.parent)
+            trainer.note_written(target)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)

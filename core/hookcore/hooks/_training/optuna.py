@@ -1,0 +1,136 @@
+from __future__ import annotations
+
+import hashlib
+import warnings
+from contextlib import suppress
+from typing import Any
+
+from hookcore import BaseTrainer, CheckpointError, ConfigError, MonitorHook, UnsupportedError
+from hookcore.tools import missing_framework
+
+
+class OptunaHook(MonitorHook):
+    """Reports each value of a metric to an Optuna trial, and ends the run if that is pruned.
+
+    The run stops on all ranks at one step, as at an early stop, and then `optuna.TrialPruned` is
+    raised. Values are reported as steps 0, 1, 2, ..., so that trials compare at any batch size.
+
+    Args:
+        trial: What Optuna has given the objective. Only rank 0 needs it; others may pass None.
+        monitor: The metric, such as "val/loss". The study says which direction is better.
+        strict: Raise as soon as the metric should have appeared and has not.
+    """
+
+    same_on_all_ranks = True
+
+    def __init__(
+        self,
+        trial: Any,
+        monitor: str,
+        *,
+        strict: bool = True,
+        priority: float | str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(monitor, "min", strict=strict, priority=priority, name=name)
+        try:
+            import optuna
+        except ModuleNotFoundError as error:
+            raise missing_framework("optuna", error) from error
+        if trial is not None and not all(hasattr(trial, it) for it in ("report", "should_prune")):
+            raise ConfigError(f"{self.name} needs Optuna's trial, not {trial!r:.200}.")
+        self.trial, self._pruned_error = trial, optuna.TrialPruned
+        self.values: list[float] = []
+        """Those that have been reported."""
+        self._pruned: str | None = None
+        self._key = self._saved_key = ""
+        self._has_ended = False
+
+    def after_init(self, trainer: BaseTrainer) -> None:
+        study = getattr(self.trial, "study", None)
+        directions = [it.name for it in study.directions] if study else ["MINIMIZE"]
+        has_trial, directions = trainer.broadcast((self.trial is not None, directions))
+        if not has_trial:
+            raise ConfigError(f"{self.name} needs Optuna's trial on rank 0, and has None.")
+        if directions[1:]:
+            raise ConfigError(
+                f"Optuna cannot prune a study with several objectives. Leave out {self.name}."
+            )
+        self.mode = "max" if directions == ["MAXIMIZE"] else "min"
+
+    def before_run(self, trainer: BaseTrainer) -> None:
+        super().before_run(trainer)
+        self._has_ended = False
+        if trainer.task == "fit":
+            self.values, self._pruned = [], None
+            key = _key_of(self.trial) if self._asks_here(trainer) else ""
+            self._key = self._saved_key = trainer.broadcast(key)
+
+    def after_resume(self, trainer: BaseTrainer) -> None:
+        if self._saved_key != self._key:
+            if not _has_come_from_elsewhere(trainer):
+                raise CheckpointError(
+                    f"The run in this folder is another trial's, at step {trainer.step}, and this "
+                    "trial would go on from it. Give each trial a folder of its own, as in "
+                    'work_dir=f"runs/trial-{trial.number}".'
+                )
+            self.values, self._pruned, self.best, self.wait = [], None, None, 0
+        for step, value in enumerate(self.values):  # Optuna repeats a failed trial as a new one
+            self._report(trainer, value, step)
+        if self._pruned is not None:
+            trainer.request_stop(self._pruned)
+
+    def on_value(self, trainer: BaseTrainer, value: float, improved: bool) -> None:
+        if trainer.is_trial or self._pruned is not None or trainer.rollback_before is not None:
+            return
+        self.values.append(value)
+        self._report(trainer, value, len(self.values) - 1)
+        if trainer.broadcast(self._asks_here(trainer) and bool(self.trial.should_prune())):
+            self._pruned = f"{self.name}: pruned at step {trainer.step} ({self.monitor}: {value:g})"
+            trainer.request_stop(self._pruned)
+
+    def after_run(self, trainer: BaseTrainer) -> None:
+        super().after_run(trainer)
+        self._has_ended = trainer.task == "fit" and not trainer.is_trial
+
+    def on_error(self, trainer: BaseTrainer, error: BaseException) -> None:
+        self._has_ended = False
+
+    def teardown(self, trainer: BaseTrainer) -> None:
+        # Only now, so that every hook has seen a normal end, and the ranks can go on together.
+        has_ended, self._has_ended = self._has_ended, False
+        if has_ended and self._pruned is not None:
+            raise self._pruned_error(self._pruned)
+
+    def _asks_here(self, trainer: BaseTrainer) -> bool:
+        """The methods of Optuna's trial for several processes must be called on all of them."""
+        return trainer.is_main or type(self.trial).__name__ == "TorchDistributedTrial"
+
+    def _report(self, trainer: BaseTrainer, value: float, step: int) -> None:
+        if self._asks_here(trainer) and not trainer.is_trial:
+            with warnings.catch_warnings():  # a resumed run repeats some
+                warnings.filterwarnings("ignore", ".*is already reported")
+                self.trial.report(value, step)
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"trial": self._key, "values": list(self.values), "pruned": self._pruned}
+        return {**super().state_dict(), **own}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._saved_key, self._pruned = state["trial"], state["pruned"]
+        self.values = list(state["values"])
+
+
+def _key_of(trial: Any) -> str:
+    """Trials with the same parameters are one experiment. They may hold secrets, hence a digest."""
+    study = getattr(getattr(trial, "study", None), "study_name", None)
+    facts = sorted(getattr(trial, "params", {}).items()) or (study, getattr(trial, "number", None))
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+
+
+def _has_come_from_elsewhere(trainer: BaseTrainer) -> bool:
+    """Whether the script has chosen another run's checkpoint to start from."""
+    with suppress(UnsupportedError):  # a host does not say where its checkpoints are
+        return trainer.broadcast(trainer.resume_step not in trainer.checkpoint_steps())
+    return False
