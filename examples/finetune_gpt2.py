@@ -6,15 +6,22 @@ python examples/finetune_gpt2.py runs/gpt2
 """
 
 import argparse
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hookcore import PeriodicHook, schedules
+from hookcore import schedules
 from hookcore.backends.torch import Trainer
-from hookcore.hooks import BackwardHook, CheckpointHook, EvalHook, LogHook, LrHook, ProbeDataHook
+from hookcore.hooks import (
+    BackwardHook,
+    CheckpointHook,
+    EvalHook,
+    GenerateHook,
+    LogHook,
+    LrHook,
+    SavePretrainedHook,
+)
 
 NAME = "distilbert/distilgpt2"
 
@@ -23,23 +30,6 @@ def loss_fn(model, batch):
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     # With the token count as weight, a window's gradient is that of one large batch.
     return {"loss": model(**batch, labels=labels).loss, "weight": (labels[:, 1:] != -100).sum()}
-
-
-class WriteSample(PeriodicHook):
-    def __init__(self, every, tokenizer, length):
-        super().__init__(every)
-        self.tokenizer, self.length = tokenizer, length
-
-    def on_interval(self, trainer):
-        def generate(model, prompt):
-            end = self.tokenizer.eos_token_id
-            return model.generate(
-                **prompt, max_new_tokens=self.length, do_sample=True, pad_token_id=end
-            )
-
-        # predict turns dropout off, and keeps its random draws apart from training's.
-        [tokens] = trainer.predict([self.tokenizer("A function is", return_tensors="pt")], generate)
-        trainer.probe("sample", self.tokenizer.decode(tokens[0]))
 
 
 def main(work_dir, iters=200, every=50, length=64, batch_size=4, hooks=()):
@@ -61,8 +51,8 @@ def main(work_dir, iters=200, every=50, length=64, batch_size=4, hooks=()):
     hooks = [
         BackwardHook(accumulate=2, clip_norm=1.0),
         LrHook(factor=schedules.linear(), warmup=max(2, iters // 10)),
-        WriteSample(every, tokenizer, length // 2),
-        ProbeDataHook(every),
+        GenerateHook("A function is", tokenizer, every, max_new_tokens=length // 2, do_sample=True),
+        SavePretrainedHook(tokenizer, folder="model"),
         EvalHook(every),
         CheckpointHook(every, keep=1),
         LogHook(10),
@@ -71,11 +61,6 @@ def main(work_dir, iters=200, every=50, length=64, batch_size=4, hooks=()):
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     trainer = Trainer(model, optimizer, loss_fn, hooks=hooks, work_dir=work_dir, seed=0)
     trainer.fit(loader(texts[held_out:], shuffle=True), loader(texts[:held_out]), max_iters=iters)
-
-    exported = Path(work_dir, "model")
-    trainer.save_weights(exported / "model.safetensors")
-    model.config.save_pretrained(exported)
-    tokenizer.save_pretrained(exported)
     return trainer
 
 

@@ -87,7 +87,7 @@ def test_finetune_gpt2(tmp_path):
     equal([resumed.history, resumed.get_weights()], wanted)
 
     meta = json.loads((tmp_path / "run/train_probe/step-2/meta.json").read_text())
-    assert "A function is" in json.dumps(meta["probes"]["sample"])
+    assert "A function is" in json.dumps(meta["probes"]["generated"])
     loaded = example.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").lm_head.weight
     equal(loaded.detach().numpy(), wanted[1]["lm_head.weight"])
     assert not loaded.equal(original)
