@@ -20,7 +20,12 @@ from hookcore._data.parts import parts_of
 from hookcore._data.sources import StreamSource
 from hookcore._eager.indexed import IndexedSource
 from hookcore._eager.workers import SeededBatches
-from hookcore.backends.torch._accelerate.data import PreparedSource, is_prepared, unprepared
+from hookcore.backends.torch._accelerate.data import (
+    PreparedSource,
+    is_for_one_process,
+    is_prepared,
+    unprepared,
+)
 from hookcore.engine import Engine, Source
 
 _KNOWN_LOADERS = (
@@ -31,12 +36,12 @@ _KNOWN_LOADERS = (
 
 def source_for(data: Any, engine: Engine, *, training: bool, shard: bool) -> Source | None:
     """Take over a loader of indexable data, unless it has ways or state of its own."""
-    if is_prepared(data) and training:
+    if is_prepared(data) and training and not (shard and is_for_one_process()):
         return PreparedSource(data, engine)
     if is_prepared(data):
         plain = unprepared(data, whole=shard)
-        source = source_for(plain, engine, training=False, shard=shard)
-        return source or StreamSource(plain, engine, False, shard)
+        source = source_for(plain, engine, training=training, shard=shard)
+        return source or StreamSource(plain, engine, training, shard)
     if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
         return None
     if type(data).__iter__.__module__ not in _KNOWN_LOADERS:

@@ -59,7 +59,7 @@ def _with_methods(kit: Kit, model: Any) -> Any:
     def generate(self: Any, x: Any, noise: float = 0.0) -> Any:
         return self(x) + noise * (random.random() + np.random.random())
 
-    kind = type(model)
+    kind: Any = type(model)
     methods = {"save_pretrained": save_pretrained, "generate": generate}
     object.__setattr__(model, "__class__", type(kind)(kind.__name__, (kind,), methods))
     return model

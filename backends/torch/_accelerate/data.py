@@ -28,6 +28,13 @@ def is_prepared(data: Any) -> bool:
     return _is_a(data, "DataLoaderShard") or _is_a(data, "DataLoaderDispatcher")
 
 
+def is_for_one_process() -> bool:
+    """Under a launcher on CPUs, accelerate divides nothing unless it is given `cpu=True`."""
+    from accelerate import PartialState
+
+    return bool(PartialState().num_processes == 1)
+
+
 def _is_a(thing: Any, name: str) -> bool:
     return any((it.__module__, it.__name__) == (_MODULE, name) for it in type(thing).__mro__)
 

@@ -281,6 +281,12 @@ def on_one_rank(kit, rank, folder):
         loader = job.accelerator.prepare(DataLoader(x, 2))
         found = Trainer(job.model, None, loss_of).evaluate(loader)["val/loss"]
         close(found, loss_of(job.root.eval(), x).item(), "the loss without repeated samples")
+        forget_accelerate()
+        accelerator, model = Accelerator(), nn.Linear(4, 1)
+        if accelerator.num_processes == 1:  # as on CPUs without cpu=True
+            trainer = Trainer(model, torch.optim.SGD(model.parameters(), 0.1), loss_of)
+            trainer.fit(accelerator.prepare(DataLoader(Noisy(8).x, 2)), max_epochs=1)
+            assert trainer.metrics.samples() == 8
     finally:
         del os.environ["LOCAL_RANK"], os.environ["LOCAL_WORLD_SIZE"]
         forget_accelerate()

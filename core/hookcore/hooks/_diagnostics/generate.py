@@ -73,7 +73,7 @@ class GenerateHook(PeriodicHook):
         if trainer.work_dir is None and not is_heard:
             raise nowhere_to_write(self.name)
         self._has_begun = False
-        if hasattr(model_with("generate", trainer.model, self.name), "config"):
+        if hasattr(model_with("generate", trainer.model, self.name), "can_generate"):
             self._try_one_token(trainer)
 
     def _try_one_token(self, trainer: BaseTrainer) -> None:

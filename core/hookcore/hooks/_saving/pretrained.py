@@ -93,7 +93,7 @@ class SavePretrainedHook(Hook):
         try:
             for it in (model, *self.extras):
                 it.save_pretrained(str(draft))
-            files = [it.relative_to(draft) for it in draft.rglob("*") if it.is_file()]
+            files = [str(it.relative_to(draft)) for it in draft.rglob("*") if it.is_file()]
             if filecmp.cmpfiles(draft, target, files, shallow=False)[0] == files:
                 return  # a finished run has been started again
             for file in files:
