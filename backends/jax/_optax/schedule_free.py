@@ -14,7 +14,7 @@ from hookcore.backends.jax._weights import JaxWeights, copy_all
 
 
 @jax.jit
-def _to_evaluate(weights: Named, state: Named) -> Named:
+def _evaluated_weights(weights: Named, state: Named) -> Named:
     return {
         name: ((weights[name] - (1 - b1) * z) / b1).astype(weights[name].dtype)
         for name, (z, b1) in state.items()
@@ -50,7 +50,7 @@ class ScheduleFree:
         self._optimizer.follow()
         flags = self._weights.trainable()
         state = {name: it for name, it in self._state().items() if flags[name]}
-        return _to_evaluate(self._weights.tensors(), state)  # type: ignore[no-any-return]
+        return _evaluated_weights(self._weights.tensors(), state)  # type: ignore[no-any-return]
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -74,7 +74,7 @@ class ScheduleFree:
         state = {
             k: it for k, it in self._state().items() if k in left and left[k].shape == it[0].shape
         }
-        given, computed = _to_evaluate(left, state), _to_train(live, state)
+        given, computed = _evaluated_weights(left, state), _to_train(live, state)
         # The way there and back would round the weights that nobody has changed since.
         self._weights.load(
             {

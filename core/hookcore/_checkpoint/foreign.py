@@ -9,7 +9,7 @@ from __future__ import annotations
 import codecs
 import zipfile
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -78,6 +78,14 @@ def read_foreign(path: Path, backend: str, wanted: Collection[str]) -> dict[str,
     return weights
 
 
+def read_torch_tensors(path: Path, select: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+    """The tensors that `select` finds by name in what a file of `torch.save` holds."""
+    try:
+        return _from_torch(path, select)
+    except Exception as error:  # a damaged pickle can raise anything
+        raise CheckpointError(f"{path} cannot be read: {error!r}") from error
+
+
 class _Inert:
     def __init__(self, *arguments: Any, **options: Any) -> None:
         pass
@@ -118,7 +126,7 @@ class _Unpickler(ArrayUnpickler):
         return dtype, key
 
 
-def _from_torch(path: Path) -> dict[str, Any]:
+def _from_torch(path: Path, select: Callable[[Any], Any] | None = None) -> dict[str, Any]:
     with zipfile.ZipFile(path) as archive:
         root = archive.namelist()[0].partition("/")[0]
         if (
@@ -129,7 +137,7 @@ def _from_torch(path: Path) -> dict[str, Any]:
         with archive.open(f"{root}/data.pkl") as file:
             stored = _Unpickler(file).load()
         weights = {}
-        for name, it in _weights_in(stored, _Tensor).items():
+        for name, it in (select(stored) if select else _weights_in(stored, _Tensor)).items():
             dtype, key = it.storage
             size, data = np.dtype(dtype).itemsize, archive.read(f"{root}/data/{key}")
             strides = [size * stride for stride in it.strides]
