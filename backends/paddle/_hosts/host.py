@@ -97,10 +97,9 @@ class PaddleHost(Host):
         for hook in self.trainer.hooks if self._follows_interval else ():
             if isinstance(hook, EvalHook):
                 hook.every = every
-        limits = {"max_epochs": self._options.max_epochs, "max_iters": self._options.max_iters}
-        self.bridge.open_fit(
-            val_data, train_data=train_data, resume=self._options.resume, **limits | options
-        )
+        own = {"max_epochs": self._options.max_epochs, "max_iters": self._options.max_iters}
+        options = {**own, "resume": self._options.resume, **options}
+        self.bridge.open_fit(val_data, train_data=train_data, **options)
         if self.native.stop_training:  # a run that a callback has stopped stays stopped
             self._notice_a_stop()
             self.bridge.run.boundary()

@@ -150,8 +150,9 @@ class HookCallback(TrainerCallback):  # type: ignore[misc]
         fit, folder = self._fit, self._native.state.best_model_checkpoint
         if fit is not None:
             fit.end()
-            if self._native.args.load_best_model_at_end and folder:
+            if fit.will_load_result():
                 self._trainers.take_what_was_evaluated(loaded_state(fit, state_in(folder)))
+                self._trainers.save_result()
         return event(*arguments, **options)
 
     def _close_fit(self, error: BaseException | None) -> None:

@@ -79,14 +79,14 @@ class TransformersFit(TransformersHost):
         """`auto_find_batch_size` starts once more, with smaller batches. False if that takes back
         completed steps: the run is then at its end, and another begins."""
         self._unscaled.close()
-        is_same_run = self.native.state.global_step == self.trainer.step
+        is_same_run: bool = self.native.state.global_step == self.trainer.step
         self.bridge.take_back_iter(**self._measure(loader))
         if not is_same_run:
             self.trainer.request_stop("transformers' Trainer starts again", pause=True)
             self._saved_at = self._place()  # the host's counters are no longer this run's
         return is_same_run
 
-    def _measure(self, loader: Any) -> dict[str, int | None]:
+    def _measure(self, loader: Any) -> dict[str, Any]:
         state, arguments, length = self.native.state, self.native.args, length_of(loader)
         self._examples_in = Examples(self.native, loader, self.ranks_per_batch, training=True)
         self._per_epoch = length and -(-length // arguments.gradient_accumulation_steps)
@@ -275,6 +275,10 @@ class TransformersFit(TransformersHost):
         is_best = native.state.best_global_step == native.state.global_step
         if is_best and native.args.save_strategy != "best":
             self.trainer.request_checkpoint()
+
+    def will_load_result(self) -> bool:
+        native = self.native
+        return bool(native.args.load_best_model_at_end and native.state.best_model_checkpoint)
 
     def checkpoint_path(self) -> str | None:
         return None if self._saved_at == self._place() else self._folder()

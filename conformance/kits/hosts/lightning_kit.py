@@ -27,7 +27,7 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 class _Module(lightning.LightningModule):  # type: ignore[misc]
     def __init__(self, script: Script) -> None:
         super().__init__()
-        adopt(self, script.network)
+        adopt(self, script)
         self.script = script
         self.predict_batch: Any = None
 

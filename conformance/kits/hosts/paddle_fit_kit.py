@@ -20,6 +20,7 @@ import paddle  # after the backend, whose error for a missing framework says how
 
 class PaddleScript(Script):
     _eval_name = "test"
+    _given: dict[str, Any]
 
     def callback_for(self, **options: Any) -> HookCallback:
         """With other options than before, only a new one will do."""
@@ -56,7 +57,8 @@ class _Network(paddle.nn.Layer):  # type: ignore[misc]
     def __init__(self, script: Script) -> None:
         super().__init__()
         own = ("_parameters", "_buffers", "_sub_layers", "_non_persistable_buffer_names_set")
-        vars(self).update({it: vars(script.network)[it] for it in own}, script=script, step=None)
+        parts = {it: vars(script.network)[it] for it in own} | script.methods_of_the_network()
+        self.__dict__.update(parts, script=script, step=None)
         self.is_awaited = False
 
     def forward(self, first: Any) -> Any:
@@ -98,6 +100,10 @@ class _Outputs(paddle.metric.Metric):  # type: ignore[misc]
 
 
 class _ModelScript(PaddleScript):
+    _losses: list[Any]
+    _iter: tuple[int, int] | None
+    _done: int
+
     @cached_property
     def host(self) -> Any:
         optimizer, self._outputs = self.given_optimizer, _Outputs()
@@ -115,10 +121,8 @@ class _ModelScript(PaddleScript):
         trainer = self.trainer
         if trainer.mode == "train":  # a window's batches come in order
             self._done = self._done + 1 if self._iter == (trainer.epoch, trainer.inner_iter) else 0
-            self._iter, self._done = (
-                (trainer.epoch, trainer.inner_iter),
-                self._done % len(trainer.batches),
-            )
+            self._done %= len(trainer.batches)
+            self._iter = trainer.epoch, trainer.inner_iter
         outputs = self.outputs_on(
             trainer.batches[self._done * (trainer.mode == "train")], trainer.mode
         )

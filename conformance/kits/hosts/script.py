@@ -40,7 +40,8 @@ class Script(ABC):
             options.get("precision", "fp32"),
             options.get("seed"),
         )
-        self.update_options, self.scheduler = UpdateOptions(), None
+        self.update_options = UpdateOptions()
+        self.scheduler: Any = None
         self._scratch = tempfile.TemporaryDirectory()
         self._early = _EarlyCalls()
         hooks = self._without_the_hosts_jobs(listed(options.get("hooks", ())))
@@ -88,7 +89,7 @@ class Script(ABC):
     @property
     def trainer(self) -> BaseTrainer:
         try:
-            return self.plain if self.callback is None else self.callback.trainer  # type: ignore[no-any-return]
+            return self.plain if self.callback is None else self.callback.trainer
         except ConfigError:
             return self.plain
 
@@ -108,6 +109,11 @@ class Script(ABC):
         self._early.calls.append(lambda trainer: getattr(trainer, name)(*arguments, **options))
 
     # For subclasses
+
+    def methods_of_the_network(self) -> dict[str, Any]:
+        """Those that hooks look for, which the host's model in its place must have too."""
+        names = ("save_pretrained", "generate")
+        return {it: getattr(self.network, it) for it in names if hasattr(self.network, it)}
 
     def outputs_on(self, batch: Any, mode: str) -> dict[str, Any]:
         """What the scenario's function returns, as a dict."""

@@ -39,9 +39,10 @@ class TorchHostKit(TorchKit):
         return int(os.environ["RANK"])
 
 
-def adopt(module: torch.nn.Module, network: torch.nn.Module) -> None:
-    """Give `module` the tensors and layers of `network`, under the same names."""
-    vars(module).update({it: vars(network)[it] for it in ("_parameters", "_buffers", "_modules")})
+def adopt(module: torch.nn.Module, script: Script) -> None:
+    """Give `module` the tensors and layers of the script's network, under the same names."""
+    parts = {it: vars(script.network)[it] for it in ("_parameters", "_buffers", "_modules")}
+    vars(module).update(parts, **script.methods_of_the_network())
 
 
 def scheduler_of(script: Script) -> Any:

@@ -29,7 +29,7 @@ import transformers  # after the callback, whose error for a missing host says h
 class _Model(torch.nn.Module):
     def __init__(self, script: Script) -> None:
         super().__init__()
-        adopt(self, script.network)
+        adopt(self, script)
         self.script = script
 
     def forward(self, *arguments: Any, step: Any = None, **options: Any) -> Any:

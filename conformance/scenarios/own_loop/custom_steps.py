@@ -72,7 +72,8 @@ def a_gan_resumes_exactly(kit: Kit, folder: Path) -> None:
         return trainer.fit(data, data, max_epochs=2), trainer.get_weights()
 
     unbroken = run("unbroken")
-    equal(sorted(unbroken[0]), ["train/critic/loss", "train/critic_gain", "train/loss", "val/loss"])
+    trained = ["critic/grad_norm", "critic/loss", "critic_gain", "grad_norm", "loss"]
+    equal(sorted(unbroken[0]), [*(f"train/{it}" for it in trained), "val/loss"])
     with raises(Crash):
         run("broken", crash_after(7))
     equal(run("broken"), unbroken, "the resumed run")

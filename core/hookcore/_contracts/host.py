@@ -82,6 +82,10 @@ class Host(ABC):
         """Whether it will load one that a hook has asked for, which then is not pruned."""
         return False
 
+    def will_load_result(self) -> bool:
+        """Whether it loads its best weights after the run. It then calls `Trainers.save_result`."""
+        return False
+
     def default_hooks(self, given: Sequence[Any]) -> list[Any]:
         """Hooks that stand for its own options, and take the place of hookcore's defaults."""
         return []

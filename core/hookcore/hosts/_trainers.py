@@ -12,7 +12,7 @@ from hookcore._hook.base import Hook
 from hookcore._run.portable import parts_in
 from hookcore._run.run import run_of
 from hookcore._trainer import BaseTrainer
-from hookcore.hooks import ModelEmaHook
+from hookcore.hooks import ModelEmaHook, SavePretrainedHook
 from hookcore.hosts._bridge import Bridge
 
 
@@ -101,6 +101,13 @@ class Trainers:
             states = parts_in(saved, tensors, trainer.world_size, only=("hooks",))["hooks"]
         averages = [states[it.name]["averaged weights"] for it in averaging if it.name in states]
         trainer.set_weights(next(filter(None, averages), {}))
+
+    def save_result(self) -> None:
+        """The model has its final weights, which the host has loaded after the run."""
+        trainer = self.latest()
+        for hook in trainer.hooks:
+            if isinstance(hook, SavePretrainedHook):
+                hook.save(trainer)
 
     def _averaging(self) -> list[ModelEmaHook]:
         hooks = self.current.hooks if self.current else ()

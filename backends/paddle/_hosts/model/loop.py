@@ -209,7 +209,7 @@ class ModelCall(PaddleHost):
         self._take_over()
         self.native.stop_training = False
         self._tell("on_train_begin", None)  # first, or it would wipe what is restored
-        call, limits = self._call, {}
+        call, limits = self._call, dict[str, int | None]()
         accumulate = whole_number("accumulate_grad_batches", call.accumulate)
         if (batches := _private_fit.take_num_iters(self.native)) is not None:
             length = length_of(call.train_data)

@@ -17,8 +17,9 @@ _OF_THE_RUN = ("checkpoints", "set-aside", "safetensors", "tensorboard", "wandb"
 class SavePretrainedHook(Hook):
     """At the end of training, calls `save_pretrained` of the model that was scored.
 
-    That is the average under a `ModelEmaHook`, and the best weights after `restore_best`. A peft
-    model gives its adapter alone. The folder appears whole, and what was there is set aside.
+    That is the average under a `ModelEmaHook`, and the best weights after `restore_best` or
+    transformers' `load_best_model_at_end`. A peft model gives its adapter alone. The folder appears
+    whole, and what was there is set aside.
 
     Args:
         extras: Other things with a `save_pretrained`, such as a tokenizer, for the same folder.
@@ -77,7 +78,12 @@ class SavePretrainedHook(Hook):
                 )
 
     def after_run(self, trainer: BaseTrainer) -> None:
-        if trainer.task != "fit" or trainer.is_paused or trainer.work_dir is None:
+        if trainer.task == "fit" and not (trainer.host and trainer.host.will_load_result()):
+            self.save(trainer)
+
+    def save(self, trainer: BaseTrainer) -> None:
+        """Write the folder now, unless the run is only paused. All ranks call it."""
+        if trainer.is_paused or trainer.work_dir is None:
             return
         with trainer.evaluating(scored_weights(trainer)) as model:
             if trainer.is_main:
