@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: env quick test test-floors soak lint demo conformance table api bench
+.PHONY: env quick test test-floors test-deepspeed soak lint demo conformance table api bench
 
 env: $(VENV)/.dev
 
@@ -26,11 +26,17 @@ soak: env
 # JAX has an environment of its own, because it needs a newer NumPy than hookcore does.
 test-floors:
 	$(PYTHON) -m venv .venv-floors/eager
-	.venv-floors/eager/bin/pip install --quiet --constraint floors.txt --editable ".[torch,paddle]" numpy==1.26.0
-	.venv-floors/eager/bin/python -m hookcore.conformance --backend torch --backend paddle
+	.venv-floors/eager/bin/pip install --quiet --constraint floors.txt --editable ".[torch,paddle,lightning,transformers,plots]" numpy==1.26.0 pytest pytest-timeout pytest-xdist hypothesis
+	.venv-floors/eager/bin/python -m hookcore.conformance --backend torch --backend paddle --backend lightning --backend transformers
+	.venv-floors/eager/bin/python -m pytest tests/backends/torch/hosts --ignore tests/backends/torch/hosts/test_trl.py
 	$(PYTHON) -m venv .venv-floors/jax
 	.venv-floors/jax/bin/pip install --quiet --constraint floors.txt --editable ".[jax]"
 	.venv-floors/jax/bin/python -m hookcore.conformance --backend jax
+
+# DeepSpeed compiles a part of itself when it first runs, so it needs a C++ compiler.
+test-deepspeed: env
+	$(PIP) --no-deps --no-build-isolation --upgrade --target .venv-floors/deepspeed deepspeed einops hjson msgpack ninja py-cpuinfo
+	PYTHONPATH=$(CURDIR)/.venv-floors/deepspeed PATH=$(CURDIR)/.venv-floors/deepspeed/bin:$$PATH $(BIN)/python -m pytest tests/backends/torch/hosts/test_ranks.py -k deepspeed
 
 lint: env
 	$(BIN)/ruff check .

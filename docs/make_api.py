@@ -5,6 +5,8 @@ import importlib
 import inspect
 from pathlib import Path
 
+from hookcore.engine import Engine
+
 MODULES = [
     "hookcore",
     "hookcore.hooks",
@@ -68,6 +70,9 @@ def reference():
         classes = {it for it in things.values() if inspect.isclass(it)}
         shown |= classes
         for name, thing in things.items():
+            if inspect.isclass(thing) and Engine in thing.__mro__:  # for a host's `make_engine`
+                lines.append(f"- `{name}{signature(thing)}`: This backend's `Engine`.")
+                continue
             lines.append(entry(name, thing))
             if not inspect.isfunction(thing):
                 kind = thing if inspect.isclass(thing) else type(thing)

@@ -10,8 +10,8 @@ try:
 except ModuleNotFoundError as error:
     raise _refusals.missing_framework("jax", error) from error
 
-from hookcore.backends.jax._trainer import Trainer
+from hookcore.backends.jax._trainer import JaxEngine, Trainer
 
 _console.filter_framework_handlers()  # Paddle may be loaded too
 
-__all__ = ["Trainer"]
+__all__ = ["JaxEngine", "Trainer"]

@@ -14,8 +14,8 @@ except ModuleNotFoundError as error:
 
 from hookcore.backends.paddle._hosts.callback import HookCallback
 from hookcore.backends.paddle._hosts.from_callback import from_callback
-from hookcore.backends.paddle._trainer import Trainer
+from hookcore.backends.paddle._trainer import PaddleEngine, Trainer
 
 _console.filter_framework_handlers()
 
-__all__ = ["HookCallback", "Trainer", "from_callback"]
+__all__ = ["HookCallback", "PaddleEngine", "Trainer", "from_callback"]

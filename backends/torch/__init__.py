@@ -7,6 +7,6 @@ try:
 except ModuleNotFoundError as error:
     raise _missing_framework("torch", error) from error
 
-from hookcore.backends.torch._trainer import Trainer
+from hookcore.backends.torch._trainer import TorchEngine, Trainer
 
-__all__ = ["Trainer"]
+__all__ = ["TorchEngine", "Trainer"]

@@ -238,9 +238,8 @@ class LightningFit(LightningHost):
 
     def _not_among_outputs(self) -> dict[str, private.Logged]:
         logged = private.all_logged(private.logging_in(self.native, training=True)[0])
-        return renamed(
-            {it.name: it for it in logged if it.name not in self._of_steps}, training=True
-        )
+        others = {it.name: it for it in logged if it.name not in self._of_steps}
+        return dict(renamed(others, training=True))
 
     def _epochs_values(self, *, only_objects: bool = False) -> dict[str, Any]:
         wanted = {

@@ -12,8 +12,8 @@ Place = tuple[Any, str]
 """An object and the name of a method of it."""
 
 _OF_THE_FIT = (
-    *("run", "on_advance_end", "setup_data", "epoch_progress", "is_resuming", "_restart_stage"),
-    *("_restarting", "_data_fetcher"),
+    *("run", "on_advance_end", "setup_data", "epoch_progress", "_loaded_from_state_dict"),
+    *("_restart_stage", "_restarting", "_data_fetcher"),
 )
 _OF_AN_EPOCH = (
     *("automatic_optimization.run", "manual_optimization.run", "on_advance_end", "batch_progress"),
@@ -154,7 +154,7 @@ def go_to(native: Any, epochs: int, batches: int) -> None:
     loop._restart_stage = "restarted_on_last" if batches else "none"
     loop.restarting, loop.val_loop.restarting = batches > 0, False
     loop._batches_that_stepped = native.global_step
-    if not fit.is_resuming and batches:  # a second `fit` has kept the first one's iterator
+    if batches and not fit._loaded_from_state_dict:  # a second `fit` has kept the first iterator
         iter(fit._data_fetcher)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sized
 from functools import cached_property, partial
+from importlib import import_module
 from itertools import islice
 from typing import Any
 
@@ -45,9 +46,6 @@ class _Host(transformers.Trainer):  # type: ignore[misc]
 
     def get_train_dataloader(self) -> Any:
         return self.train_dataset
-
-    def get_resumed_dataloader(self, dataloader: Share, num_batches: int) -> Any:
-        return dataloader.after(num_batches)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if isinstance(eval_dataset, str):
@@ -111,7 +109,9 @@ class _TransformersScript(Script):
         is_by_epochs = epochs and (not iters or epochs * per_epoch <= iters)
         host.args.num_train_epochs, host.args.max_steps = epochs or 1, -1 if is_by_epochs else iters
         host.args.eval_strategy = "epoch" if self.evaluates_epochs and val is not None else "no"
-        host.train(resume_from_checkpoint=resume and str(resume))
+        # accelerate's own skips only into a DataLoader.
+        with patched(import_module("transformers.trainer"), "skip_first_batches", Share.after):
+            host.train(resume_from_checkpoint=resume and str(resume))
 
     @quietly()
     def evaluate_in_host(self, data: Any, name: str) -> None:
@@ -130,6 +130,17 @@ class _AllOutputs(Hook):
         trainer.keep_all_outputs()
 
 
+def allow_numbered_cpus() -> None:
+    """On several CPUs, version 4 resumes with `map_location="cpu:0"`, which torch does not know."""
+    torch.serialization.register_package(
+        11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
+
+
 class TransformersKit(TorchHostKit):
     name = "transformers"
     script = _TransformersScript
+
+    def join_ranks(self) -> int:
+        allow_numbered_cpus()
+        return super().join_ranks()

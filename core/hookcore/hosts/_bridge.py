@@ -160,7 +160,9 @@ class Bridge:
         with self.patches:
             self.end_step()
             if error is None:
-                self._session.close()
+                with self._session:
+                    if self.is_open and self.trainer.is_paused and not self.run.is_over:
+                        self.run.boundary()  # leaving the block would finish the run
                 self.send_logs()
             else:
                 self._session.__exit__(type(error), error, error.__traceback__)

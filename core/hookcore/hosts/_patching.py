@@ -23,7 +23,11 @@ def patched(owner: Any, name: str, replacement: Any) -> Iterator[Any]:
 
 def wrapped(owner: Any, method: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
     """For a while, a call of the method goes to `wrapper`, with the method as first argument."""
-    return patched(owner, method, partial(wrapper, getattr(owner, method)))
+    original = getattr(owner, method)
+    replacement = partial(wrapper, original)
+    # PyTorch's schedulers leave a mark on `optimizer.step`, and warn if it is gone.
+    vars(replacement).update(getattr(original, "__dict__", {}))
+    return patched(owner, method, replacement)
 
 
 def require_names(owner: Any, paths: Iterable[str], host: str, tested: str) -> None:

@@ -241,6 +241,19 @@ def test_the_average_in_a_checkpoint_of_lightning_loads_without_running_its_code
     assert not (tmp_path / "ran").exists()
 
 
+def test_the_saved_model_is_the_hosts_best(tmp_path):
+    score = On(after_val_epoch=lambda it: it.log({"val/score": -it.step}))
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "score"}
+    hooks = [score, SavePretrainedHook()]
+    train(language_model(0), tmp_path, *hooks, eval_strategy="steps", eval_steps=2, **best)
+    saved, second, last = (
+        load_file(tmp_path / it / "model.safetensors")["lm_head.weight"].tolist()
+        for it in ("run/pretrained", "out/checkpoint-2", "out/checkpoint-4")
+    )
+    assert saved == second != last
+    assert not (tmp_path / "run/set-aside").exists()
+
+
 def test_generating_inside_transformers(tmp_path):
     words, options = tokenizer(), {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": True}
     words.chat_template = "{% for it in messages %}{{ it.content }} {% endfor %}"

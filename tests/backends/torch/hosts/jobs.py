@@ -1,5 +1,7 @@
 """The same job as a user of each host would write it. `hooks=None` runs the host alone."""
 
+import inspect
+
 import lightning
 import torch
 import transformers
@@ -8,6 +10,11 @@ from torch.utils.data import DataLoader
 
 from hookcore.backends.torch.lightning import HookCallback as LightningCallback
 from hookcore.backends.torch.transformers import HookCallback as TransformersCallback
+
+
+def accepts(function, argument):
+    """The tests also run with the oldest versions of the hosts."""
+    return argument in inspect.signature(function).parameters
 
 
 def samples(count, seed):
@@ -127,7 +134,8 @@ class LightningJob(Job):
         )
 
     def fit(self, resume=None):
-        self.host.fit(self.module, self.data, self.val, ckpt_path=resume, weights_only=True)
+        safely = {"weights_only": True} if accepts(self.host.fit, "weights_only") else {}
+        self.host.fit(self.module, self.data, self.val, ckpt_path=resume, **safely)
         return self
 
     def evaluate(self):
@@ -154,7 +162,6 @@ class TransformersJob(Job):
             per_device_eval_batch_size=4,
             gradient_accumulation_steps=accumulate,
             max_grad_norm=clip or 0.0,
-            train_sampling_strategy="random" if shuffle else "sequential",
             save_strategy=saving,
             save_steps=save_every if saving == "steps" else 500,
             use_cpu=True,
@@ -170,6 +177,8 @@ class TransformersJob(Job):
             optimizers=(self.optimizer, self.scheduler),
             callbacks=callbacks,
         )
+        if not shuffle:
+            self.host._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(TRAIN)
         self.host.accelerator.free_memory = list  # its garbage collection outlasts the job
         if self.callback:
             self.callback.attach(self.host)

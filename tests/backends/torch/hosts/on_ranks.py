@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from hookcore import Hook, UnsupportedError
 from hookcore.conformance._expect import close, equal
 from hookcore.conformance._fixtures import On, Saves, at_step
+from hookcore.conformance.kits.hosts.transformers_kit import TransformersKit
 from hookcore.hooks import MetricHook, ModelEmaHook, PredictionWriterHook
 
 RANK, FOLDER = int(os.environ["RANK"]), Path(sys.argv[1])
@@ -79,7 +80,7 @@ def check(kind, **options):
             job("predicted", [PredictionWriterHook(FOLDER / "out")]).predict()
 
 
-torch.distributed.init_process_group("gloo")
+TransformersKit().join_ranks()
 check(LightningJob, strategy="ddp", devices=2)
 check(TransformersJob, ddp_backend="gloo")
 torch.distributed.barrier()

@@ -9,6 +9,9 @@ from hookcore.conformance._expect import close, equal
 from hookcore.conformance._fixtures import On, at_step
 from hookcore.hooks import CheckpointHook, EvalHook, MetricHook, ModelEmaHook
 
+IS_VERSION_4 = transformers.__version__.startswith("4.")
+ROUNDED = 1e-4  # version 4 logs the loss with four decimals
+
 
 @pytest.fixture
 def make(jobs, tmp_path):
@@ -28,7 +31,7 @@ def test_metrics_go_both_ways(make):
     best = {"metric_for_best_model": "score", "save_every": "epoch"}
     host = make([losses, logs], logging_steps=1, accumulate=2, clip=0.01, **best).fit().host
     close(logged(host, "norm"), logged(host, "grad_norm"))
-    close(list(logged(host, "loss").values()), losses.seen)
+    close(list(logged(host, "loss").values()), losses.seen, tolerance=ROUNDED)
     assert (logged(host, "eval_score"), host.state.best_global_step) == ({3: -3, 6: -6}, 3)
 
 
@@ -60,7 +63,6 @@ def test_a_language_models_loss_is_weighted_by_its_tokens(tmp_path):
             num_train_epochs=1,
             logging_steps=1,
             save_strategy="no",
-            train_sampling_strategy="sequential",
             use_cpu=True,
         )
         host = transformers.Trainer(model, arguments, train_dataset=data)
@@ -72,7 +74,9 @@ def test_a_language_models_loss_is_weighted_by_its_tokens(tmp_path):
     host, callback = train([On(before_train_iter=lambda it: None)])
     assert all(map(torch.equal, host.model.parameters(), alone.model.parameters()))
     first, second = logged(alone, "loss").values()  # of 14 and 15 labels
-    close(callback.trainer.history["train/loss"], [(14 * first + 15 * second) / 29])
+    close(
+        callback.trainer.history["train/loss"], [(14 * first + 15 * second) / 29], tolerance=ROUNDED
+    )
 
 
 def test_gradients_are_unscaled_in_fp16(make):
@@ -121,7 +125,9 @@ def test_a_classifier_trains_resumes_and_trains_again(tmp_path, schedule):
         torch.manual_seed(0)
         sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
         config = transformers.BertConfig(vocab_size=20, intermediate_size=8, **sizes)
-        data = [{"input_ids": it, "labels": int(it[0] > 9)} for it in torch.randint(20, (22, 6))]
+        # In version 4 the loss that is logged for this model weighs a short batch like the others.
+        tokens = torch.randint(20, (24 if IS_VERSION_4 else 22, 6))
+        data = [{"input_ids": it, "labels": int(it[0] > 9)} for it in tokens]
         arguments = transformers.TrainingArguments(
             str(tmp_path / name),
             per_device_train_batch_size=4,
@@ -157,7 +163,9 @@ def test_a_classifier_trains_resumes_and_trains_again(tmp_path, schedule):
     for it in (host, resumed):
         assert all(map(torch.equal, it.model.parameters(), alone.model.parameters()))
     rates, losses = logged(alone, "learning_rate"), logged(alone, "loss")
-    close(first.seen, [(step, rates[step], losses[step]) for step in range(1, 7)])
+    close(
+        first.seen, [(step, rates[step], losses[step]) for step in range(1, 7)], tolerance=ROUNDED
+    )
     equal(second.seen, first.seen[2:])
     close(callback.trainer.history["val/acc"], list(logged(alone, "eval_acc").values()))
     host.train()
@@ -209,6 +217,7 @@ def test_it_must_be_attached_once(make):
 
 
 @pytest.mark.parametrize("event", ["on_step_begin", "on_pre_optimizer_step", "on_step_end"])
+@pytest.mark.skipif(IS_VERSION_4, reason="It has no enable_jit_checkpoint.")
 def test_a_checkpoint_on_sigterm_has_the_hooks_at_the_hosts_step(make, event):
     """The callback of `enable_jit_checkpoint` saves at whichever of these comes first."""
 
