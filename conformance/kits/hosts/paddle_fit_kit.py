@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -140,9 +141,12 @@ class _ModelScript(PaddleScript):
             raise NotTested("paddle.Model divides and pads a loader for an evaluation itself.")
         return data if self.plain.world_size == 1 else self.share_of(data)
 
-    def _call(self, task: str, *data: Any, step: Any = None, **options: Any) -> None:
+    def _stepping(self, step: Any) -> AbstractContextManager[object]:
         self._iter, self._done = None, 0
-        with patched(self.host.network, "step", step or self._step):
+        return patched(self.host.network, "step", step)
+
+    def _call(self, task: str, *data: Any, step: Any = None, **options: Any) -> None:
+        with self._stepping(step or self._step):
             getattr(self.host, task)(*data, verbose=0, callbacks=[self.callback], **options)
 
     def fit_in_host(self, train: Any, val: Any, epochs: Any, iters: Any, resume: Any) -> None:
@@ -161,7 +165,9 @@ class _ModelScript(PaddleScript):
         self._call("fit", train, self._for_a_pass(val), accumulate_grad_batches=window, **limits)
 
     def evaluate_in_host(self, data: Any, name: str) -> None:
-        if self.evaluates_in_host(data, name):
+        with self._stepping(self._step):
+            is_for_the_host = self.evaluates_in_host(data, name)
+        if is_for_the_host:
             self._call("evaluate", self._for_a_pass(data))
 
     def predict_in_host(self, data: Any, fn: Callable[[Any], Any]) -> None:

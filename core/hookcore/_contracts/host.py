@@ -47,6 +47,8 @@ class Host(ABC):
     """How a user of this host gets a value into `trainer.outputs`, as a sentence."""
     padding: int | None = None
     """What it fills batches of different lengths with when it joins them, if it does."""
+    has_static_model = False
+    """Whether the model only describes a static program, and so can be neither called nor saved."""
     ranks_per_batch = 1
     """How many neighbouring ranks get the same samples, as under tensor parallelism."""
 

@@ -4,10 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from hookcore import BaseTrainer, ConfigError
+from hookcore import BaseTrainer, ConfigError, UnsupportedError
 from hookcore.hooks._training.ema import ModelEmaHook
 
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "OptimizedModule")
+
+
+def check_model(trainer: BaseTrainer, method: str, hook_name: str) -> None:
+    """Before training."""
+    model_with(method, trainer.model, hook_name)
+    if trainer.host and trainer.host.has_static_model:
+        raise UnsupportedError(
+            f"{hook_name} cannot call {method}: the model in {trainer.host.name} holds no values. "
+            "Use paddle.Model or the Paddle Trainer."
+        )
 
 
 def model_with(method: str, model: Any, hook_name: str) -> Any:

@@ -56,6 +56,7 @@ class EngineCall(PaddleHost):
     """Receives the events of one call. Hooks see the network as `trainer.model`."""
 
     name = "Paddle's Engine"
+    has_static_model = True
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ from hookcore import BaseTrainer, ConfigError, Every, PeriodicHook
 from hookcore.checks import nowhere_to_write, whole_number
 from hookcore.hooks._diagnostics.probes.data import Report
 from hookcore.hooks._diagnostics.probes.folder import remove_after, write_step
-from hookcore.hooks._pretrained import model_with, scored_weights
+from hookcore.hooks._pretrained import check_model, model_with, scored_weights
 
 _TENSOR_KINDS = {"torch": "pt", "paddle": "pd"}
 _FOLDER, _PREFIX = "train_probe", "step"
@@ -61,7 +61,7 @@ class GenerateHook(PeriodicHook):
         self._has_begun = False
 
     def after_init(self, trainer: BaseTrainer) -> None:
-        model_with("generate", trainer.model, self.name)
+        check_model(trainer, "generate", self.name)
         alike = [
             it for it in trainer.hooks if isinstance(it, GenerateHook) and it.name == self.name
         ]

@@ -8,7 +8,7 @@ from typing import Any
 
 from hookcore import BaseTrainer, ConfigError, Hook, Priority, UnsupportedError
 from hookcore.checks import nowhere_to_write
-from hookcore.hooks._pretrained import model_with, scored_weights
+from hookcore.hooks._pretrained import check_model, model_with, scored_weights
 from hookcore.tools import place_aside, sync
 
 _OF_THE_RUN = ("checkpoints", "set-aside", "safetensors", "tensorboard", "wandb")
@@ -53,7 +53,7 @@ class SavePretrainedHook(Hook):
         self.extras, self.folder = extras, place
 
     def after_init(self, trainer: BaseTrainer) -> None:
-        model_with("save_pretrained", trainer.model, self.name)
+        check_model(trainer, "save_pretrained", self.name)
 
     def before_run(self, trainer: BaseTrainer) -> None:
         if trainer.task != "fit":

@@ -9,7 +9,7 @@ import paddle
 import pytest
 from paddle import callbacks
 
-from hookcore import ConfigError, Hook, Preempted, UnsupportedError
+from hookcore import ConfigError, Preempted, UnsupportedError
 from hookcore.backends.paddle import HookCallback
 from hookcore.conformance._fixtures import Crash, On, at_step, crash, crash_after, logged_rows
 from hookcore.conformance._replay import Diary, KeepEveryBoundary
@@ -302,14 +302,32 @@ def test_paddles_own_output_still_appears(tmp_path, capsys):
     assert sorted(it.stem for it in tmp_path.glob("*.pdparams")) == ["0", "1", "final"]
 
 
-class Clips(Hook):
-    def before_update(self, trainer): ...
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_before_update_has_the_gradients_that_paddle_applies(accumulate):
+    def look(trainer):
+        before.append(trainer.get_weights())
+        if trainer.step == 1:
+            trainer.skip_update()
+        return trainer.to_numpy(trainer.gradients())
+
+    model, before = build(), []
+    optimizer = paddle.optimizer.SGD(0.5, model.parameters())
+    model.prepare(optimizer, paddle.nn.CrossEntropyLoss())
+    callback = HookCallback([hook := On(before_update=look)])
+    fit(model, callback, count=6 * accumulate, epochs=1, accumulate_grad_batches=accumulate)
+    after = [*before[1:], callback.trainer.get_weights()]
+    assert (len(hook.seen), callback.trainer.updates) == (3, 2)
+    for step, rate in enumerate([0.5, 0.0, 0.5]):
+        for name, gradient in hook.seen[step].items():
+            assert np.abs(gradient).max() > 0
+            np.testing.assert_allclose(
+                after[step][name], before[step][name] - rate * gradient, atol=1e-6
+            )
 
 
 @pytest.mark.parametrize(
     ("listed", "error", "text"),
     [
-        (lambda: [HookCallback([Clips()])], UnsupportedError, "(?s)before_update.*Clips"),
         (lambda: [HookCallback([BackwardHook(2)])], UnsupportedError, "accumulate_grad_batches"),
         (lambda: [HookCallback(), HookCallback()], ConfigError, "one HookCallback"),
         (lambda: [HookCallback(LrHook())], ConfigError, "list of hooks"),

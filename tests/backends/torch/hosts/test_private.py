@@ -3,8 +3,10 @@
 import inspect
 
 import lightning.pytorch as pl
+import pytest
 import torch
 
+from hookcore import UnsupportedError
 from hookcore.backends.torch.lightning import _private as lightning
 from hookcore.backends.torch.transformers import _private as transformers
 
@@ -100,6 +102,16 @@ def test_lightning_takes_an_idle_turn_after_a_jump_to_a_validation(jobs, tmp_pat
 def test_only_a_fused_optimizer_unscales_by_itself():
     made = [torch.optim.AdamW([torch.zeros(1)], fused=it) for it in (True, False)]
     assert list(map(lightning.scales_by_itself, made)) == [True, False]
+
+
+def test_a_host_that_lacks_a_private_name_is_refused_at_once(jobs, tmp_path, monkeypatch):
+    run = jobs.LightningJob(tmp_path, [])
+    del run.host.fit_loop._restart_stage
+    with pytest.raises(UnsupportedError, match=r"fit_loop._restart_stage, which .* Lightning 2"):
+        run.fit()
+    monkeypatch.delattr("transformers.Trainer._load_rng_state")
+    with pytest.raises(UnsupportedError, match=r"_load_rng_state, which .* transformers"):
+        jobs.TransformersJob(tmp_path, [])
 
 
 def test_transformers_loop(jobs, tmp_path):
