@@ -91,7 +91,7 @@ FAULTS = [
     (rate_only_reported, "schedules.a_factor_counts_updates_not_batches"),
     (weights_not_copied, "schedules.early_stop"),
     (evaluation_in_training_mode, "evaluation.predictions_come_in_order_without_dropout"),
-    (modes_reset_after_evaluation, "evaluation.evaluation_leaves_training_untouched"),
+    (modes_reset_after_evaluation, "evaluation.a_layers_mode_outlasts_an_evaluation"),
     (loss_read_every_step, "evaluation.metrics_are_read_only_when_needed"),
     (random_state_not_restored, "resume.from_every_boundary"),
     (optimizer_not_restored, "resume.from_every_boundary"),
@@ -130,7 +130,7 @@ def test_the_scenario_catches_the_fault(fault, name):
 
 def test_a_third_party_joins_by_entry_point_and_a_failure_is_the_exit_code(tmp_path):
     (tmp_path / "other.py").write_text(
-        "from hookcore.conformance.kits.torch_kit import TorchKit\n"
+        "from hookcore.conformance.kits.backends.torch_kit import TorchKit\n"
         "class OtherKit(TorchKit):\n"
         "    name = 'other'\n"
         "    def optimizer(self, model, kind, lr):\n"

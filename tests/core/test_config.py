@@ -16,7 +16,7 @@ from hookcore._cli import main
 from hookcore._config.documents import read_document
 from hookcore._config.scalars import plain
 from hookcore._config.templates import as_yaml
-from hookcore.conformance.scenarios.pretrained import Digits
+from hookcore.conformance.scenarios.hook_contract.pretrained import Digits
 
 CLEAN = """\
 hooks:

@@ -164,7 +164,7 @@ def test_gradients_are_refused(engine):
 SCRIPT = """
 import sys, numpy as np, paddle
 from hookcore.backends.paddle import HookCallback
-from hookcore.conformance.kits.paddle_engine_kit import cpu_engine
+from hookcore.conformance.kits.hosts.paddle_engine_kit import cpu_engine
 data = [(np.ones(4, "float32") * at, np.array([at % 2])) for at in range(8)]
 data = paddle.io.Subset(data, range(8))
 with paddle.LazyGuard():

@@ -328,7 +328,7 @@ def test_before_update_has_the_gradients_that_paddle_applies(accumulate):
 @pytest.mark.parametrize(
     ("listed", "error", "text"),
     [
-        (lambda: [HookCallback([BackwardHook(2)])], UnsupportedError, "accumulate_grad_batches"),
+        (lambda: [HookCallback([BackwardHook(2)])], UnsupportedError, "makes the update"),
         (lambda: [HookCallback(), HookCallback()], ConfigError, "one HookCallback"),
         (lambda: [HookCallback(LrHook())], ConfigError, "list of hooks"),
         (lambda: [HookCallback([LrHook])], ConfigError, "instance"),
