@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hookcore._checkpoint.codec import decode
+from hookcore._checkpoint.foreign import foreign_file, read_torch_tensors
 from hookcore._checkpoint.manifest import MANIFEST
 from hookcore._checkpoint.store import step_of, store_at
 from hookcore._contracts.errors import CheckpointError, abridge
@@ -31,8 +32,6 @@ _STATE_FILE, _STATE_KEY = "hookcore.pt", "hookcore"
 
 def weights_file(path: Path) -> Path | None:
     """The file, or the index of shards, that `path` stands for. None for hookcore's own folders."""
-    from hookcore._checkpoint.foreign import foreign_file  # it needs NumPy
-
     if path.is_dir():
         # A hook may have put such files into a run's folder, or into one of its checkpoints.
         if store_at(path).steps() or step_of(path.name) is not None or _has_our_manifest(path):
@@ -108,8 +107,6 @@ def _json_in(file: Path) -> dict[str, Any]:
 
 def average_beside(file: Path, given: Path) -> dict[str, Any]:
     """As NumPy arrays under the model's own names. `given` is the path that has led to `file`."""
-    from hookcore._checkpoint.foreign import read_torch_tensors
-
     folders = [file.parent, *[file.parent.parent] * is_adapter(file)]
     is_hosts = file.name in _NAMES
     state = next((it / _STATE_FILE for it in folders if (it / _STATE_FILE).is_file()), None)

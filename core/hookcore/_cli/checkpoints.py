@@ -9,10 +9,8 @@ from typing import Any
 
 from hookcore._checkpoint.live import status_of
 from hookcore._checkpoint.manifest import MANIFEST, Manifest, read_manifest, verify
-from hookcore._checkpoint.pretrained import shards_of, weights_file
 from hookcore._checkpoint.retention import best_first
 from hookcore._checkpoint.store import step_of, store_at
-from hookcore._checkpoint.weights import choose, weights_as_stored, weights_in, write_weights
 from hookcore._checkpoint.writers import writer_of
 from hookcore._contracts.config import flattened
 from hookcore._contracts.errors import CheckpointError, ConfigError
@@ -135,6 +133,10 @@ def _verify(options: argparse.Namespace) -> int:
 
 
 def _export(options: argparse.Namespace) -> None:
+    # These need NumPy, which the other commands do without.
+    from hookcore._checkpoint.pretrained import weights_file
+    from hookcore._checkpoint.weights import choose, weights_in, write_weights
+
     if file := weights_file(options.path.absolute()):
         return _export_foreign(file, options)
     with warnings.catch_warnings(record=True) as passed_over:
@@ -154,6 +156,9 @@ def _export(options: argparse.Namespace) -> None:
 
 
 def _export_foreign(file: Path, options: argparse.Namespace) -> None:
+    from hookcore._checkpoint.pretrained import shards_of
+    from hookcore._checkpoint.weights import weights_as_stored, write_weights
+
     out, writer = options.out, writer_of("torch")
     is_folder = options.path.is_dir() or file.name.endswith(".json")
     own = [file, *shards_of(file), *(file.parent.iterdir() if is_folder else ())]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
-from enum import Enum
 from functools import partial
 from pathlib import Path
 from types import TracebackType
@@ -12,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from hookcore._contracts.errors import ConfigError, UnsupportedError, one_of, whole_number
 from hookcore._contracts.host import Concern
-from hookcore._contracts.options import UpdateOptions
 from hookcore._contracts.protocols import Row
 from hookcore._data.outputs import make_row, named_outputs
 from hookcore._data.sizes import leading_size
 from hookcore._data.sources import source_for
 from hookcore._run.accumulation import Accumulation, accumulation_of
 from hookcore._run.boundary import Boundary
+from hookcore._run.driven import Place, refuse_what_cannot_work
 from hookcore._run.passes import Pass, check_name, validation
 from hookcore._run.portable import packed
 from hookcore._run.run import run_of
@@ -29,16 +28,6 @@ from hookcore._run.training import Training
 if TYPE_CHECKING:
     from hookcore._checkpoint.choice import Resume
     from hookcore._hook.view import TrainerView
-
-
-class Place(Enum):
-    """Where a driven run is."""
-
-    OUTSIDE = 0
-    BETWEEN_ITERATIONS = 1
-    ITERATION = 2
-    PASS = 3
-    BATCH_OF_PASS = 4
 
 
 class Driver:
@@ -161,9 +150,9 @@ class Driver:
     def __enter__(self) -> Driver:
         with ExitStack() as opened:
             if self._task == "fit":
-                self._refuse_a_say_in_the_update()
+                self._refuse_what_cannot_work()
                 opened.enter_context(self._session.open(self._resume))
-                self._refuse_a_say_in_the_update()  # hooks may choose stages in before_run
+                self._refuse_what_cannot_work()  # hooks may choose stages in before_run
                 if self._accumulation:
                     self._accumulation.start()
             else:
@@ -186,7 +175,7 @@ class Driver:
             self._opened.__exit__(kind, error, traceback)
             return
         with self._opened:
-            if missing := self._unfinished():
+            if missing := self.place.unfinished():
                 raise ConfigError(f"The loop was left without calling {missing}().")
             if self._task == "fit" and not self.is_over:
                 self._boundary.serve(is_last=True)
@@ -406,7 +395,7 @@ class Driver:
         `data` is what `next_iter` reads; `length` is the number of batches if you read them.
         """
         state, source = self._state, None
-        self._check_between_iterations("begin_pass")
+        self.place.check_between_iterations("begin_pass")
         one_of("The pass's mode", mode, ("val", "predict"))
         check_name(name)
         if self._task == "fit":
@@ -434,46 +423,15 @@ class Driver:
 
     # What cannot work, and calls in the wrong order
 
-    def _refuse_a_say_in_the_update(self) -> None:
-        if (takers := self._run.hooks.takers("before_update")) and not self._shows_gradients:
-            if host := self._state.hosting.host:
-                raise UnsupportedError(
-                    f"{takers[0].name}.before_update cannot run: {host.name} shows no gradients."
-                )
-            error = UnsupportedError(
-                "before_update cannot run in a loop that makes its own updates. Use Trainer.fit."
-            )
-            fix = "A loop of your own can call run.before_update(), with drive(before_update=True)."
-            error.add_note(f"The hook {takers[0].name} overrides it. {fix}")
-            raise error
-        if self._has_no_folder and (takers := self._run.hooks.takers("before_checkpoint")):
-            raise UnsupportedError(
-                f"{takers[0].name}.before_checkpoint cannot run in a loop that keeps its own "
-                "checkpoints. Write the files in after_checkpoint."
-            )
-        options = self._state.optimizers.options
-        windows = UpdateOptions(options.accumulate, global_batch=options.global_batch)
-        if options != (windows if self._state.data.feed else UpdateOptions()):
-            raise UnsupportedError(
-                "BackwardHook's options cannot apply in a loop that makes its own updates, except "
-                "accumulate with train_data. Do that work in your step, or use Trainer.fit."
-            )
+    def _refuse_what_cannot_work(self) -> None:
+        refuse_what_cannot_work(self._run, self._shows_gradients, self._has_no_folder)
 
     @property
     def _in_iter(self) -> bool:
         return self.place in (Place.ITERATION, Place.BATCH_OF_PASS)
 
-    def _unfinished(self) -> str | None:
-        return "end_iter" if self._in_iter else "end_pass" if self._pass else None
-
-    def _check_between_iterations(self, call: str) -> None:
-        if self.place is Place.OUTSIDE:
-            raise ConfigError(f"{call}() works only inside `with trainer.drive(...) as run:`.")
-        if missing := self._unfinished():
-            raise ConfigError(f"Call {missing}() before {call}().")
-
     def _check_training(self, call: str, *, in_epoch: bool = False) -> None:
-        self._check_between_iterations(call)
+        self.place.check_between_iterations(call)
         if self._task != "fit":
             raise ConfigError(f'{call}() needs task="fit", and this run is for {self._task}.')
         if in_epoch and not self._progress.in_epoch:

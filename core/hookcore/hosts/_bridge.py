@@ -12,7 +12,8 @@ from hookcore._contracts.errors import NonFiniteError
 from hookcore._contracts.host import Concern, Host
 from hookcore._contracts.options import UpdateOptions
 from hookcore._data.sizes import leading_size
-from hookcore._run.driver import Driver, Place
+from hookcore._run.driven import Place
+from hookcore._run.driver import Driver
 from hookcore._run.run import run_of
 from hookcore._state.optimizers import MAIN
 from hookcore._state.run_state import RunState
