@@ -152,6 +152,14 @@ class JaxEngine(Engine):
     def statistician(self, fn: Any) -> Callable[[Iterator[Any]], dict[str, Any]]:
         return partial(plain_means, self._forward(fn, train=True), self.weights, self.tensors)
 
+    def flop_counter(self, fn: Any, step: Step) -> Callable[[Any], float]:
+        forward = self._forward(fn, train=True)
+        return lambda batch: forward.flops(batch, step.trained_names() or ())
+
+    def device_names(self) -> list[str]:
+        mesh = self.tensors.where.mesh
+        return [it.device_kind for it in (mesh.local_devices if mesh else [self.tensors.device])]
+
     def _forward(self, fn: Any, *, train: bool = False) -> Forward:
         function = UserFunction(fn, self._precision, train=train)
         return Forward(function, self.weights, self.tensors, self.random, self._values)

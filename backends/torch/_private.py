@@ -1,6 +1,7 @@
 """Every use of PyTorch's private API. A test in tests/backends pins each."""
 
 import datetime
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -108,3 +109,37 @@ def quantized_like(
 def entries_of(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Its indices and values as they are, which the public methods give only once coalesced."""
     return sparse._indices(), sparse._values()
+
+
+def seeing_operators(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
+    """A context in which each operator is left to `run`, with its arguments and options."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return run(func, args, kwargs or {})
+
+    return Mode()  # type: ignore[no-untyped-call]
+
+
+def number_of_latest_node() -> int:
+    """Autograd makes an operator's node, or an `autograd.Function`'s, before its forward pass."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def numbers_of_nodes_behind(loss: Any) -> set[int]:
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [it for it, _ in node.next_functions]
+    return {it._sequence_nr() for it in seen}
+
+
+def is_within_an_autograd_function() -> bool:
+    """Its `forward` turns forward-mode gradients off too, which `no_grad` does not."""
+    return not (
+        torch.autograd.forward_ad._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )

@@ -10,8 +10,10 @@ import torch
 
 from hookcore import BaseTrainer, UnsupportedError
 from hookcore._contracts.refusals import wrong_framework
+from hookcore._data.outputs import named_outputs
 from hookcore._eager.model import EagerEngine
 from hookcore._eager.schedulers import SchedulerState
+from hookcore.backends.torch import _flops
 from hookcore.backends.torch._accelerate.accumulator import accumulator_for
 from hookcore.backends.torch._data import source_for
 from hookcore.backends.torch._distributed.schemes import shares_samples, unsupported_wrapper
@@ -54,6 +56,25 @@ class TorchEngine(EagerEngine):
         self.writer = TorchWriter(
             self.ranks, sharded=sharded, extra_state=self.weights.extra_state_checksums
         )
+
+    def flop_counter(self, fn: Any, step: Step) -> Callable[[Any], float]:
+        if self.weights.is_sharded:
+            raise UnsupportedError("The FLOPs of a sharded model cannot be counted.")
+        call, model = self.at_precision(self.with_arguments(fn, train=True)), self.weights.model
+
+        def loss(batch: Any) -> Any:
+            result = call(model, self.tensors.to_device(batch))
+            return named_outputs(result, self.tensors, training=True)["loss"]
+
+        def count(batch: Any) -> float:
+            with self.weights.keeping_buffers():
+                return _flops.count(lambda: loss(batch), model)
+
+        return count
+
+    def device_names(self) -> list[str]:
+        device = self.tensors.device
+        return [torch.cuda.get_device_name(device) if device.type == "cuda" else device.type]
 
     def at_precision(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         return at_precision(fn, self.tensors.device, self.options.precision)

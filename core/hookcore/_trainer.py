@@ -7,11 +7,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from pathlib import Path
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from hookcore._contracts.config import plain_config
 from hookcore._contracts.console import print_lines
-from hookcore._contracts.errors import ConfigError, one_of, real_number, whole_number
+from hookcore._contracts.errors import (
+    ConfigError,
+    UnsupportedError,
+    one_of,
+    real_number,
+    whole_number,
+)
 from hookcore._contracts.host import Host
 from hookcore._contracts.options import EngineOptions
 from hookcore._contracts.protocols import Engine
@@ -96,6 +103,7 @@ class BaseTrainer(TrainerView):
     ) -> None:
         from hookcore.hooks._defaults import with_defaults
 
+        began = perf_counter()
         print_lines()
         listed = registration.listed(hooks)
         if default_hooks:
@@ -135,6 +143,7 @@ class BaseTrainer(TrainerView):
         self._dispatcher.fire("after_init")
         self._dispatcher.is_building = False
         self._dispatcher.refresh()
+        owners.progress.spent.before_fit = perf_counter() - began
 
     def __hookcore_run__(self) -> Run:
         return self._run
@@ -170,7 +179,7 @@ class BaseTrainer(TrainerView):
         training.read_from(train_data, whole_number("prefetch", prefetch, minimum=0))
         evaluate, session = passes.validation(self._run, val_data), Session(self._run)
         training.save_if_reading_fails(session)
-        with session.open(resume):
+        with session.open(resume, replays=True):
             training.loop(Boundary(self._state, session, evaluate))
         return self.history
 
@@ -254,6 +263,20 @@ class BaseTrainer(TrainerView):
         """
         limit = None if max_batches is None else whole_number("max_batches", max_batches, minimum=0)
         statistics.recompute(self._state, self._forward_fn, data, limit)
+
+    def count_flops(self, batch: Any) -> float:
+        """The FLOPs of the forward and backward passes on `batch`, for which the loss function is
+        called and nothing is changed. With None, it only raises if they cannot be counted."""
+        state = self._state
+        if not self._can_train or self._run.updater.has_step_fn or len(state.optimizers.steps) > 1:
+            raise UnsupportedError("FLOPs can be counted only where one loss_fn makes the step.")
+        count = state.engine.flop_counter(self._forward_fn, state.optimizers.main())
+        with state.random.forked():
+            return 0.0 if batch is None else count(batch)
+
+    def device_names(self) -> list[str]:
+        """The kind of each device that this process computes on, such as "NVIDIA H200"."""
+        return self._state.engine.device_names()
 
     # Trials. Hooks with `skips_trials` do not run in them, and the others get a folder that goes.
 

@@ -1,7 +1,7 @@
 """Helpers for writing a hook: going through batches, writing files safely, and retrying."""
 
 from hookcore._contracts.refusals import missing_framework
-from hookcore._data.batches import fields_of, map_batch
+from hookcore._data.batches import fields_of, leaves, map_batch
 from hookcore._data.parts import parts_of
 from hookcore._data.sizes import leading_size
 from hookcore._io.files import place_aside, replacing, sync
@@ -13,6 +13,7 @@ __all__ = [
     "cut_log",
     "fields_of",
     "leading_size",
+    "leaves",
     "map_batch",
     "missing_framework",
     "parts_of",

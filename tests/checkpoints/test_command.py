@@ -37,9 +37,9 @@ def contents(folder):
 
 def test_inspect_lists_a_run_or_one_checkpoints_files(run, hookcore):
     code, text = hookcore("inspect", run)
-    assert (code, text.splitlines()[4:]) == (0, ["", "No run is alive here."])
-    best = text.splitlines()[2].split()
-    assert best[:5] == ["step-00000002", "2", "0", "torch", "1"]
+    assert (code, text.splitlines()[0]) == (0, "The run has finished in epoch 1, at step 3 of 3.")
+    best = text.splitlines()[-2].split()
+    assert best[:5] == ["step-00000002", "2", "1", "torch", "1"]
     assert best[-3:] == ["val/score", "0.75", "(best)"]
     code, text = hookcore("inspect", run / "checkpoints" / "step-00000001")
     assert code == 0

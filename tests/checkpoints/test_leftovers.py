@@ -74,7 +74,11 @@ def damaged(content):
 
 
 @pytest.mark.parametrize(
-    "name", ["fingerprints.jsonl", "metrics.jsonl", "events.jsonl", "run-config.json", ".live"]
+    "name",
+    [
+        *("fingerprints.jsonl", "metrics.jsonl", "events.jsonl", "attempts.jsonl"),
+        *("run-config.json", ".live"),
+    ],
 )
 def test_a_damaged_small_file_gives_no_traceback(any_kit, tmp_path, name, monkeypatch):
     def fit(run, value, limit):

@@ -87,8 +87,8 @@ def test_a_real_run_with_a_resume_a_rollback_and_probes(any_kit, tmp_path, repor
         )
         trainer.fit(ones(7) + rows(np.nan) + ones(2), max_iters=limit)
     page = report(tmp_path / "run")
-    summary = ["run", "8", "1", "5", "at 4", "8 → 6"]  # saved at 0, 2, 4, 6 and 8
-    assert page.after("Rollbacks", 6) == summary
+    summary = ["run", "finished", "8", "1", "5", "at 4", "8 → 6"]  # saved at 0, 2, 4, 6 and 8
+    assert page.after("Rollbacks", 7) == summary
     assert page.after("max", 4) == ["run", "-0.7", "-0.7", "0"]
     assert {"Learning rate", "Samples per second", f"label {MARKUP}", f"text {MARKUP}"} < {
         *page.texts
@@ -118,7 +118,7 @@ def test_runs_are_overlaid_under_their_own_names(tmp_path, report):
 def test_a_live_run_and_a_damaged_line(tmp_path, report):
     lines = [{"step": 1, "a": 1e308}, "junk", {"step": 2, "a": -1e308, "b": "text"}]
     page = report(logged(tmp_path / "run", lines, end='{"step": 3, "a": 0.'))
-    assert page.after("Rollbacks", 2) == ["run", "2"]
+    assert page.after("Rollbacks", 3) == ["run", "-", "2"]
     assert page.left_out("cannot be read") == "1"
     assert "Nothing has been logged yet." in report(logged(tmp_path / "new", [])).texts
 
@@ -165,7 +165,7 @@ def test_any_log_gives_the_values_that_reading_line_by_line_does(usual, odd, is_
                 is_finite = value is not None and math.isfinite(value)
                 expected.setdefault(name, []).append((step, float(value) if is_finite else None))
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hookcore._report.rows._BYTES_AT_ONCE", 200)
+        patch.setattr("hookcore._folder.logs._BYTES_AT_ONCE", 200)
         text = "".join(f"{it}\n" for it in lines)
         Path(folder, "metrics.jsonl").write_text(text, newline="\r\n" if is_crlf else "\n")
         [run] = read_runs([Path(folder)])
@@ -180,7 +180,7 @@ def test_any_log_gives_the_values_that_reading_line_by_line_does(usual, odd, is_
 
 
 def test_a_log_that_is_thinned_block_by_block_loses_no_line(tmp_path, monkeypatch):
-    monkeypatch.setattr("hookcore._report.rows._BYTES_AT_ONCE", 3000)
+    monkeypatch.setattr("hookcore._folder.logs._BYTES_AT_ONCE", 3000)
     values = np.random.default_rng(0).integers(10, 100, 4096)
     lines = [{"step": 10_000 + at, "a": int(it)} for at, it in enumerate(values)]  # 25 bytes each
     long = logged(tmp_path / "long", lines, '{"torn\n{"step": 14096, "b": 1}\n{"step": 14')
@@ -280,7 +280,7 @@ def test_configs_are_shown_with_their_differences(any_kit, report, tmp_path, cap
     ]
     assert "img" not in dict(page.tags)
     assert main(["inspect", str(tmp_path / "b")]) == 0
-    assert "sgd.lr: 0.2" in capsys.readouterr().out
+    assert ["sgd.lr", "0.2"] in map(str.split, capsys.readouterr().out.splitlines())
 
 
 def test_partings_layers_and_system_use_have_their_sections(report, tmp_path):

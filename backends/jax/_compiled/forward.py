@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hookcore._data.sizes import leading_size
+from hookcore.backends.jax._compiled import flops
 from hookcore.backends.jax._compiled.batches import mapped, traceable, unboxed
 from hookcore.backends.jax._compiled.functions import Numbers, UserFunction, summarise
 from hookcore.backends.jax._model.structure import Structure, is_float, is_key
@@ -45,6 +46,27 @@ class Forward:
         """What a pass in training leaves in the buffers, by index, if they begin as `buffers`."""
         found = self._call(self._traced_changes, (batch, buffers), leading_size(batch), index)
         return {at: self._tensors.to_numpy(it) for at, it in found.items()}
+
+    def flops(self, batch: Any, trained: Collection[str]) -> float:
+        """Those of training on it. The function is only traced."""
+        weights, seeds = self._weights, np.zeros(2, np.uint32)
+        values = self._values.packed if "values" in self._fn.takes else None
+        leaves, batch, structure = (
+            weights.for_forward_pass(),
+            traceable(batch, []),
+            weights.structure,
+        )
+
+        flags = weights.trainable()
+        moving = {at: leaves[at] for it in trained if flags[it] for at in [structure.index[it]]}
+
+        def loss(moving: dict[int, Any], others: Any) -> Any:
+            own = [moving.get(at, it) for at, it in enumerate(others[0])]
+            result = self._result(structure, own, others[1], seeds, values)[0]
+            outputs, _, numbers = summarise(result, 1, structure, self._tensors, training=True)
+            return outputs["loss"], numbers
+
+        return float(flops.count(loss, moving, (leaves, batch)))
 
     def _call(self, traced: Callable[..., Any], batch: Any, samples: int, index: int) -> Any:
         weights, where = self._weights, self._tensors.where

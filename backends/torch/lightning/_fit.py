@@ -86,6 +86,7 @@ class LightningFit(LightningHost):
         is_due = saved is not None and saved["validation is due"]
         bridge.settle(is_evaluation_due=is_due)
         self._plateaus.catch_up(has_evaluated=is_due)
+        self._idle_since = perf_counter()
 
     def _measure(self) -> None:
         self._window, self._batches = (
@@ -321,7 +322,8 @@ class LightningFit(LightningHost):
         started = perf_counter()
         if self._is_epoch_closing and (values := self._epochs_values()):
             self.bridge.after_host_log(values)
-        self.checkpoints.write(save, *arguments, **options)
+        with self.bridge.saving():
+            self.checkpoints.write(save, *arguments, **options)
         self._idle_since += perf_counter() - started
 
     def state_for_checkpoint(self, *, of_all_ranks: bool) -> dict[str, Any]:

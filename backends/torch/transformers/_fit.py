@@ -321,7 +321,7 @@ class TransformersFit(TransformersHost):
         trainer.barrier()
         bridge.run.before_checkpoint(folder)
         trainer.barrier()
-        with patched(self, "is_saving", True):
+        with patched(self, "is_saving", True), bridge.saving():
             save(model, trial, *more, **named)
         trainer.barrier()
         bridge.after_checkpoint(str(folder))

@@ -12,7 +12,8 @@ from hookcore._io.files import place_aside
 # A work_dir may hold the user's own files too, even the script, and those must stay.
 _RESULTS = re.compile(r"(swa\.)?safetensors|.+_probe")
 _OURS = re.compile(
-    r"checkpoints|set-aside|run-config\.json|metrics\.csv|(metrics|events|fingerprints(-rank-\d+)?)\.jsonl"
+    r"checkpoints|set-aside|run-config\.json|metrics\.csv"
+    r"|(metrics|events|attempts|errors|fingerprints(-rank-\d+)?)\.jsonl"
     r"|watchdog-rank-\d+\.txt|tensorboard|visualdl|wandb"
     r"|tb_logs|tensorboard_output|best\.pth|epoch-\d{5}\.pth"  # of other systems' hooks
 )

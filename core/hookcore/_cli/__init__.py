@@ -22,13 +22,21 @@ class _AsText(io.TextIOBase):
     def write(self, text: str) -> int:
         return self._stream.write(printable(text))
 
+    def flush(self) -> None:
+        if not self._stream.closed:
+            self._stream.flush()
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hookcore", description="Work with runs and hooks.")
     parser.add_argument("--version", action="version", version=f"hookcore {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
     for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}").add_commands(commands)
+        importlib.import_module(f"{__name__}.{module.name}").add_commands(add)
     options = parser.parse_args(arguments)
     try:
         with redirect_stdout(_AsText(sys.stdout)):

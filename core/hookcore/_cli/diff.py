@@ -8,10 +8,9 @@ from typing import Any
 from hookcore import HookcoreError
 
 
-def add_commands(commands: Any) -> None:
-    summary = "find the first step at which two runs part; exits with 0 if they agree, else with 1"
-    parser = commands.add_parser("diff", help=summary)
-    parser.add_argument("runs", nargs=2, type=Path, metavar="RUN", help="a trainer's work_dir")
+def add_commands(add: Any) -> None:
+    parser = add("diff", "Find the first step at which two runs differ, and exit with 1 if any.")
+    parser.add_argument("runs", nargs=2, type=Path, metavar="RUN", help="a run's work_dir")
     parser.set_defaults(run=_diff)
 
 

@@ -8,8 +8,8 @@ from hookcore._config import HOOKS
 from hookcore._config.signatures import summary_of
 
 
-def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("hooks", help="list the hooks, or print one's YAML template")
+def add_commands(add: Any) -> None:
+    parser = add("hooks", "List the hooks, or print one's YAML template.")
     parser.add_argument("name", nargs="?", metavar="NAME", help="the hook to print a template for")
     parser.set_defaults(run=_run)
 

@@ -13,16 +13,16 @@ from hookcore import HookcoreError
 from hookcore._checkpoint.live import answer_path, request_path, status_of
 
 _HELP = {
-    "stop": "have a live run evaluate, save and end",
-    "save": "have a live run save a checkpoint",
-    "eval": "have a live run evaluate",
+    "stop": "Have a live run evaluate, save and end.",
+    "save": "Have a live run save a checkpoint.",
+    "eval": "Have a live run evaluate.",
 }
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(add: Any) -> None:
     for command, summary in _HELP.items():
-        parser = commands.add_parser(command, help=summary)
-        parser.add_argument("path", type=Path, metavar="RUN", help="the run's work_dir")
+        parser = add(command, summary)
+        parser.add_argument("path", type=Path, metavar="RUN", help="a run's work_dir")
         parser.add_argument(
             "--timeout",
             type=float,

@@ -4,20 +4,19 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from hookcore._report import write_report
+from hookcore._report import watch_report, write_report
 
 
-def add_commands(commands: Any) -> None:
-    summary = "Draw one or more runs on a self-contained HTML page."
-    parser = commands.add_parser("report", help=summary, description=summary)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a trainer's work_dir")
+def add_commands(add: Any) -> None:
+    parser = add("report", "Draw one or more runs on a self-contained HTML page.")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's work_dir")
     parser.add_argument(
         "-o",
         "--output",
         type=Path,
         default="report.html",
         metavar="FILE",
-        help="default: %(default)s",
+        help="the page; default: %(default)s",
     )
     parser.add_argument(
         "--media-mb",
@@ -26,9 +25,19 @@ def add_commands(commands: Any) -> None:
         metavar="MB",
         help="the most that probes may add to the page; default: %(default)g",
     )
+    parser.add_argument(
+        "--watch", action="store_true", help="write it again as the runs go on, until Ctrl-C"
+    )
     parser.set_defaults(run=_report)
 
 
 def _report(options: argparse.Namespace) -> None:
-    write_report(options.runs, options.output, options.media_mb)
-    print(options.output)
+    arguments = options.runs, options.output, options.media_mb
+    if options.watch:
+        watch_report(
+            *arguments,
+            lambda: print(f"{options.output} follows the runs until Ctrl-C.", flush=True),
+        )
+    else:
+        write_report(*arguments)
+        print(options.output)

@@ -82,6 +82,7 @@ def on_host(value: Any, tensors: Tensors) -> Any:
 
 
 def leaves(batch: Any) -> Iterator[Any]:
+    """What the containers of a batch hold, in order."""
     if (inside := children(batch)) is None:
         yield batch
     else:

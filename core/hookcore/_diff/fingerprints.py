@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from hookcore._contracts.errors import abridge
-from hookcore._diff.parting import Comparison, Parting, Row, rows_of, side_by_side
+from hookcore._diff.parting import Comparison, Parting, side_by_side
+from hookcore._folder.logs import Row, rows_of
 
 _CAUSES = ("weights", "batch", "random", "lr", "loss", "update")
 _PLAIN = ("random", "lr", "loss")

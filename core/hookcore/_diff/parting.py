@@ -1,12 +1,9 @@
 """What a comparison finds, and the walk through two logs that all comparisons share."""
 
-import json
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Row = dict[str, Any]
+from hookcore._folder.logs import Row
 
 
 class Parting(NamedTuple):
@@ -40,16 +37,6 @@ class Comparison(NamedTuple):
             f"The numbers part at step {it.step}, in the {it.cause}. {it.detail}" for it in later
         ]
         return [f"step {first.step}: {first.cause}", *(f"  {it}" for it in lines)]
-
-
-def rows_of(path: Path) -> Iterator[Row]:
-    """Without lines that cannot be read, such as one that a kill has torn."""
-    if path.is_file():
-        with path.open("rb") as file:
-            for line in file:
-                with suppress(ValueError, KeyError, TypeError, RecursionError):
-                    if type((row := json.loads(line))["step"]) is int:
-                        yield row
 
 
 def side_by_side(one: Iterator[Row], other: Iterator[Row]) -> Iterator[tuple[Row, Row]]:

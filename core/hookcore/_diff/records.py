@@ -9,7 +9,8 @@ from hookcore._checkpoint.manifest import Manifest
 from hookcore._checkpoint.store import store_at
 from hookcore._checkpoint.writers import writer_of
 from hookcore._contracts.errors import abridge
-from hookcore._diff.parting import Comparison, Parting, Row, rows_of, side_by_side
+from hookcore._diff.parting import Comparison, Parting, side_by_side
+from hookcore._folder.logs import Row, rows_of
 
 _BLOCK = 1 << 24
 

@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 from hookcore._contracts.errors import CheckpointError, ConfigError
@@ -309,6 +310,7 @@ class EagerStep(EagerOptimizers):
             weight = 0
             self._rows[-1] = layout, [weight, *values]
         if is_last:
+            self.forward_ended_at = perf_counter()
             self.ranks.before_gradients()
         if not self._unit:
             # A window's total weight is known only at its end. Meanwhile a power of two of

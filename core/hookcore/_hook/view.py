@@ -57,6 +57,9 @@ class TrainerView(Steering):
     has_new_course: bool = _view(
         "progress.has_new_course", "Whether the script has changed what follows `resume_step`."
     )
+    eval_batches: int | None = _view(
+        "phase.length", "How many batches this evaluation or prediction has here, if it is known."
+    )
     max_epochs: int | None = _view("progress.max_epochs", "As given to `fit`.")
     max_iters: int | None = _view("progress.max_iters", "As given to `fit`.")
     clock: Clock = _view("progress.clock", "The time that the run has taken.")

@@ -9,6 +9,7 @@ import numpy as np
 
 from hookcore import HookcoreError
 from hookcore._diff import compare
+from hookcore._report import reloading, story
 from hookcore._report.charts import chart, colour, number, wants_log_scale
 from hookcore._report.configs import config_table
 from hookcore._report.galleries import Galleries
@@ -30,7 +31,7 @@ _SPEED = {
     "memory/peak_bytes": "Peak memory in bytes",
 }
 _THINNED = f"points of curves over {MOST_POINTS:,} long, drawn as means (line) and extremes (band)"
-# The page can neither run a script nor fetch anything, whatever a run's files hold.
+# The page can neither run a foreign script nor fetch anything, whatever a run's files hold.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:"
 _KEY = (
     '<p class="key"><span><b>|</b> checkpoint</span><span><b>&#9656;</b> resume</span>'
@@ -39,7 +40,12 @@ _KEY = (
 )
 
 
-def page(runs: Sequence[Run], media_bytes: int) -> str:
+def page(
+    runs: Sequence[Run], media_bytes: int, *, is_watched: bool = False, keeps_place: bool = False
+) -> str:
+    """One that `is_watched` reloads itself, and the last of those `keeps_place` once more."""
+    has_script = is_watched or keeps_place
+    policy = f"{_POLICY}; {reloading.POLICY}" if has_script else _POLICY
     names = list(dict.fromkeys(name for run in runs for name in run.series))
     own = [it for it in names if not it.startswith((*KINDS, "system/"))]
     metrics = sorted((it for it in own if it not in (*_NOT_DRAWN, *_SPEED)), key=_importance)
@@ -60,15 +66,18 @@ def page(runs: Sequence[Run], media_bytes: int) -> str:
         [
             '<!doctype html><html lang="en"><head><meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+            f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
             f"<title>{title} - hookcore report</title>",
-            f"<style>{STYLE}{''.join(map(_run_style, range(len(runs))))}</style></head><body>",
+            f"<style>{STYLE}{''.join(map(_run_style, range(len(runs))))}</style></head>",
+            '<body data-watched="yes">' if is_watched else "<body>",
             f"<h1>{title}<small>hookcore report</small></h1>",
             _summary(runs),
-            _section("Where the runs part", _partings(runs)),
+            # A comparison reads the logs from their start, so it waits for the last page.
+            _section("Where the runs part", "" if is_watched else _partings(runs)),
             _section(
                 "Metrics", curves or "<p>Nothing has been logged yet.</p>", _KEY if curves else ""
             ),
+            _section("Where the time went", story.time_picture(runs) + story.attempts(runs)),
             _section("Config", config_table(runs)),
             _section("Rate and speed", speed),
             _section("Layers", heat_maps(runs, left_out)),
@@ -77,6 +86,7 @@ def page(runs: Sequence[Run], media_bytes: int) -> str:
             ),
             _section("Probes", galleries.html),
             _section("Left out", _omissions(left_out + galleries.left_out)),
+            f"<script>{reloading.SCRIPT}</script>" * has_script,
             "</body></html>\n",
         ]
     )
@@ -103,11 +113,11 @@ def _summary(runs: Sequence[Run]) -> str:
         rollbacks = [f"{it.from_step:,} &rarr; {it.step:,}" for it in run.events_of("rollback")]
         rows.append(
             f'<tr class="run-{index}"><th><label><input type="checkbox" id="show-{index}" checked>'
-            f"{escape(run.name)}</label><td>{run.last_step:,}"
+            f"{escape(run.name)}</label><td>{run.status or '-'}<td>{max(run.step, run.last_step):,}"
             f"<td>{f'{epoch + 1:,.0f}' if np.isfinite(epoch) else '-'}"
             f"<td>{len(run.events_of('checkpoint')):,}<td>{_few(resumes)}<td>{_few(rollbacks)}"
         )
-    head = "<tr><th>Run<td>Step<td>Epoch<td>Checkpoints<td>Resumes<td>Rollbacks"
+    head = "<tr><th>Run<td>Status<td>Step<td>Epoch<td>Checkpoints<td>Resumes<td>Rollbacks"
     return (
         f'<div class="card"><table class="runs"><thead>{head}<tbody>{"".join(rows)}</table></div>'
     )

@@ -61,5 +61,9 @@ pre { margin: 0 0 6px; padding: 8px 10px; background: var(--page); border-radius
 .heat img { width: 100%; max-width: none; height: 0; min-height: 100%; border-radius: 0 }
 .ramp { display: inline-block; width: 48px; height: 8px;
   background: linear-gradient(90deg, #440154, #21918c, #fde725) }
+.time th:first-child { width: 1%; padding-right: 14px; white-space: nowrap }
+.time td { width: 1% }
+.bar { display: flex; height: 16px; margin: 3px 0 }
+.time + .key, .figures + pre { margin-top: 8px }
 meter { width: 180px }
 """

@@ -32,13 +32,15 @@ class Boundary:
         """True if the run is over."""
         state, session, requests = self._state, self._session, self._requests
         requests.attention = state.engine.ranks.world_size > 1  # they agree after every iteration
+        state.pace.meet()
         session.make_requests()
         self._agree()
         if requests.rollback_before is not None:
             session.roll_back(requests.rollback_before)
             self.rollbacks += 1
             return self.serve(is_last=is_last)
-        if len(state.metrics.unread) >= MOST_UNREAD:
+        if requests.metrics or len(state.metrics.unread) >= MOST_UNREAD:
+            requests.metrics = False
             state.metrics.read()
         at_limit, started = is_last or self._is_at_limit(), perf_counter()
         is_finished = at_limit or (requests.stop_reason and not requests.is_paused)
@@ -56,12 +58,15 @@ class Boundary:
             session.wait()
             self._agree()
         self._progress.clock.paused_seconds += perf_counter() - started
+        if state.engine.ranks.world_size > 1:
+            state.pace.compare(is_ending=ending or bool(self._signal))
         if self._signal:
             session.wait()
             raise exception_for(self._signal)
         if requests.rollback_before is not None or (requests.stop_reason and not ending):
             return self.serve(is_last=is_last)
         self._checkups.after_boundary(is_ending=ending)
+        state.pace.go_on_alone()
         return ending
 
     def _agree(self) -> None:

@@ -1,4 +1,4 @@
-"""The run's side of `hookcore stop`, `save` and `eval`."""
+"""The run's side of `hookcore inspect`, `stop`, `save` and `eval`."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hookcore._checkpoint.live import COMMANDS, STATUS, answer_path
+from hookcore._run.attempt import Attempt
 from hookcore._state.run_state import RunState
 
 STOP_REASON = "`hookcore stop` asked for it"
@@ -23,12 +24,32 @@ class Control:
 
     def __init__(self, state: RunState, folder: Path | None) -> None:
         self._state, self._folder = state, folder if state.engine.ranks.rank == 0 else None
+        self._attempt = Attempt(state, folder)
+        self._record, self._is_recording = threading.Lock(), False
         self._token = os.urandom(4).hex()
         self._arrived: deque[tuple[str, str]] = deque()
         self._waiting: dict[str, list[tuple[str, int]]] = {it: [] for it in COMMANDS}
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self, *, replays: bool) -> Iterator[None]:
+        """Surrounds an attempt, and records how it ends."""
+        requests, failure = self._state.requests, None
+        with self._answering():
+            self._attempt.begin()
+            self._is_recording = True
+            try:
+                yield
+            except BaseException as error:
+                failure = error
+                raise
+            finally:
+                is_from_outside = requests.is_paused or requests.stop_reason == STOP_REASON
+                with self._record:
+                    self._is_recording = False
+                    self._attempt.end(failure, is_from_outside=is_from_outside, replays=replays)
+
+    @contextmanager
+    def _answering(self) -> Iterator[None]:
         if self._folder is None:
             yield
             return
@@ -59,6 +80,9 @@ class Control:
             looks += 1
             if looks % _LOOKS_FOR_EACH_STATUS == 0:
                 self._write_status(folder)
+                with self._record:
+                    if self._is_recording:
+                        self._attempt.write()
             with suppress(OSError, ValueError):
                 for entry in (it for it in os.listdir(folder) if it.startswith(".request-")):
                     (folder / entry).unlink()  # whoever removes it has taken it, or taken it back

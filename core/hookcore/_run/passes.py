@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from itertools import islice
@@ -51,6 +52,7 @@ class Pass:
         self.heeds_signals = False
         self.max_batches: int | None = None
         """Over all ranks."""
+        scope.enter_context(state.progress.spent.on("evaluation"))
         scope.enter_context(state.phase.apart(mode, name))
         scope.enter_context(state.apart_from_training())
         if Concern.MODES not in self._host_owns:
@@ -73,10 +75,13 @@ class Pass:
         if self._guest_of is not None:
             self._around_batches.enter_context(self._guest_of.leaving_no_trace())
         self.batches = None if source is None else source.open(0)
+        share = sys.maxsize
         if self.batches is not None and self.max_batches is not None:
             ranks = self._engine.ranks  # they take batches in turn
             share = len(range(ranks.rank, self.max_batches, ranks.world_size))
             self.batches = islice(self.batches, share)
+        known = length if source is None else source.length()
+        self._phase.length = known and min(known, share)
         self._phase.is_last_batch = lambda: (
             self.count == length or (source is not None and not self._look_ahead())
         )

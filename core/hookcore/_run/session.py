@@ -76,9 +76,13 @@ class Session:
         self._save_began: float | None = None
 
     @contextmanager
-    def open(self, resume: Resume | Mapping[str, Any]) -> Iterator[None]:
-        """Everything from `before_run` to `teardown`, around the loop itself."""
+    def open(self, resume: Resume | Mapping[str, Any], *, replays: bool = False) -> Iterator[None]:
+        """Everything from `before_run` to `teardown`, around the loop itself.
+
+        `replays` says that `trainer.replay` can repeat a step of this loop.
+        """
         state, signals, folder = self._state, self.signals, self._folder
+        state.progress.spent.begin_attempt()
         with ExitStack() as cleanup:
             choice = folder.open("auto" if isinstance(resume, Mapping) else resume, cleanup)
             if Concern.SIGNALS not in self._left_out:
@@ -97,13 +101,11 @@ class Session:
             cleanup.callback(state.engine.writer.release)
             with (
                 self._run.call("fit"),
-                folder.mirroring(
-                    state.requests.wake, signals.is_impatient, self._retention, choice.seen_step
-                ),
+                self._mirroring(choice.seen_step),
                 state.optimizers.training(),
             ):
                 self._begin(start, choice.checkpoint, is_given=isinstance(resume, Mapping))
-                cleanup.enter_context(self.control.listening())
+                cleanup.enter_context(self.control.listening(replays=replays))
                 try:
                     yield
                     state.metrics.read()
@@ -123,6 +125,19 @@ class Session:
                     "checkpoint, when nothing can serve it. To keep weights from after_run, call "
                     "trainer.save_weights(path)."
                 )
+
+    @contextmanager
+    def _mirroring(self, seen_step: int) -> Iterator[None]:
+        """The wait for the last upload is time spent on checkpoints."""
+        state, is_impatient = self._state, self.signals.is_impatient
+        with (
+            ExitStack() as waiting,
+            self._folder.mirroring(state.requests.wake, is_impatient, self._retention, seen_step),
+        ):
+            try:
+                yield
+            finally:
+                waiting.enter_context(state.progress.spent.on("checkpoint"))
 
     def _begin(self, start: Callable[[], None], checkpoint: Path | None, *, is_given: bool) -> None:
         state = self._state
@@ -178,6 +193,12 @@ class Session:
 
     def save(self, earlier: Contents | None = None, *, is_last: bool = False) -> None:
         """`earlier` has parts that stand in for the present ones."""
+        if self.saver:
+            self._state.metrics.read()  # the device's queue is part of training
+        with self._state.progress.spent.on("checkpoint"):
+            self._save(earlier, is_last)
+
+    def _save(self, earlier: Contents | None, is_last: bool) -> None:
         state, progress, requests = self._state, self._state.progress, self._state.requests
         self.wait()
         is_from_outside = requests.stop_reason == STOP_REASON or requests.is_paused
@@ -282,7 +303,8 @@ class Session:
 
     def wait(self) -> None:
         if self.saver:
-            self.saver.wait()
+            with self._state.progress.spent.on("checkpoint"):
+                self.saver.wait()
 
     def _finish_writing(self, error: BaseException) -> None:
         if self.saver and not self.signals.is_impatient():
@@ -298,7 +320,9 @@ class Session:
         checkpoint = self._folder.newest_before(before_step, is_rollback=True)
         requests.drop_for_rollback()
         requests.rolled_back_from = self._state.progress.step
-        self._start.restore(checkpoint)
+        with (spent := self._state.progress.spent).on("lost"):
+            self._start.restore(checkpoint)
+        spent.go_back(spent.at_checkpoint, loses_steps=True)
         self._folder.note_start(checkpoint, self._state.progress.step)
         self._saved_at, requests.rolled_back_from = self._state.progress.place(), None
         self.control.repeat_requests()

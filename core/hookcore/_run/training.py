@@ -22,6 +22,9 @@ from hookcore._run.session import Session
 from hookcore._run.signals import may_be_given_up
 from hookcore._state.metrics import MOST_UNREAD
 
+SECONDS_BETWEEN_READS = 3.0
+"""If nothing has read the metrics for this long, the loop does, for the bar and `inspect`."""
+
 
 class Training:
     def __init__(self, run: Run, max_epochs: int | None, max_iters: int | None) -> None:
@@ -35,6 +38,8 @@ class Training:
         for name, limit in {"max_epochs": max_epochs, "max_iters": max_iters}.items():
             setattr(state.progress, name, None if limit is None else whole_number(name, limit))
         self._marks: Marks | None = None
+        self._pace = None if self._is_alone else state.pace
+        self._next_look, self._looks, self._read_step = 0.0, 0, 0
         run.check_ranks_agree("limits", (max_epochs, max_iters, state.optimizers.options))
 
     def read_from(self, train_data: Any, prefetch: int = 0) -> None:
@@ -111,6 +116,8 @@ class Training:
         self._phase.batches = batches
         if self._calls["before_train_iter"]:
             self._fire("before_train_iter")
+        if self._pace is not None:
+            self._pace.begin_update()
 
     def end_iter(self, rows: Collection[Row]) -> bool:
         """True if the boundary that follows has work to do."""
@@ -119,13 +126,33 @@ class Training:
         self._unread.append(rows)
         progress.step += 1
         clock.elapsed_before = clock.elapsed
-        clock.elapsed = perf_counter() - clock.origin if self._is_alone else progress.agreed_time
+        if self._pace is None:
+            clock.elapsed = perf_counter() - clock.origin
+        else:
+            clock.elapsed = progress.agreed_time
+            self._pace.end_update()
+        if clock.elapsed >= self._next_look:
+            self._look()
         self._fire("after_train_iter")
         return (
             self._requests.attention
             or len(self._unread) >= MOST_UNREAD
             or (progress.max_iters is not None and progress.step >= progress.max_iters)
         )
+
+    def _look(self) -> None:
+        """After the first two steps, and then every few seconds; on all ranks at the same step."""
+        metrics, progress = self._run.state.metrics, self._progress
+        self._looks += 1
+        if self._looks <= 2:
+            progress.spent.after_early_step(self._looks)
+        elif metrics.last_finite_step() == self._read_step or not self._is_alone:
+            self._requests.metrics = self._requests.attention = True
+        if self._looks >= 2:
+            self._next_look = progress.clock.elapsed + SECONDS_BETWEEN_READS
+            self._read_step = (
+                progress.step if self._requests.metrics else metrics.last_finite_step()
+            )
 
     def end_epoch(self) -> None:
         if self._data.feed is not None:

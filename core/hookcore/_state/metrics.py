@@ -163,7 +163,14 @@ class Metrics:
 
     def already_read(self) -> dict[str, float]:
         """The latest values that are on the host, without waiting for the device."""
-        return {name: series.values[-1] for name, series in self._series.items()}
+        return {
+            name: series.values[-1] for name, series in self._series.copy().items() if series.values
+        }
+
+    def last_finite_step(self) -> int:
+        """The latest step that has been read, or else the one before the loss has diverged."""
+        step = getattr(self._divergence, "step", None)
+        return self._read_steps if step is None else int(step) - 1
 
     def watch(self, reader: str) -> None:
         """Start collecting values for `take(reader)`. Call it in `before_run`."""

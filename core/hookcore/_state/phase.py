@@ -24,6 +24,8 @@ class Phase:
         self.mode, self.eval_name = mode, eval_name
         self.index = 0
         """The batch's place in an evaluation or a prediction."""
+        self.length: int | None = None
+        """How many batches that pass has on this rank, if it is known."""
         self.batches: list[Any] = []
         self.outputs: Any = None
         """What a pass's function, a `step_fn` or a user's own loop has returned."""
@@ -35,11 +37,11 @@ class Phase:
     def apart(self, mode: str, eval_name: str) -> Iterator[None]:
         """A pass, after which what it has interrupted is back."""
         before = self.mode, self.eval_name, self.index, self.batches, self.outputs
-        rest = self.is_last_batch, self.logged, self.passes
+        rest = self.is_last_batch, self.logged, self.passes, self.length
         self._enter(mode, eval_name)
         self.passes = [*self.passes, eval_name] if mode == "val" else self.passes
         try:
             yield
         finally:
             self.mode, self.eval_name, self.index, self.batches, self.outputs = before
-            self.is_last_batch, self.logged, self.passes = rest
+            self.is_last_batch, self.logged, self.passes, self.length = rest

@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Any
 
 from hookcore._state.history import History
+from hookcore._state.time_spent import REPEATED, TimeSpent
 
 _SAVED = (
     *("epoch", "iter", "inner_iter", "step", "finished_epochs", "epoch_start_step"),
@@ -52,6 +53,8 @@ class Progress:
         self.max_epochs: int | None = None
         self.max_iters: int | None = None
         self.iters_per_epoch: int | None = None
+        self.clock, self._earlier_data_seconds = Clock(), 0.0
+        self.spent = TimeSpent(lambda: self._earlier_data_seconds + self.clock.data_seconds)
         self.reset()
 
     def reset(self) -> None:
@@ -72,6 +75,7 @@ class Progress:
         self.start_clock(0.0)
 
     def start_clock(self, elapsed: float) -> None:
+        self._earlier_data_seconds += self.clock.data_seconds
         self.clock = Clock(elapsed)
         self.agreed_time = elapsed
         """The latest of all ranks' clocks, at their last boundary."""
@@ -104,7 +108,8 @@ class Progress:
     def state_dict(self) -> dict[str, Any]:
         saved = {name: getattr(self, name) for name in _SAVED}
         limits = [self.max_epochs, self.max_iters]  # for a replay; a resume has its own
-        saved["planned_step"] = self.planned_step
+        saved["planned_step"], totals = self.planned_step, self.spent.totals()
+        saved["spent"] = {part: totals[part] for part in REPEATED}
         return {**saved, "elapsed": self.clock.elapsed, "owed": self.owed, "limits": limits}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -112,3 +117,4 @@ class Progress:
             setattr(self, name, state[name])
         self.owed, self.planned_step = state.get("owed"), state.get("planned_step", self.step)
         self.start_clock(state["elapsed"])
+        self.spent.at_checkpoint = state.get("spent")

@@ -25,6 +25,8 @@ class Requests:
         self.attention = False
         """Whether the next boundary has work. Other threads and signal handlers set it too."""
         self.evaluation = self.checkpoint = False
+        self.metrics = False
+        """Whether to read the metrics, for those who watch a run with slow steps."""
         self.is_planned = False
         """Whether the unbroken run would ask for this checkpoint too."""
         self.stop_reason: str | None = None

@@ -6,6 +6,7 @@ from hookcore.hooks._diagnostics.layer_stats import LayerStatsHook
 from hookcore.hooks._diagnostics.probes.hook import ProbeDataHook
 from hookcore.hooks._diagnostics.profiler import ProfilerHook
 from hookcore.hooks._diagnostics.system_stats import SystemStatsHook
+from hookcore.hooks._diagnostics.throughput import ThroughputHook
 from hookcore.hooks._diagnostics.watchdog import WatchdogHook
 from hookcore.hooks._evaluation.eval import EvalHook
 from hookcore.hooks._evaluation.metric import MetricHook
@@ -65,6 +66,7 @@ __all__ = [
     "SwaHook",
     "SystemStatsHook",
     "TensorboardLogHook",
+    "ThroughputHook",
     "TimeLimitHook",
     "ValLossHook",
     "VisualDLHook",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar
@@ -316,6 +316,10 @@ class Bridge:
         """For each checkpoint that the host writes: `run.portable_state`."""
         self._undo_draws()  # the host may save from the end of an evaluation that a hook asked for
         return self.run.portable_state()
+
+    def saving(self) -> AbstractContextManager[None]:
+        """Surrounds the host's writing of a checkpoint, so that its time counts as that."""
+        return self._progress.spent.on("checkpoint")
 
     def after_checkpoint(self, path: str) -> None:
         """The host has written a checkpoint that has `state`."""

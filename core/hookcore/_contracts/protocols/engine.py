@@ -73,6 +73,18 @@ class Engine(ABC):
             "made without its update. SwaHook(max_batches=0) keeps those that training has left."
         )
 
+    def flop_counter(self, fn: Any, step: Step) -> Callable[[Any], float]:
+        """Return a function from a batch to the FLOPs of training on it, which changes nothing.
+
+        A product of matrices counts 2 for each multiplication: once for the forward pass, and
+        once more for each factor that needs a gradient.
+        """
+        raise UnsupportedError(f"The {self.name} backend cannot see a model's FLOPs.")
+
+    def device_names(self) -> list[str]:
+        """The kind of each device that this process computes on, as its maker names it."""
+        return [str(self.tensors.device)]
+
     def keys(self, steps: Collection[Step]) -> Keys | None:
         """None if the framework draws from a global generator instead."""
         return None

@@ -53,6 +53,8 @@ class Update(ABC):
     """From a window of batches to gradients, and from those to new weights."""
 
     options = UpdateOptions()
+    forward_ended_at = 0.0
+    """`perf_counter()` after the latest window's forward passes, if known. It finds a slow rank."""
 
     def configure(self, options: UpdateOptions) -> None:
         self.options = options

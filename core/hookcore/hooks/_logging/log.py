@@ -4,10 +4,11 @@ import logging
 import math
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from hookcore import BaseTrainer
+from hookcore import BaseTrainer, NonFiniteError
 from hookcore.hooks._logging import jsonl as _jsonl
 from hookcore.hooks._logging.logger import NOT_SHOWN, LoggerHook, Row
 
@@ -25,6 +26,8 @@ class LogHook(LoggerHook):
     """
 
     _file: BinaryIO | None = None
+    _last: tuple[int, Row] | None = None
+    """The steps before an error. They are not in the state: a resume reports them as usual."""
 
     def after_init(self, trainer: BaseTrainer) -> None:
         super().after_init(trainer)
@@ -39,13 +42,33 @@ class LogHook(LoggerHook):
                 _forget_earlier_run(trainer.work_dir / "events.jsonl")
 
     def write(self, trainer: BaseTrainer, step: int, row: Row) -> None:
+        if self._last is not None and self._last[0] == step:
+            row, self._last = {**self._last[1], **row}, None
         if self._file is not None:
             _jsonl.append(self._file, {"step": step, **row})
 
+    def on_error(self, trainer: BaseTrainer, error: BaseException) -> None:
+        # On several ranks a read might wait for one that is gone, unless it has been made.
+        can_read = trainer.world_size == 1 or isinstance(error, NonFiniteError)
+        if self._file is None or not (can_read and isinstance(error, Exception)):
+            return
+        with suppress(Exception):  # the device may be what has failed
+            with suppress(NonFiniteError):
+                trainer.metrics.read()
+            step = trainer.metrics.last_finite_step()
+            values = trainer.metrics.take(self.name, mode="train", clear=False)
+            means = {name: it for name, it in values.items() if name.startswith("train/")}
+            if means and step > max(self._reported_step, self._written_step or 0):
+                self._last = step, {"epoch": trainer.epoch, **means}
+
     def close(self, trainer: BaseTrainer) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            file.close()
+        if self._file is not None:
+            with self._file:
+                try:
+                    if self._last is not None:
+                        self.write(trainer, *self._last)
+                finally:
+                    self._file = self._last = None
 
     def show(self, trainer: BaseTrainer, values: Row) -> None:
         if not _log.isEnabledFor(logging.INFO):

@@ -1,12 +1,16 @@
 from __future__ import annotations
 
 import logging
+import math
 import sys
 from contextlib import ExitStack
+from importlib.util import find_spec
+from time import monotonic
 from typing import Any
 
 from hookcore import BaseTrainer, Hook, Priority
 from hookcore.checks import printable
+from hookcore.hooks._logging.live_curves import LiveCurves
 from hookcore.hooks._logging.logger import NOT_SHOWN
 
 _MOST_METRICS = 4
@@ -15,7 +19,8 @@ _MOST_METRICS = 4
 class ProgressHook(Hook):
     """Shows a tqdm bar in a terminal or a notebook, and costs nothing elsewhere.
 
-    It shows the metrics that something else has read, so it never waits for the device.
+    It shows the first step's metrics, and then those that have been read anyway, which happens
+    every few seconds. In a notebook it also draws the curves as they grow, if it has matplotlib.
 
     Args:
         enabled: True or False to decide yourself whether there is a bar.
@@ -34,6 +39,8 @@ class ProgressHook(Hook):
         super().__init__(priority=priority, name=name)
         self.enabled = enabled
         self._bar: Any = None
+        self._curves: LiveCurves | None = None
+        self._has_read, self._labelled_at = False, 0.0
         self._opened = ExitStack()
 
     def get_triggered_stages(self) -> list[str]:
@@ -55,7 +62,10 @@ class ProgressHook(Hook):
             leave=is_fit,
             dynamic_ncols=True,
         )
-        self._bar = self._opened.enter_context(bar)
+        self._bar, self._has_read = self._opened.enter_context(bar), False
+        if is_fit and _is_in_a_notebook() and find_spec("matplotlib"):
+            self._curves = LiveCurves()
+            self._opened.callback(self._curves.draw)
         for handler in _console_handlers():  # their lines would tear the bar
             self._opened.callback(handler.setStream, handler.stream)
             handler.setStream(DummyTqdmFile(handler.stream))
@@ -65,19 +75,39 @@ class ProgressHook(Hook):
             self._bar.initial = self._bar.last_print_n = self._bar.n = trainer.step
             self._label(trainer)
             self._bar.refresh()
+        if self._curves is not None:
+            self._curves.go_on_from(trainer.history)
+
+    def after_val_epoch(self, trainer: BaseTrainer) -> None:
+        self.after_epoch(trainer)
+        if self._curves is not None:
+            self._curves.note(trainer, f"{trainer.eval_name}/")
 
     def after_iter(self, trainer: BaseTrainer) -> None:
         bar = self._bar
         if bar is None:
             return
+        total = trainer.eval_batches
         if trainer.task != "fit":
+            if trainer.inner_iter == 0 and bar.n:  # the next of several sets
+                bar.reset()
+            bar.total = total
             bar.update()
         elif trainer.mode != "train":
-            bar.set_description_str(f"{trainer.mode} batch {trainer.inner_iter + 1}", refresh=False)
+            place = f"{trainer.inner_iter + 1}{f'/{total}' if total else ''}"
+            bar.set_description_str(f"{trainer.mode} batch {place}", refresh=False)
             bar.miniters = 0  # or an update by nothing is never drawn
             bar.update(0)
-        elif bar.update():  # true when it has just been drawn
-            self._label(trainer)
+        else:
+            if not self._has_read and trainer.world_size == 1:
+                self._has_read, self._labelled_at = True, -math.inf
+                trainer.metrics.read()
+            if monotonic() - self._labelled_at >= bar.mininterval:
+                self._labelled_at = monotonic()
+                self._label(trainer)
+                if self._curves is not None:
+                    self._curves.note(trainer, "train/")
+            bar.update()
 
     def before_epoch(self, trainer: BaseTrainer) -> None:
         self.after_epoch(trainer)
@@ -86,8 +116,12 @@ class ProgressHook(Hook):
         if self._bar is not None and trainer.task == "fit":
             self._label(trainer)
 
+    def after_run(self, trainer: BaseTrainer) -> None:
+        if self._curves is not None:
+            self._curves.note(trainer, "train/")
+
     def teardown(self, trainer: BaseTrainer) -> None:
-        self._bar = None
+        self._bar = self._curves = None
         self._opened.close()
 
     def _label(self, trainer: BaseTrainer) -> None:
@@ -109,6 +143,9 @@ def _console_handlers() -> set[logging.StreamHandler[Any]]:
     }
 
 
+def _is_in_a_notebook() -> bool:
+    return hasattr(getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)(), "kernel")
+
+
 def _is_watched() -> bool:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return hasattr(shell, "kernel") or (sys.stderr is not None and sys.stderr.isatty())
+    return _is_in_a_notebook() or (sys.stderr is not None and sys.stderr.isatty())
