@@ -19,7 +19,11 @@ _BUILT_IN = {
     "paddle-engine": "hookcore.conformance.kits.hosts.paddle_engine_kit:PaddleEngineKit",
     "lightning": "hookcore.conformance.kits.hosts.lightning_kit:LightningKit",
     "transformers": "hookcore.conformance.kits.hosts.transformers_kit:TransformersKit",
+    "keras-jax": "hookcore.conformance.kits.hosts.keras_backends:on_jax",
+    "keras-torch": "hookcore.conformance.kits.hosts.keras_backends:on_torch",
 }
+_ALIASES = {"keras": "hookcore.conformance.kits.hosts.keras_backends:on_any"}
+"""Further names for `load_kit`, which are no columns of the table."""
 _GROUP = "hookcore.conformance"
 
 Layer = tuple[Any, Any]
@@ -92,6 +96,10 @@ class Kit(ABC):
     def read_weights(self, checkpoint: Any) -> dict[str, Any]:
         """A checkpoint's weights as NumPy arrays, read with the framework alone."""
 
+    def run_apart(self, scenario: str) -> Any:
+        """The `Outcome` of the scenario of that name, if it needs another process than this."""
+        return None
+
     def plain_trainer(self, model: Any, optimizer: Any) -> BaseTrainer:
         """For the kit of a host: the backend's own trainer, without hooks or a loss."""
         raise NotImplementedError
@@ -130,7 +138,7 @@ def kit_names() -> list[str]:
 
 
 def load_kit(name: str) -> Kit:
-    found = _entry_points()
+    found = _entry_points() | {k: EntryPoint(k, it, _GROUP) for k, it in _ALIASES.items()}
     if name not in found:
         raise ConfigError(f"There is no backend {name!r}. There are: {', '.join(found)}.")
     kit: Kit = found[name].load()()

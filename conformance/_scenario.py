@@ -64,6 +64,8 @@ class Scenario:
         for key in (self.name, *self.concerns):
             if key in kit.untested:
                 return Outcome(NOT_TESTED, kit.untested[key])
+        if outcome := kit.run_apart(self.name):
+            return Outcome(*outcome)
         try:
             with tempfile.TemporaryDirectory() as folder, quiet_logs(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")

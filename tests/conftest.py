@@ -19,6 +19,9 @@ os.environ.update(
     WANDB_MODE="offline",
 )
 
+# Keras has one backend in a process. The tests that need the other one start their own.
+os.environ.setdefault("KERAS_BACKEND", "jax")
+
 # The scenarios build the same few JAX programs hundreds of times. Workers and child processes
 # inherit this folder, and the process that made it removes it.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

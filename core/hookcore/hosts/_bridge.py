@@ -81,6 +81,10 @@ class Bridge:
         return self._progress.in_epoch
 
     @property
+    def finished_epochs(self) -> int:
+        return self._progress.finished_epochs
+
+    @property
     def evaluated_step(self) -> int | None:
         """The latest step at which the validation data has been evaluated."""
         return self._progress.evaluated_step
@@ -167,8 +171,13 @@ class Bridge:
 
     # Training
 
+    def skip_to_epoch(self, epoch: int) -> None:
+        """The host has been told to begin with this one. A run that is further stays there."""
+        if not self.in_epoch and epoch > self._progress.finished_epochs:
+            self._progress.finished_epochs = self._progress.epoch = epoch
+
     def begin_epoch(self) -> None:
-        self._forget_used_rates()
+        self.forget_used_rates()
         self._state.phase.is_epochs_last = False
         self.run.begin_epoch()
 
@@ -177,7 +186,7 @@ class Bridge:
 
     def begin_iter(self, batches: list[Any]) -> None:
         """Afterwards `trainer.batches` has the batches to train on, which a hook may replace."""
-        self._forget_used_rates()
+        self.forget_used_rates()
         self.run.begin_iter(batches=batches)
 
     def take_back_iter(self, **limits: int | None) -> None:
@@ -216,7 +225,8 @@ class Bridge:
         if self._rates is not None:
             self._rates.end_step()
 
-    def _forget_used_rates(self) -> None:
+    def forget_used_rates(self) -> None:
+        """Before `run.next_iter`, if the host owns the schedule."""
         if self._rates is not None:
             self._rates.used = None
 
@@ -293,6 +303,10 @@ class Bridge:
         with self._serving():
             self.host.evaluate()
         self._undo_draws()
+
+    def keep_draws(self) -> None:
+        """Within `Host.evaluate`: the host alone would make this evaluation too."""
+        self._rng_before = None
 
     def _undo_draws(self) -> None:
         if self._rng_before is not None:

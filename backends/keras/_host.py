@@ -1,0 +1,199 @@
+"""Keras as a host, and its `evaluate` and `predict`.
+
+Callbacks alone cannot do this: they see no batch, no step's own loss and no exception, and cannot
+start in the middle of an epoch. So the loop over batches is made here, with the model's own steps
+and with every event for the call's other callbacks. Keras' loop is then left nothing to compute.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import keras
+
+from hookcore import Hook, UnsupportedError
+from hookcore.backends.keras import _private
+from hookcore.backends.keras._backend import Logs, Outputs, outputs_from, replaced
+from hookcore.backends.keras._data import KerasData
+from hookcore.backends.keras._engine import KerasEngine
+from hookcore.backends.keras._optimizer import has_schedule, innermost, optimizers_of
+from hookcore.engine import Engine, EngineOptions
+from hookcore.hooks import EvalHook
+from hookcore.hosts import Concern, Host, Trainers
+
+_SET_THE_RATE = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
+
+
+def samples_in(batch: Any) -> int:
+    """As Keras counts them, by the first of the inputs."""
+    while isinstance(batch, tuple | list | dict):
+        parts = batch.values() if isinstance(batch, dict) else batch
+        batch = next((it for it in parts if it is not None), None)
+    return int(next(iter(getattr(batch, "shape", ())), 1))
+
+
+class KerasHost(Host):
+    """One call of `evaluate` or `predict`, and what `fit` shares with those."""
+
+    name = "Keras"
+    outputs_advice = (
+        'Hooks get "loss", "y_pred", "y_true", and the entries of a dict that the model returns.'
+    )
+    engine: KerasEngine
+
+    def __init__(self, model: Any, call: _private.Call, trainers: Trainers) -> None:
+        _private.check(model, call)
+        if keras.distribution.distribution() is not None:
+            raise UnsupportedError(
+                "HookCallback runs in Keras on one device, and a keras.distribution is set. On "
+                "several, use hookcore's Trainer."
+            )
+        self.model, self.call, self.trainers = model, call, trainers
+        optimizers = optimizers_of(model)
+        is_scheduled = any(map(has_schedule, innermost(optimizers))) or any(
+            isinstance(it, _SET_THE_RATE) for it in call.callbacks.callbacks
+        )
+        always = [Concern.UPDATE, Concern.SEEDING, Concern.LOGS]
+        self.owns = frozenset(always + [Concern.SCHEDULE] * is_scheduled)
+        self.bridge = trainers.bridge(
+            self, model, optimizers[:1], is_fit=call.task == "fit", built_for=optimizers[1:]
+        )
+        self.trainer, self.engine = self.bridge.trainer, self.bridge.engine  # type: ignore[assignment]
+        self.engine.weights.refresh()
+        self.engine.backend.begin_call(optimizers)
+        self.until_the_end = ExitStack()
+        """What Keras' own loop must find, until it tells the callbacks that it has ended."""
+
+    def make_engine(self, model: Any, options: EngineOptions) -> Engine:
+        return KerasEngine(model)
+
+    def default_hooks(self, given: Sequence[Any]) -> list[Hook]:
+        """Keras says when to validate, and an `EvalHook` of the user's adds to that."""
+        return [] if any(isinstance(it, EvalHook) for it in given) else [EvalHook(None)]
+
+    def evaluate_batch(self, model: Any, batch: Any) -> Any:
+        """The loss that the model was compiled with, outside Keras' metrics."""
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+        y_pred = model(x)
+        noted = {"y_pred": y_pred, "loss": _private.loss_of(model, x, y, y_pred, sample_weight)}
+        return with_targets(outputs_from(noted, with_predictions=True), batch)
+
+    def leaving_no_trace(self) -> AbstractContextManager[object]:
+        weights = self.engine.weights
+        return weights.keeping([*weights.seeds(), *self.model.metrics_variables])
+
+    def evaluate(self) -> object:
+        raise UnsupportedError("Only Keras' fit has validation data.")
+
+    def stop(self) -> None:
+        return None
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        return None
+
+    @contextmanager
+    def closing(self) -> Iterator[None]:
+        """Ends the run, whichever way the block is left."""
+        try:
+            yield
+        except BaseException as error:
+            with self.until_the_end:
+                self.bridge.close(error)
+            raise
+        self.bridge.close()
+
+    def run_alone(self, eval_name: str) -> None:
+        with self.closing():
+            self.bridge.open(self.call.task)
+            results = self.run_pass(self.call, eval_name)
+        self.hand_over(self.call, results, self.until_the_end)
+
+    def run_pass(self, call: _private.Call, name: str) -> list[Any]:
+        """Returns what Keras' loop needs for its result: the logs, or each batch's prediction."""
+        model, run, backend = self.model, self.bridge.run, self.engine.backend
+        is_test, data, callbacks = call.task == "evaluate", KerasData(call.iterator), call.callbacks
+        results: list[Any] = []
+        logs: Logs = {}
+        self.bridge.begin_pass("val" if is_test else "predict", name, data.length)
+        if is_test:
+            model.reset_metrics()
+        for index, batch in enumerate(_one_epoch(call.iterator)):
+            run.begin_iter(batches=[batch])
+            batch = self.trainer.batch
+            if is_test:
+                callbacks.on_test_batch_begin(index)
+                logs, outputs = backend.test(batch)
+                run.record(with_targets(outputs, batch), samples=samples_in(batch))
+                callbacks.on_test_batch_end(index, logs)
+            else:
+                callbacks.on_predict_batch_begin(index)
+                results.append(backend.predict(batch))
+                if not (index or self.engine.weights.variables):  # this step has built the model
+                    self.engine.weights.refresh()
+                run.record(results[-1])
+                callbacks.on_predict_batch_end(index, {"outputs": results[-1]})
+            run.end_iter()
+            if model.stop_evaluating if is_test else model.stop_predicting:
+                break
+        if not is_test:
+            self.bridge.end_pass()
+            return results
+        logs = _private.final_logs(model, logs)
+        self.bridge.end_pass(self.numbers_in(logs))
+        return [logs]
+
+    def numbers_in(self, logs: Logs) -> dict[str, float]:
+        scalars = self.scalars_in(logs)
+        return dict(zip(scalars, self.engine.tensors.read([[*scalars.values()]])[0], strict=True))
+
+    def scalars_in(self, logs: Logs) -> Logs:
+        """A metric may also have a value for each class."""
+        found = {}
+        for name, value in logs.items():
+            if isinstance(value, dict):
+                found |= self.scalars_in(value)
+            elif not getattr(value, "ndim", 0) and not isinstance(value, str | list):
+                found[name] = value
+        return found
+
+    def hand_over(self, call: _private.Call, results: list[Any], scope: ExitStack) -> None:
+        """Have Keras' loop go through `results`, unheard by the callbacks, and return them."""
+
+        def step(*arguments: Any) -> Any:  # on JAX it takes and returns the variables' values too
+            result = next(iter(arguments[-1]))
+            return (result, arguments[0]) if arguments[1:] else result
+
+        def nothing(*arguments: Any) -> None:
+            return None
+
+        kind = "test" if call.task == "evaluate" else "predict"
+        silenced = [(call.callbacks, f"on_{kind}_batch_{it}", nothing) for it in ("begin", "end")]
+        of_model = [(self.model, f"{kind}_function", step), (self.model, "reset_metrics", nothing)]
+        scope.enter_context(_private.replaying(call.iterator, results))
+        scope.enter_context(replaced(silenced + of_model))
+        self.close_at(call, f"on_{kind}_end", scope)
+
+    @staticmethod
+    def close_at(call: _private.Call, event: str, scope: ExitStack) -> None:
+        """Close `scope` when Keras sends `event`, before any callback hears of it."""
+        tell = getattr(call.callbacks, event)
+
+        def receive(*arguments: Any, **options: Any) -> None:
+            scope.close()
+            tell(*arguments, **options)
+
+        scope.enter_context(replaced([(call.callbacks, event, receive)]))
+
+
+def with_targets(outputs: Outputs, batch: Any) -> Outputs:
+    has_targets = isinstance(batch, tuple | list) and len(batch) > 1 and "y_pred" in outputs
+    return {"y_true": batch[1], **outputs} if has_targets else outputs
+
+
+def _one_epoch(iterator: Any) -> Iterator[Any]:
+    """The batches of Keras' `EpochIterator`: in a list on PyTorch, and to be drawn on JAX."""
+    with iterator.catch_stop_iteration():
+        for _, _, batches in iterator:
+            yield next(iter(batches))
