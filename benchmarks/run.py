@@ -11,6 +11,8 @@ JOBS = [
     "small jax async",
     "small jax async two-cores",
     "bridges",
+    "bridges_keras jax",
+    "bridges_keras torch",
     "fused jax",
     "fused jax async two-cores",
     *(f"prefetch {backend}" for backend in BACKENDS),

@@ -36,7 +36,8 @@ def check_hook(
 
     Args:
         make_hook: Returns a new hook each time; a class will do.
-        backend: A backend's name. By default the first that is installed.
+        backend: A backend's or a host's name, such as "jax" or "keras". By default the first
+            that is installed.
         ignore: Names of attributes that may differ after a resume.
         setup: For a hook that needs your own model: `setup(hooks, work_dir)` returns a new,
             seeded trainer with both, and small training and validation data.

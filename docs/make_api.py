@@ -16,6 +16,7 @@ MODULES = [
     "hookcore.backends.torch.transformers",
     "hookcore.backends.paddle",
     "hookcore.backends.jax",
+    "hookcore.backends.keras",
     "hookcore.conformance",
     "hookcore.hosts",
 ]

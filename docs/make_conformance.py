@@ -18,7 +18,8 @@ INTRODUCTION = """# Conformance
 
 The same scenarios run on every backend, and inside every host through its public `HookCallback`, on
 one process and on two. `jax-fused` is JAX with `fuse=8`, `paddle-fit` is `paddle.Model.fit`, and
-`paddle-engine` is Paddle's auto-parallel Engine. A cell counts the scenarios that pass, and then:
+`paddle-engine` is Paddle's auto-parallel Engine. `keras-jax` and `keras-torch` are Keras on those
+backends, on one process. A cell counts the scenarios that pass, and then:
 
 | Mark | Means |
 |---|---|

@@ -41,9 +41,9 @@ def test_gan(backend):
     assert importlib.import_module("gan").main(backend).mean() == pytest.approx(3, abs=0.3)
 
 
-def test_one_hook_in_seven_loops(tmp_path, monkeypatch, capfd):
+def test_one_hook_in_eight_loops(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
-    example = importlib.import_module("seven_loops")
+    example = importlib.import_module("eight_loops")
     example.main(list(example.LOOPS))
     w, step, moved = np.zeros((2, 1)), 0, 1.0
     while moved >= 1e-3:
@@ -51,7 +51,7 @@ def test_one_hook_in_seven_loops(tmp_path, monkeypatch, capfd):
         change = 0.1 * 2 * x.T @ (x @ w - y) / 16
         w, step, moved = w - change, step + 1, np.abs(change).max()
     found = re.findall(r"(\S+): the weights .* step (\d+), on (\S+), (\S+)", capfd.readouterr().out)
-    assert len(found) == 7
+    assert len(found) == 8
     close(
         {it[0]: list(map(float, it[1:])) for it in found},
         {name: [step, *w.ravel()] for name in example.LOOPS},

@@ -13,7 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LINKED = ("backends", "conformance")
-FRAMEWORKS = {"torch", "paddle", "jax", "flax", "optax", "orbax"}
+FRAMEWORKS = {"torch", "paddle", "jax", "flax", "optax", "orbax", "keras"}
 
 
 def python(code, *arguments, **options):
@@ -41,6 +41,19 @@ def test_a_missing_framework_gives_the_install_command(backend):
     assert f'pip install ".[{backend}]"' in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("missing", "advice"),
+    [("keras", 'pip install ".[keras]"'), ("tensorflow", "Set KERAS_BACKEND=jax")],
+)
+def test_keras_without_itself_or_a_backend_says_what_to_do(missing, advice):
+    result = python(
+        f"import os, sys; sys.modules[{missing!r}] = None\n"
+        "os.environ['KERAS_BACKEND'] = 'tensorflow'\n"
+        "from hookcore.backends.keras import HookCallback"
+    )
+    assert advice in result.stderr
+
+
 def imports(folder):
     for path in (ROOT / folder).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
@@ -57,6 +70,7 @@ def imports(folder):
         ("backends/torch", {"torch"}),
         ("backends/paddle", {"paddle"}),
         ("backends/jax", {"jax", "flax", "optax", "orbax"}),
+        ("backends/keras", {"keras", "jax", "torch"}),
         ("conformance/scenarios", set()),
     ],
 )

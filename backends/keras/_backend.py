@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import keras
+
 from hookcore import UnsupportedError
 from hookcore.backends.keras import _private
 from hookcore.engine import Profiler, Tensors
@@ -33,6 +35,30 @@ class Update(NamedTuple):
     """What multiplies the learning rate of the `scheduled` optimizers."""
     scheduled: tuple[Any, ...]
     wants_predictions: bool
+
+
+class WithVariables(Tensors):
+    """Lets hooks log and probe a `keras.Variable` as they would the tensor that it holds."""
+
+    def is_tensor(self, value: object) -> bool:
+        return super().is_tensor(value) or isinstance(value, keras.Variable)  # type: ignore[safe-super]
+
+    def to_numpy(self, tensor: Any) -> Any:
+        return super().to_numpy(_held_by(tensor))  # type: ignore[safe-super]
+
+    def clone(self, tensor: Any) -> Any:
+        return super().clone(_held_by(tensor))  # type: ignore[safe-super]
+
+    def keep_scalar(self, value: Any) -> Any:
+        is_variable = isinstance(value, keras.Variable)
+        return super().keep_scalar(self.clone(value) if is_variable else value)  # type: ignore[safe-super]
+
+    def norms(self, tensors: Sequence[Any]) -> list[float]:
+        return super().norms(list(map(_held_by, tensors)))
+
+
+def _held_by(value: Any) -> Any:
+    return value.value if isinstance(value, keras.Variable) else value
 
 
 class Backend(ABC):

@@ -92,8 +92,8 @@ class HookCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if sum(isinstance(it, HookCallback) for it in listed) != 1:
             raise ConfigError("A call takes one HookCallback. Give it all the hooks.")
         fit, trainer = self._fit, self._trainers.current
-        if fit is not None and fit.bridge.is_serving and call.callbacks is fit.call.callbacks:
-            run = fit.validate
+        if fit is not None and fit.is_validating and call.callbacks is fit.call.callbacks:
+            run = fit.run_validation_pass
         elif trainer is not None and trainer.task is not None:
             raise ConfigError(
                 f"This HookCallback is already running in {trainer.task}. Leave it out of "

@@ -40,7 +40,8 @@ class KerasData:
     def __init__(self, iterator: Any, first_epoch: int = 0) -> None:
         """It makes Keras' `EpochIterator` give single batches, as many as it would have."""
         self.iterator, self.adapter, self.first_epoch = iterator, iterator.data_adapter, first_epoch
-        together, iterator.steps_per_execution = iterator.steps_per_execution, 1
+        self.together = together = iterator.steps_per_execution
+        iterator.steps_per_execution = 1
         if iterator.steps_per_epoch:
             iterator.steps_per_epoch = -(-iterator.steps_per_epoch // together) * together
         # The run's identity finds the samples under these two names. A dataset that rearranges
@@ -123,7 +124,7 @@ class Epochs(Source):
         self._steps, dataset = data.iterator.steps_per_epoch, _private.dataset_of(data.adapter)
         self._random, self._rearranged = RandomState(engine.random), _Rearranged(dataset, engine)
         self._generators = Generators([] if dataset is None else parts_of(dataset), engine)
-        self._first_order = _private.order_of(self._adapter) - data.first_epoch
+        self._first_order = _private.order_of(self._adapter)
         self.may_draw = not data.arrays
         is_counted = data.arrays or isinstance(dataset, keras.utils.PyDataset)
         self.exact = bool(is_counted and self._adapter.num_batches and not self._steps)
@@ -151,24 +152,26 @@ class Epochs(Source):
 
     def open(self, epoch: int) -> Iterator[Any]:
         saved, self._loaded = self._loaded, None
-        if saved and epoch != self._data.first_epoch:  # where Keras starts afresh
+        if epoch == self._data.first_epoch:  # there Keras starts afresh
+            self.close()
+            _private.set_order(self._adapter, self._first_order)
+        elif saved:
+            _private.leave_epoch(self._adapter)
             self._rearranged.set(saved["dataset"])
             with self._random.forked():
                 self._read_again(saved["reading"] if self._steps else {}, saved["taken"])
             self._generators.set(saved["generators"])
-        elif saved:
-            self.close()
-        self._begin_epoch(epoch)
+            _private.set_order(self._adapter, saved["order"])
+        self._begin_epoch()
         if self._batches is None or not self._steps:
             self._start_reading()
         self._at_start["taken"] = self._taken
         return self._rest_of_epoch(0)
 
-    def _begin_epoch(self, epoch: int) -> None:
+    def _begin_epoch(self) -> None:
         self._at_start = {"dataset": self._rearranged.get(), "generators": self._generators.get()}
         self._has_ended = False
-        _private.set_order(self._adapter, self._first_order + epoch)
-        self._at_start["order"] = self._first_order + epoch
+        self._at_start["order"] = _private.order_of(self._adapter)
         self._rearranged.watch(self._adapter.on_epoch_begin)
 
     def _moment(self) -> dict[str, Any]:
@@ -176,18 +179,20 @@ class Epochs(Source):
         order, generators = _private.order_of(self._adapter), self._generators.get()
         return {"order": order, "generators": generators, "random": self._random.get()}
 
-    def _start_reading(self) -> None:
+    def _start_reading(self) -> Iterator[Any]:
         self._reading, self._taken = {"made": self._moment()}, 0
         self._batches = _private.batches_of(self._data.iterator)
+        return self._batches
 
     def _rest_of_epoch(self, position: int) -> Iterator[Any]:
-        total = self._adapter.num_batches
+        total, batches = self._adapter.num_batches, self._batches
+        assert batches is not None
         for _ in range(position, self._steps) if self._steps else itertools.count():
             if total and self._taken >= total:
                 break
             if not self._taken:
                 self._reading["begun"] = self._moment()
-            if (batch := next(self._batches or iter(()), None)) is None:
+            if (batch := next(batches, None)) is None:
                 self._batches, self._reading, self._taken, total = None, {}, 0, None
                 break
             if not self._taken:
@@ -195,6 +200,8 @@ class Epochs(Source):
             self._taken += 1
             yield batch
         if total and self._taken >= total:
+            if total % self._data.together and keras.backend.backend() == "torch":
+                self._rearranged.watch(self._adapter.on_epoch_end)  # Keras ends such an epoch twice
             self._start_reading()
         self._rearranged.watch(self._adapter.on_epoch_end)
         self._has_ended = True
@@ -208,6 +215,7 @@ class Epochs(Source):
             "at start": self._at_start,
             "reading": dict(self._reading),
             "taken": self._taken,
+            "order": _private.order_of(self._adapter),
             "generators": self._generators.get(),
             "dataset": self._rearranged.get() if self._has_ended else {},
         }
@@ -225,8 +233,8 @@ class Epochs(Source):
         _private.leave_epoch(self._adapter)
         self._rearranged.set(at_start["dataset"])
         self._generators.set(at_start["generators"])
-        self._first_order = at_start["order"] - epoch
-        self._begin_epoch(epoch)
+        _private.set_order(self._adapter, at_start["order"])
+        self._begin_epoch()
         self._at_start = at_start
         self._read_again(state["reading"], at_start["taken"] + position)
         _private.set_order(self._adapter, at_start["order"])
@@ -248,14 +256,13 @@ class Epochs(Source):
         if not reading:
             return
         self._go_to(reading["made"])
-        self._start_reading()
+        batches = self._start_reading()
         self._reading, self._taken = dict(reading), taken
         if not taken or "begun" not in reading:
             return
         if self.may_draw:
             _log.info("Reading %d batches again, to find the position in the data.", taken)
         self._go_to(reading["begun"])
-        batches = self._batches or iter(())
         if fingerprint(next(batches, None), self._engine.tensors) != reading["first batch"]:
             warn(
                 "The resumed run will differ from an unbroken one: the data does not start with "

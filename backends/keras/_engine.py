@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
 
-from hookcore import UnsupportedError
+from hookcore import CheckpointError, UnsupportedError
 from hookcore._data.outputs import make_row, named_outputs
 from hookcore._data.sizes import leading_size
 from hookcore.backends.keras import _private
@@ -18,7 +19,17 @@ from hookcore.backends.keras._data import Epochs, KerasData
 from hookcore.backends.keras._optimizer import KerasStep, optimizers_of
 from hookcore.backends.keras._weights import KerasWeights
 from hookcore.backends.keras._writer import KerasWriter
-from hookcore.engine import Communicator, Engine, Profiler, Random, Row, Source, Stateful, Step
+from hookcore.engine import (
+    Communicator,
+    Engine,
+    Profiler,
+    Random,
+    Row,
+    Source,
+    Stateful,
+    Step,
+    Tensors,
+)
 
 
 def _backend_for(model: Any) -> Backend:
@@ -72,13 +83,51 @@ class KerasRandom(Random):
             of_torch.set(state["torch"])
 
 
+class _Seeds:
+    """For fingerprints: the state of the model's random layers."""
+
+    def __init__(self, weights: KerasWeights, tensors: Tensors) -> None:
+        self._weights, self._tensors = weights, tensors
+
+    def take(self) -> Any:
+        return [self._tensors.clone(it) for it in self._weights.seeds()]
+
+    def read(self, taken: Sequence[Any]) -> list[int]:
+        to_numpy = self._tensors.to_numpy
+        return [zlib.crc32(b"".join(to_numpy(it).tobytes() for it in own)) for own in taken]
+
+
+class _Variables:
+    """For `register_state`: a further model, optimizer or metric."""
+
+    def __init__(self, owner: Any, weights: KerasWeights) -> None:
+        self._owner, self._weights = owner, weights
+
+    def state_dict(self) -> list[Any]:
+        return [it.value for it in self._owner.variables]
+
+    def load_state_dict(self, state: list[Any]) -> None:
+        variables = self._owner.variables
+        if [tuple(it.shape) for it in variables] != [tuple(it.shape) for it in state]:
+            raise CheckpointError(
+                f"The saved variables do not fit this {type(self._owner).__name__}. Build it as "
+                "it was, before the run starts."
+            )
+        for variable, value in zip(variables, state, strict=True):
+            self._weights.assign(variable, value)
+
+
 class KerasEngine(Engine):
     name = "keras"
     weights: KerasWeights
 
     def __init__(self, model: Any) -> None:
         self.backend = backend = _backend_for(model)
-        self.tensors, self.ranks, self.random = backend.tensors, Communicator(), KerasRandom(backend)
+        self.tensors, self.ranks, self.random = (
+            backend.tensors,
+            Communicator(),
+            KerasRandom(backend),
+        )
         self.weights = KerasWeights(model, backend)
         self.writer = KerasWriter(self.ranks, backend.to_host, backend.from_host)
         self.main_step: KerasStep | None = None
@@ -107,6 +156,13 @@ class KerasEngine(Engine):
 
     def source(self, data: Any, *, training: bool, shard: bool) -> Source | None:
         return Epochs(data, self) if training and isinstance(data, KerasData) else None
+
+    def keys(self, steps: Collection[Step]) -> _Seeds:
+        return _Seeds(self.weights, self.tensors)
+
+    def stateful(self, thing: Any) -> Stateful | None:
+        has_variables = isinstance(thing, keras.Layer | keras.Optimizer | keras.Metric)
+        return _Variables(thing, self.weights) if has_variables else None
 
     def generator(self, thing: Any) -> Stateful | None:
         if (torch := sys.modules.get("torch")) is None or not isinstance(thing, torch.Generator):

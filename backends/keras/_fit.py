@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
 import keras
 
-from hookcore import ConfigError, UnsupportedError
+from hookcore import ConfigError, Every, UnsupportedError
 from hookcore._data.random_state import RandomState
 from hookcore.backends.keras import _private
 from hookcore.backends.keras._backend import Logs, Outputs, Update, replaced
@@ -17,6 +17,7 @@ from hookcore.backends.keras._data import KerasData
 from hookcore.backends.keras._host import KerasHost, samples_in, with_targets
 from hookcore.backends.keras._optimizer import KerasStep
 from hookcore.backends.keras._state import FitState
+from hookcore.hooks import EvalHook, ProbeDataHook
 from hookcore.hosts import Concern, Trainers
 
 
@@ -44,7 +45,7 @@ class Fit(KerasHost):
         self._options, self._callbacks = options, call.callbacks
         self._state = self.bridge.kept("Keras", partial(FitState, self.engine))
         self._val_iterator: Any = None
-        self._val_logs: Logs = {}
+        self.is_validating = self._is_validation_next = False
         self._open_epoch: int | None = None
         """The epoch of which the callbacks have heard the beginning, and not yet the end."""
         self._is_recorded = self._knows_rates = False
@@ -75,6 +76,7 @@ class Fit(KerasHost):
         bridge.patches.enter_context(replaced(savers))
         if self.trainer.work_dir is None and resume == "auto":  # as in Keras, a call starts anew
             resume = "auto" if first_epoch == bridge.finished_epochs else False
+        self._describe_validation()
         bridge.open_fit(
             self._validation_data(),
             train_data=KerasData(self.call.iterator, first_epoch),
@@ -85,6 +87,13 @@ class Fit(KerasHost):
         bridge.skip_to_epoch(first_epoch)
         self._notice_a_stop()  # a run that a callback has stopped stays stopped
         bridge.boundary(always=True)
+
+    def _describe_validation(self) -> None:
+        """Hooks that need a score at an epoch's end look at the `EvalHook`'s interval."""
+        frequency = self.call.arguments["validation_freq"]
+        for hook in self.trainer.hooks:
+            if isinstance(hook, EvalHook) and hook not in self.trainers.hooks:
+                hook.every = Every(f"{frequency} epochs") if isinstance(frequency, int) else None
 
     def _refuse_partial_gradients(self) -> None:
         if self._step.optimizers[1:]:
@@ -120,6 +129,7 @@ class Fit(KerasHost):
         self._begin_epoch()
         step, backend, weights = self._step, self.engine.backend, self.engine.weights
         review = self._review if bridge.shows_gradients else None
+        predicts = self._wants_predictions()
         may_skip = isinstance(step.optimizer, keras.optimizers.LossScaleOptimizer) or any(
             it.gradient_accumulation_steps for it in step.groups
         )
@@ -132,9 +142,7 @@ class Fit(KerasHost):
             self._callbacks.on_train_batch_begin(index)
             if self._is_scheduled:
                 bridge.begin_step()
-            update = Update(
-                review, weights.frozen, self._factor, step.scheduled, bridge.wants_all_outputs
-            )
+            update = Update(review, weights.frozen, self._factor, step.scheduled, predicts)
             self._is_recorded, self._knows_rates = False, step.are_rates_known()
             updates = self._updates() if may_skip else None
             logs, outputs = backend.train(batch, update)
@@ -145,11 +153,23 @@ class Fit(KerasHost):
             if updates is not None:  # the loss scaler has found an overflow, or it accumulates
                 bridge.count_skipped(keras.ops.cast(self._updates() == updates, "int32"))
             self._end_iter(index, logs, outputs)
-            # The epoch's end comes first, or its last step would be evaluated twice.
-            if run.is_boundary_due and not trainer.data_exhausted():
+            if run.is_boundary_due and not self._would_evaluate_twice():
                 bridge.boundary()
         step.has_stepped = True
         self._end_epoch()
+
+    def _would_evaluate_twice(self) -> bool:
+        """Then the boundary after an epoch's last step waits for Keras' own validation."""
+        evaluates = self.bridge.is_evaluation_requested or self.trainer.stop_reason is not None
+        return evaluates and self._val_iterator is not None and self.trainer.data_exhausted()
+
+    def _wants_predictions(self) -> bool:
+        """A step's predictions may be large, and of the built-in hooks only probes read them."""
+        return self.bridge.wants_all_outputs or any(
+            isinstance(it, ProbeDataHook) or not type(it).__module__.startswith("hookcore.hooks.")
+            for it in self.trainer.hooks
+            if {"before_update", "after_train_iter", "after_iter"} & set(it.get_triggered_stages())
+        )
 
     def _factor(self) -> float | None:
         return self._step.factor
@@ -182,7 +202,6 @@ class Fit(KerasHost):
 
     def _begin_epoch(self) -> None:
         bridge, callbacks = self.bridge, self._callbacks
-        self._val_logs = {}
         if not bridge.in_epoch:
             self.model.reset_metrics()
             callbacks.on_epoch_begin(bridge.finished_epochs)
@@ -211,22 +230,26 @@ class Fit(KerasHost):
 
     def _end_epoch(self) -> None:
         bridge, epoch = self.bridge, self.trainer.epoch
-        if not bridge.run.end_epoch(boundary=False):  # a stop or a rollback has cut it short
+        frequency, logs = self.call.arguments["validation_freq"], self._epoch_logs()
+        has_data = self._val_iterator is not None
+        self._is_validation_next = has_data and _private.is_validated(self.model, epoch, frequency)
+        has_ended = bridge.run.end_epoch(boundary=False)  # unless a stop or a rollback cut it short
+        is_due, self._is_validation_next = self._is_validation_next, False
+        if not has_ended:
             return
-        frequency, self._val_logs = self.call.arguments["validation_freq"], {}
-        is_owed = self._val_iterator is not None and bridge.evaluated_step != self.trainer.step
-        if is_owed and _private.is_validated(self.model, epoch, frequency):
-            self._state.ending = epoch, self._epoch_logs()
+        if is_due and bridge.evaluated_step != self.trainer.step:
+            self._state.ending = epoch, logs
             self.trainer.request_eval()
         else:
-            self._tell_of_epochs_end(epoch, self._epoch_logs())
+            self._tell_of_epochs_end(epoch, logs)
         bridge.boundary(always=True)
 
     def _tell_of_epochs_end(self, epoch: int, logs: Logs) -> None:
         state, self._open_epoch = self._state, None
         self.bridge.send_logs()
         of_hooks, state.for_keras, state.ending = self.numbers_in(state.for_keras), {}, None
-        self.last_logs = logs = logs | self._val_logs
+        is_validated = self.bridge.evaluated_step == self.trainer.step
+        self.last_logs = logs = logs | (state.val_logs if is_validated else {})
         logs |= {name: it for name, it in of_hooks.items() if name not in logs}
         keepers = [
             (it, "on_epoch_end", partial(self._save_as_evaluated, it.on_epoch_end))
@@ -255,22 +278,39 @@ class Fit(KerasHost):
         return KerasData(self._val_iterator)
 
     def evaluate(self) -> None:
-        """Keras' own validation leaves what it would alone. One that a hook has asked for leaves
-        nothing, and so may come in the middle of an epoch."""
         ending = self._state.ending
         if self._open_epoch is None and ending is not None:  # a resume owes it
             self._tell_again_of_epoch(ending[0])
-        with nullcontext() if ending else self.leaving_no_trace():
+        with self._state.undone_on_error():
+            self._validate(is_keras_own=ending is not None)
+            if ending is not None:
+                self.bridge.keep_draws()
+                self._tell_of_epochs_end(*ending)
+
+    def evaluate_for_hook(self) -> dict[str, float] | None:
+        """It may take the place of Keras' validation, and so must get Keras' metrics too."""
+        if self.bridge.in_iter or self.bridge.in_pass or not self.bridge.is_open:
+            return None
+        is_keras_own, self._is_validation_next = self._is_validation_next, False
+        self._validate(is_keras_own=is_keras_own)
+        return self.means
+
+    def _validate(self, *, is_keras_own: bool) -> None:
+        """Keras' own validation leaves what it would alone. One that a hook has asked for leaves
+        nothing, and so may come in the middle of an epoch."""
+        with ExitStack() as scope:
+            if not is_keras_own:
+                scope.enter_context(self.leaving_no_trace())
+                scope.enter_context(RandomState(self.engine.random).forked())
+            self.is_validating = True
+            scope.callback(setattr, self, "is_validating", False)
             logs = _private.evaluate_in_fit(
                 self.model, self._val_iterator, callbacks=self._callbacks, **self._val_arguments
             )
-        self._val_logs = {f"val_{name}": it for name, it in logs.items()}
+        self._state.val_logs = {f"val_{name}": it for name, it in logs.items()}
         self.engine.backend.set_training(True)
-        if ending is not None:
-            self.bridge.keep_draws()
-            self._tell_of_epochs_end(*ending)
         self._notice_a_stop()
 
-    def validate(self, call: _private.Call) -> None:
-        """The pass of the call that `evaluate` has made."""
+    def run_validation_pass(self, call: _private.Call) -> None:
+        """For the call of `Model.evaluate` that is made while it `is_validating`."""
         self.hand_over(call, self.run_pass(call, "val"), ExitStack())

@@ -63,6 +63,8 @@ class KerasHost(Host):
         self.trainer, self.engine = self.bridge.trainer, self.bridge.engine  # type: ignore[assignment]
         self.engine.weights.refresh()
         self.engine.backend.begin_call(optimizers)
+        self.means: dict[str, float] = {}
+        """Of the latest evaluation, with those of the hooks."""
         self.until_the_end = ExitStack()
         """What Keras' own loop must find, until it tells the callbacks that it has ended."""
 
@@ -141,7 +143,7 @@ class KerasHost(Host):
             self.bridge.end_pass()
             return results
         logs = _private.final_logs(model, logs)
-        self.bridge.end_pass(self.numbers_in(logs))
+        self.means = self.bridge.end_pass(self.numbers_in(logs))
         return [logs]
 
     def numbers_in(self, logs: Logs) -> dict[str, float]:

@@ -26,6 +26,7 @@ from hookcore.backends.keras._backend import (
     Outputs,
     Replacement,
     Update,
+    WithVariables,
     allowing_no_gradient,
     listeners,
     outputs_from,
@@ -44,7 +45,7 @@ def _blend(averages: list[Any], weights: list[Any], rest: Any) -> list[Any]:
     return [it + rest * (weight.astype(it.dtype) - it) for it, weight in pairs]
 
 
-class JaxTensors(Tensors):
+class _Arrays(Tensors):
     """Those of hookcore's own JAX backend would need flax and optax, which Keras does not."""
 
     def __init__(self, model: Any) -> None:
@@ -87,6 +88,10 @@ class JaxTensors(Tensors):
 
     def place(self, stored: Any, placement: Any) -> Any:
         return jnp.array(stored)
+
+
+class JaxTensors(WithVariables, _Arrays):
+    pass
 
 
 def _on_device(leaf: Any) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from keras import callbacks as stock
@@ -50,19 +51,48 @@ class FitState:
         """Those of the latest step."""
         self.ending: tuple[int, dict[str, float]] | None = None
         """An epoch and its logs, which wait for Keras' validation and then go to on_epoch_end."""
+        self.val_logs: dict[str, Any] = {}
+        """Those of the latest validation, under Keras' names."""
         self.for_keras: dict[str, Any] = {}
         """What hooks have logged in this epoch, under Keras' names."""
 
-    def state_dict(self) -> dict[str, Any]:
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """Surrounds a validation. If that fails, the run saves the moment before it."""
+        engine, step = self._engine, self._engine.main_step
+        assert step is not None
+        progress, rates = _copied(self._progress()), step.get_lrs()
+        seeds = {k: engine.tensors.clone(it) for k, it in engine.weights.extra_state().items()}
+        try:
+            yield
+        except BaseException:
+            self._load_progress(progress)
+            engine.weights.load_extra_state(seeds)
+            step.set_lrs(rates)
+            raise
+
+    def _progress(self) -> dict[str, Any]:
         return {
-            "metrics": [it.value for it in self._model.metrics_variables],
             "random": self._random.get(),
             "callbacks": {key: _state_of(it) for key, it in _numbered(self._callbacks).items()},
             "stopped": bool(self._model.stop_training),
-            "logs": dict(self.logs),
             "ending": self.ending,
-            "for keras": dict(self.for_keras),
+            "logs": [self.logs, self.val_logs, self.for_keras],
         }
+
+    def _load_progress(self, state: dict[str, Any]) -> None:
+        self._random.set(state["random"])
+        self.ending, self._model.stop_training = state["ending"], state["stopped"]
+        self.logs, self.val_logs, self.for_keras = state["logs"]
+        for key, callback in _numbered(self._callbacks).items():
+            own = state["callbacks"].get(key, {})
+            if "own" in own and _has_state(callback):
+                callback.load_state_dict(own["own"])
+            vars(callback).update({name: it for name, it in own.items() if name != "own"})
+
+    def state_dict(self) -> dict[str, Any]:
+        metrics = [it.value for it in self._model.metrics_variables]
+        return {**_copied(self._progress()), "metrics": metrics}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         variables, saved = self._model.metrics_variables, state["metrics"]
@@ -70,16 +100,16 @@ class FitState:
         if [tuple(it.shape) for it in variables] == [tuple(it.shape) for it in saved]:
             for variable, value in zip(variables, saved, strict=True):
                 self._engine.weights.assign(variable, value)
-        self._random.set(state["random"])
-        self.logs, self.ending, self.for_keras = state["logs"], state["ending"], state["for keras"]
-        callbacks = _numbered(self._callbacks)
-        for key, callback in callbacks.items():
-            own = dict(state["callbacks"].get(key, {}))
-            if "own" in own and _has_state(callback):
-                callback.load_state_dict(own["own"])
-            vars(callback).update({k: copy.copy(it) for k, it in own.items() if k != "own"})
-        may_go_on = state["callbacks"].keys() - callbacks.keys() or any(
+        self._load_progress(state)
+        if state["callbacks"].keys() - _numbered(self._callbacks).keys() or any(
             isinstance(it, stock.EarlyStopping) and it.stopped_epoch and it.wait < it.patience
             for it in self._callbacks
-        )
-        self._model.stop_training = state["stopped"] and not may_go_on
+        ):  # what has stopped it may be gone, or more patient now
+            self._model.stop_training = False
+
+
+def _copied(state: Any) -> Any:
+    """Its lists and dicts, which callbacks change in place, but not the arrays in them."""
+    if type(state) is dict:
+        return {name: _copied(it) for name, it in state.items()}
+    return list(map(_copied, state)) if type(state) is list else state

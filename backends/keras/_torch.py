@@ -22,6 +22,7 @@ from hookcore.backends.keras._backend import (
     Outputs,
     Replacement,
     Update,
+    WithVariables,
     allowing_no_gradient,
     listeners,
     outputs_from,
@@ -34,11 +35,15 @@ from hookcore.backends.torch._tensors import TorchTensors, from_numpy
 from hookcore.engine import Profiler
 
 
+class _Tensors(WithVariables, TorchTensors):
+    pass
+
+
 class TorchBackend(Backend):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         device, is_wide = keras.ops.zeros(()).device, keras.config.floatx() == "float64"
-        self.tensors = TorchTensors(device, keeps_float64=is_wide)
+        self.tensors = _Tensors(device, keeps_float64=is_wide)
         self._noted: dict[str, Any] = {}
         self._reviews = 0
 

@@ -23,8 +23,9 @@ ALWAYS_FUSED = (
     *("updates.", "schedules.", "steering.", "recovery.", "custom_steps.", "working_ahead."),
     *("resume.from_every_boundary", "last_saves.a_signal_cuts"),
 )
-# These are slow and say little about a host. `--backend lightning` or `transformers` runs all.
+# These are slow and say little about a host. `--backend` with its name runs all.
 RARELY_HOSTED = ("loggers.mlflow", "loggers.wandb", "profiling.")
+HOSTS = ("lightning", "transformers", "keras-jax", "keras-torch")
 
 
 def cases():
@@ -33,9 +34,11 @@ def cases():
             # Those with two processes stay on one worker, which keeps the processes running.
             shares_ranks = "on_ranks(" in inspect.getsource(scenario._function)
             marks = [pytest.mark.xdist_group(f"ranks-{backend}")] if shares_ranks else []
+            if backend == "keras-torch":  # it runs in a further process, of which one is enough
+                marks = [pytest.mark.xdist_group(backend)]
             if backend == "jax-fused" and not scenario.name.startswith(ALWAYS_FUSED):
                 marks.append(pytest.mark.on_request)
-            if backend in ("lightning", "transformers") and scenario.name.startswith(RARELY_HOSTED):
+            if backend in HOSTS and scenario.name.startswith(RARELY_HOSTED):
                 marks.append(pytest.mark.on_request)
             yield pytest.param(backend, scenario, id=f"{backend}-{scenario.name}", marks=marks)
 

@@ -27,6 +27,9 @@ import keras  # after the backend, whose error for a missing framework says how 
 import numpy as np
 from safetensors.numpy import load_file
 
+_EPOCHS = "Keras' fit always has a limit in epochs."
+_NO_MODE = "Keras' layers have no mode: they are told in each call."
+
 
 class _Network(keras.Model):  # type: ignore[misc]
     """A scenario's function takes the model and the whole batch, where Keras calls the model on
@@ -39,6 +42,11 @@ class _Network(keras.Model):  # type: ignore[misc]
             setattr(self, name, layer)
         vars(self).update(_apply_to=apply, _held={})  # past Keras' tracking
         self.built = True
+
+    def __call__(self, x: Any, **options: Any) -> Any:
+        if isinstance(x, Mapping):  # a whole batch, which a hook is evaluating by itself
+            return self._held["script"].outputs_on(x, "val")
+        return super().__call__(x, **options)
 
     def call(self, x: Any, training: bool = False) -> Any:
         step = self._held.pop("step", None)
@@ -77,7 +85,11 @@ class _Batches(_private.DataAdapter):  # type: ignore[misc]
     batch_size = None
 
     def __init__(self, data: Any, script: _KerasScript, *, is_for_training: bool = False) -> None:
-        self._dataset, self._script, self._is_for_training = unwrapped(data), script, is_for_training
+        self._dataset, self._script, self._is_for_training = (
+            unwrapped(data),
+            script,
+            is_for_training,
+        )
 
     @property
     def num_batches(self) -> int | None:
@@ -106,6 +118,11 @@ class _KerasScript(Script):
             optimizer.learning_rate = self.scheduler
         model.compile(optimizer)
         self._given: dict[str, Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "set_trainable" and not self._early.has_run:  # the model keeps no such flag
+            return partial(self._call_early, name)
+        return super().__getattr__(name)
 
     def outputs_on(self, batch: Any, mode: str) -> Any:
         function = self._predicts if mode == "predict" else self.functions[mode]
@@ -192,7 +209,19 @@ class KerasKit(Kit):
     host_owns = frozenset(["update", "modes", "seeding", "logs"])
     has_boundary_before_epochs_end = False
     untested = MappingProxyType(
-        {"data": "Keras' adapters read the data, and the kit's script has none of them."}
+        {
+            "data": "The kit's script has none of Keras' own kinds of data.",
+            "dialects.cpu_stages_and_counters": _EPOCHS,
+            "dialects.scepter_stages_and_counters": _EPOCHS,
+            "looking_in.diff_finds_a_stray_draw_by_the_model": _NO_MODE,
+            "whole_sets.containers_are_counted_in_samples": "Keras counts by the first input.",
+            "belongings.an_edit_of_one_frozen_number_is_saved": "A variable is assigned whole.",
+            "checkpoint_files.a_failed_background_write_is_raised_and_keeps_the_one_before": (
+                "It needs the trainer's writer before the host has built the trainer."
+            ),
+            "dialects.a_hook_steps_the_scheduler": "A schedule of Keras' has no step to call.",
+            "identity.another_seed_layer_or_base_model_is_refused": "HookCallback takes no seed.",
+        }
     )
 
     def __init__(self, backend: str, elsewhere: Callable[[str], Any]) -> None:
@@ -238,7 +267,7 @@ class KerasKit(Kit):
 
     def optimizer(self, model: Any, kind: str, lr: float) -> Any:
         if kind == "adamw":
-            return keras.optimizers.AdamW(float(lr), weight_decay=0.01)
+            return keras.optimizers.AdamW(float(lr), weight_decay=0.01, epsilon=1e-9)
         return keras.optimizers.SGD(float(lr), momentum=0.9 if kind == "momentum" else 0.0)
 
     def halving_scheduler(self, optimizer: Any, lr: float) -> Any:
@@ -259,10 +288,10 @@ class KerasKit(Kit):
         return keras.ops.convert_to_tensor(array)
 
     def modes(self, model: Any) -> list[bool]:
-        raise NotTested("Keras' layers have no mode: they are told in each call.")
+        raise NotTested(_NO_MODE)
 
     def freeze_batchnorm(self, model: Any) -> None:
-        raise NotTested("Keras' layers have no mode: they are told in each call.")
+        raise NotTested(_NO_MODE)
 
     def read_weights(self, checkpoint: Any) -> dict[str, Any]:
         return load_file(checkpoint / "model.safetensors")

@@ -81,7 +81,7 @@ def test_keras_metrics_reach_hooks_and_files_and_hooks_reach_keras(jobs, tmp_pat
     def share(y_pred, y_true):
         return float(np.mean(y_pred.argmax(1) == y_true))
 
-    model, metric = jobs.network(), MetricHook({"share": share}, ("y_pred", "y_true"))
+    model, metric = jobs.network(), MetricHook(share, ("y_pred", "y_true"), name="share")
     callback = fit(model, jobs.data("arrays"), metric, epochs=2, work_dir=tmp_path)
     history, metrics = model.history.history, callback.trainer.metrics
     for ours, theirs in {"train/accuracy": "accuracy", "val/loss": "val_loss"}.items():
@@ -162,7 +162,7 @@ def test_a_factor_multiplies_the_rate(jobs, owner):
     model = jobs.line(keras.optimizers.SGD(rate if owner == "schedule" else 0.1))
     halving = keras.callbacks.LearningRateScheduler(lambda epoch, it: it / 2 if epoch else it)
     factors, rates = [1.0, 0.5, 0.25, 2.0], On(after_train_iter=lambda it: it.lr)
-    setter = On(before_train_iter=lambda it: it.set_lr_factor(factors[it.step]))
+    setter = On(before_train_iter=lambda it: it.set_lr_factor(setter, factors[it.step]))
     fit(model, jobs.ones(2), setter, rates, epochs=2, others=[halving] * (owner == "callback"))
     expected = np.multiply(factors, [0.1] * 4 if owner == "nobody" else [0.1, 0.1, 0.05, 0.05])
     np.testing.assert_allclose(rates.seen, expected, rtol=1e-6)
@@ -300,7 +300,7 @@ def test_a_distribution_is_refused(jobs, monkeypatch):
 def test_a_weight_that_keras_has_frozen_cannot_be_thawed(jobs):
     model = jobs.network()
     model.layers[0].trainable = False
-    model.compile("sgd", "mse")
+    model.compile("sgd", model.loss)
     with pytest.raises(UnsupportedError, match=r"dense\.\w+, which was not trainable"):
         fit(model, jobs.data("arrays"), at_step(1, lambda it: it.set_trainable("dense", True)))
 

@@ -1,7 +1,7 @@
-"""One hook, unchanged, in seven training loops.
+"""One hook, unchanged, in eight training loops.
 
-python examples/seven_loops.py               # all seven
-python examples/seven_loops.py lightning jax
+python examples/eight_loops.py               # all eight
+python examples/eight_loops.py lightning jax
 
 Each loop fits the same line with the same batches, so the hook stops each at the same step.
 """
@@ -182,12 +182,26 @@ def in_paddle_engine(hooks):
     return callback.trainer
 
 
+def in_keras(hooks):
+    os.environ.setdefault("KERAS_BACKEND", "jax")  # or "torch"
+    import keras
+
+    from hookcore.backends.keras import HookCallback
+
+    host = keras.Sequential([keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")])
+    host.compile(keras.optimizers.SGD(RATE), "mse")
+    callback = HookCallback(hooks)
+    host.fit(X, Y, BATCH, EPOCHS, shuffle=False, verbose=0, callbacks=[callback])
+    return callback.trainer
+
+
 LOOPS = {
     "torch": in_torch,
     "paddle": in_paddle,
     "jax": in_jax,
     "lightning": in_lightning,
     "transformers": in_transformers,
+    "keras": in_keras,
     "paddle-fit": in_paddle_fit,
     "paddle-engine": in_paddle_engine,
 }
