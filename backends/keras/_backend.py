@@ -113,7 +113,7 @@ def replaced(replacements: Sequence[Replacement]) -> Iterator[None]:
     which takes longer than a small step."""
     before = [(vars(owner), name, vars(owner).get(name, ...)) for owner, name, _ in replacements]
     for owner, name, value in replacements:
-        vars(owner)[name] = value
+        owner.__dict__[name] = value
     try:
         yield
     finally:
@@ -125,7 +125,7 @@ def replaced(replacements: Sequence[Replacement]) -> Iterator[None]:
 
 
 def listeners(model: Any, note: Callable[[str, Any], None]) -> list[Replacement]:
-    """With these in place, a step tells `note` its own "loss" and "y_pred", as Keras' logs don't."""
+    """With these in place, a step tells `note` its own "loss" and "y_pred"."""
 
     def compute_metrics(x: Any, y: Any, y_pred: Any, *arguments: Any, **options: Any) -> Any:
         note("y_pred", y_pred)
@@ -155,7 +155,7 @@ def scaled_rates(optimizers: Sequence[Any], factor: Any) -> list[Replacement]:
 
 
 def outputs_from(noted: Mapping[str, Any], *, with_predictions: bool) -> Outputs:
-    """A model that returns a dict gives each entry under its own name too."""
+    """A model that returns a dict gives its entries in the place of "y_pred"."""
     predicted = noted.get("y_pred")
     outputs = dict(predicted) if isinstance(predicted, Mapping) else {}
     outputs = {
@@ -163,7 +163,7 @@ def outputs_from(noted: Mapping[str, Any], *, with_predictions: bool) -> Outputs
         for name, it in outputs.items()
         if getattr(it, "ndim", None) == 0 or (with_predictions and name not in ("loss", "weight"))
     }
-    if with_predictions and predicted is not None:
+    if with_predictions and not isinstance(predicted, Mapping | None):
         outputs["y_pred"] = predicted
     return outputs | ({"loss": noted["loss"]} if "loss" in noted else {})
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -102,25 +103,26 @@ class HookCallback(keras.callbacks.Callback):  # type: ignore[misc]
         listed.append(_Last(listed, partial(run, call)))
 
     def _pass(self, call: _private.Call) -> None:
-        self._result.notice_edits()
+        self._result.notice_edits(self.model)
         host = KerasHost(self.model, call, self._trainers)
         host.run_alone(self._eval_name)
 
     def _train(self, call: _private.Call) -> None:
-        self._result.take_back()
+        self._result.take_back(self.model)
         self._fit = fit = Fit(self.model, call, self._trainers, self._options)
         try:
             fit.run()
         finally:
             self._fit = None
-        tell = call.callbacks.on_train_end
+        tell, scope = call.callbacks.on_train_end, ExitStack()
 
         def on_train_end(logs: Any = None) -> None:
-            fit.until_the_end.close()
+            scope.close()
             self._result.leave(fit.engine)
             tell(fit.last_logs)
 
-        fit.until_the_end.enter_context(replaced([(call.callbacks, "on_train_end", on_train_end)]))
+        scope.enter_context(_private.without_epochs(self.model, call.arguments["epochs"]))
+        scope.enter_context(replaced([(call.callbacks, "on_train_end", on_train_end)]))
 
 
 class _Last(keras.callbacks.Callback):  # type: ignore[misc]

@@ -44,6 +44,7 @@ class KerasData:
         iterator.steps_per_execution = 1
         if iterator.steps_per_epoch:
             iterator.steps_per_epoch = -(-iterator.steps_per_epoch // together) * together
+        self.is_in_training = False
         # The run's identity finds the samples under these two names. A dataset that rearranges
         # them between epochs has done so once already.
         dataset, arrays = _private.dataset_of(self.adapter), _private.arrays_of(self.adapter)
@@ -62,6 +63,11 @@ class KerasData:
 
     def __iter__(self) -> Iterator[Any]:
         """For a pass: one epoch from the start, without the calls that Keras' loop makes."""
+        if self.is_in_training and _private.is_shared(self.adapter):
+            raise UnsupportedError(
+                "A hook wants to read the training data by itself, and would take batches away "
+                "from Keras' generator or workers. Give the hook data of its own."
+            )
         try:
             yield from itertools.islice(_private.batches_of(self.iterator), self.length)
         finally:
@@ -131,7 +137,7 @@ class Epochs(Source):
         self._batches: Iterator[Any] | None = None
         self._taken, self._reading, self._at_start = 0, {}, {}  # type: ignore[var-annotated]
         self._loaded: Any = None
-        self._has_ended = False
+        self._has_ended, data.is_in_training = False, True
         _private.leave_epoch(self._adapter)
 
     def length(self) -> int | None:

@@ -53,7 +53,7 @@ class Fit(KerasHost):
         """What the callbacks got at the end of the latest epoch."""
 
     def run(self) -> None:
-        """All of training, after which Keras' own loop finds no epoch left."""
+        """All of training, from `before_run` to `teardown`."""
         bridge, arguments = self.bridge, self.call.arguments
         with self.closing():
             self._open(arguments["initial_epoch"], arguments["epochs"])
@@ -62,7 +62,6 @@ class Fit(KerasHost):
             if self._open_epoch is not None:  # Keras ends an epoch that was cut short, too
                 self._tell_of_epochs_end(self._open_epoch, self._epoch_logs())
         self.engine.backend.set_training(False)
-        self.until_the_end.enter_context(_private.without_epochs(self.model, arguments["epochs"]))
 
     def _open(self, first_epoch: int, epochs: int) -> None:
         bridge, model, resume = self.bridge, self.model, self._options.resume
@@ -313,4 +312,4 @@ class Fit(KerasHost):
 
     def run_validation_pass(self, call: _private.Call) -> None:
         """For the call of `Model.evaluate` that is made while it `is_validating`."""
-        self.hand_over(call, self.run_pass(call, "val"), ExitStack())
+        self.hand_over(call, self.run_pass(call, "val"))

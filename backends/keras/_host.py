@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import keras
+import numpy as np
 
 from hookcore import Hook, UnsupportedError
 from hookcore.backends.keras import _private
@@ -39,7 +40,7 @@ class KerasHost(Host):
 
     name = "Keras"
     outputs_advice = (
-        'Hooks get "loss", "y_pred", "y_true", and the entries of a dict that the model returns.'
+        'Hooks get "loss", "y_true", and "y_pred" or the entries of a dict that the model returns.'
     )
     engine: KerasEngine
 
@@ -65,8 +66,6 @@ class KerasHost(Host):
         self.engine.backend.begin_call(optimizers)
         self.means: dict[str, float] = {}
         """Of the latest evaluation, with those of the hooks."""
-        self.until_the_end = ExitStack()
-        """What Keras' own loop must find, until it tells the callbacks that it has ended."""
 
     def make_engine(self, model: Any, options: EngineOptions) -> Engine:
         return KerasEngine(model)
@@ -78,7 +77,7 @@ class KerasHost(Host):
     def evaluate_batch(self, model: Any, batch: Any) -> Any:
         """The loss that the model was compiled with, outside Keras' metrics."""
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
-        y_pred = model(x)
+        y_pred = model(x, training=False)
         noted = {"y_pred": y_pred, "loss": _private.loss_of(model, x, y, y_pred, sample_weight)}
         return with_targets(outputs_from(noted, with_predictions=True), batch)
 
@@ -101,19 +100,18 @@ class KerasHost(Host):
         try:
             yield
         except BaseException as error:
-            with self.until_the_end:
-                self.bridge.close(error)
+            self.bridge.close(error)
             raise
         self.bridge.close()
 
     def run_alone(self, eval_name: str) -> None:
         with self.closing():
             self.bridge.open(self.call.task)
-            results = self.run_pass(self.call, eval_name)
-        self.hand_over(self.call, results, self.until_the_end)
+            result = self.run_pass(self.call, eval_name)
+        self.hand_over(self.call, result)
 
-    def run_pass(self, call: _private.Call, name: str) -> list[Any]:
-        """Returns what Keras' loop needs for its result: the logs, or each batch's prediction."""
+    def run_pass(self, call: _private.Call, name: str) -> Any:
+        """Returns the call's result: the logs, or all predictions."""
         model, run, backend = self.model, self.bridge.run, self.engine.backend
         is_test, data, callbacks = call.task == "evaluate", KerasData(call.iterator), call.callbacks
         results: list[Any] = []
@@ -141,10 +139,13 @@ class KerasHost(Host):
                 break
         if not is_test:
             self.bridge.end_pass()
-            return results
+            return keras.tree.map_structure(self._joined, *results)
         logs = _private.final_logs(model, logs)
         self.means = self.bridge.end_pass(self.numbers_in(logs))
-        return [logs]
+        return logs
+
+    def _joined(self, *batches: Any) -> Any:
+        return np.concatenate(list(map(self.engine.backend.to_host, batches)))
 
     def numbers_in(self, logs: Logs) -> dict[str, float]:
         scalars = self.scalars_in(logs)
@@ -152,7 +153,7 @@ class KerasHost(Host):
 
     def scalars_in(self, logs: Logs) -> Logs:
         """A metric may also have a value for each class."""
-        found = {}
+        found: Logs = {}
         for name, value in logs.items():
             if isinstance(value, dict):
                 found |= self.scalars_in(value)
@@ -160,38 +161,32 @@ class KerasHost(Host):
                 found[name] = value
         return found
 
-    def hand_over(self, call: _private.Call, results: list[Any], scope: ExitStack) -> None:
-        """Have Keras' loop go through `results`, unheard by the callbacks, and return them."""
+    def hand_over(self, call: _private.Call, result: Any) -> None:
+        """Leave Keras' loop one step, which gives `result` and of which no callback hears."""
+        kind, scope = "test" if call.task == "evaluate" else "predict", ExitStack()
+        tell_of_end = getattr(call.callbacks, f"on_{kind}_end")
 
         def step(*arguments: Any) -> Any:  # on JAX it takes and returns the variables' values too
-            result = next(iter(arguments[-1]))
             return (result, arguments[0]) if arguments[1:] else result
 
         def nothing(*arguments: Any) -> None:
             return None
 
-        kind = "test" if call.task == "evaluate" else "predict"
-        silenced = [(call.callbacks, f"on_{kind}_batch_{it}", nothing) for it in ("begin", "end")]
-        of_model = [(self.model, f"{kind}_function", step), (self.model, "reset_metrics", nothing)]
-        scope.enter_context(_private.replaying(call.iterator, results))
-        scope.enter_context(replaced(silenced + of_model))
-        self.close_at(call, f"on_{kind}_end", scope)
-
-    @staticmethod
-    def close_at(call: _private.Call, event: str, scope: ExitStack) -> None:
-        """Close `scope` when Keras sends `event`, before any callback hears of it."""
-        tell = getattr(call.callbacks, event)
-
-        def receive(*arguments: Any, **options: Any) -> None:
+        def end(*arguments: Any) -> None:
             scope.close()
-            tell(*arguments, **options)
+            tell_of_end(*arguments)
 
-        scope.enter_context(replaced([(call.callbacks, event, receive)]))
+        events = {"batch_begin": nothing, "batch_end": nothing, "end": end}
+        of_callbacks = [(call.callbacks, f"on_{kind}_{name}", it) for name, it in events.items()]
+        of_model = [(self.model, f"{kind}_function", step), (self.model, "reset_metrics", nothing)]
+        scope.enter_context(_private.with_one_step(call.iterator))
+        scope.enter_context(replaced([*of_callbacks, *of_model]))
 
 
 def with_targets(outputs: Outputs, batch: Any) -> Outputs:
-    has_targets = isinstance(batch, tuple | list) and len(batch) > 1 and "y_pred" in outputs
-    return {"y_true": batch[1], **outputs} if has_targets else outputs
+    has_predictions = any(getattr(it, "ndim", 1) for it in outputs.values())
+    has_targets = isinstance(batch, tuple | list) and len(batch) > 1
+    return {"y_true": batch[1], **outputs} if has_predictions and has_targets else outputs
 
 
 def _one_epoch(iterator: Any) -> Iterator[Any]:

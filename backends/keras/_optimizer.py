@@ -208,7 +208,7 @@ class KerasStep(Step):
             self.set_lrs([rate * new / old if old else new for rate, old, new in found])
 
     def settings(self) -> dict[str, Any]:
-        found = {}
+        found: dict[str, Any] = {}
         for at, optimizer in enumerate(self.groups):
             prefix = f"optimizer {at + 1}'s " if at else ""
             options = {k: it for k, it in vars(optimizer).items() if k[0] != "_" and k != "built"}

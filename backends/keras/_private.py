@@ -25,6 +25,8 @@ DataAdapter = data_adapters.data_adapter.DataAdapter
 """For the conformance kit, whose batches have any form."""
 CHECKPOINT_PROGRESS = ("_batches_seen_since_last_saving", "_last_batch_seen", "_current_epoch")
 """Where `ModelCheckpoint` counts towards its next save."""
+SWAP_PROGRESS = ("_ema_weights_in_model",)
+"""Where `SwapEMAWeights` notes which weights the model has."""
 RATE_METHOD = "_get_current_learning_rate"
 """What every update of an optimizer takes its learning rate from."""
 
@@ -80,10 +82,9 @@ def without_epochs(model: Any, epochs: int) -> AbstractContextManager[object]:
     return patched(model, "_initial_epoch", epochs)
 
 
-def replaying(iterator: Any, results: list[Any]) -> AbstractContextManager[object]:
-    """Inside, the loop of `evaluate` or `predict` gets `results` in the place of batches."""
-    steps = ((at, at, iter([it])) for at, it in enumerate(results))
-    return patched(iterator, "_enumerate_iterator", lambda: steps)
+def with_one_step(iterator: Any) -> AbstractContextManager[object]:
+    """Inside, the loop of `evaluate` or `predict` makes one step, and reads no data."""
+    return patched(iterator, "_enumerate_iterator", lambda: iter([(0, 0, iter([None]))]))
 
 
 def is_validated(model: Any, epoch: int, frequency: Any) -> bool:
@@ -111,7 +112,8 @@ def loss_of(model: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
 
 def batches_of(iterator: Any) -> Iterator[Any]:
     """One pass over the data, on the device. Its order follows from `order_of` the adapter."""
-    return iter(iterator._get_iterator())
+    batches: Iterator[Any] = iter(iterator._get_iterator())
+    return batches
 
 
 def order_of(adapter: Any) -> int:
@@ -134,6 +136,11 @@ def leave_epoch(adapter: Any) -> None:
             workers.stop()
             if adapter.num_batches is not None:
                 workers.ready_queue.queue.clear()
+
+
+def is_shared(adapter: Any) -> bool:
+    """Whether two passes at a time would take each other's batches."""
+    return is_generator(adapter) or getattr(adapter, "enqueuer", None) is not None
 
 
 def arrays_of(adapter: Any) -> Any:

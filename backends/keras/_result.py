@@ -26,14 +26,18 @@ class Result:
                 engine.weights.load(averages)
             self._engine, self._left = engine, _digests(engine)
 
-    def notice_edits(self) -> None:
+    def notice_edits(self, model: Any) -> None:
         """Weights that someone has loaded since are the model's, and no average stands in."""
-        if self._engine is not None and _digests(self._engine) != self._left:
+        if self._engine is None:
+            return
+        if self._engine.backend.model is not model:  # the other one keeps its average
+            self._engine, self._trained = None, {}
+        elif _digests(self._engine) != self._left:
             self._engine, self._trained = None, {}
             self._trainers.latest().set_weights({})
 
-    def take_back(self) -> None:
-        self.notice_edits()
+    def take_back(self, model: Any) -> None:
+        self.notice_edits(model)
         if self._engine is not None:
             self._engine.weights.load(self._trained)
         self._engine, self._trained = None, {}

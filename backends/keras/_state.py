@@ -17,6 +17,7 @@ _PROGRESS_OF = {
     stock.History: ("epoch", "history"),
     stock.ModelCheckpoint: ("best", *_private.CHECKPOINT_PROGRESS),
     stock.ReduceLROnPlateau: ("best", "wait", "cooldown_counter"),
+    stock.SwapEMAWeights: _private.SWAP_PROGRESS,
 }
 
 

@@ -63,7 +63,7 @@ class TorchBackend(Backend):
             return of_model(x, y, y_pred, *arguments, **options)
 
         self._listeners = [*listeners(model, note), (model, "compute_loss", compute_loss)]
-        apart = torch.compiler.disable if model.jit_compile else lambda it: it
+        apart: Any = torch.compiler.disable if model.jit_compile else lambda it: it
         self._appliers = [(it, "apply", apart(partial(self._apply, it.apply))) for it in optimizers]
 
     def train(self, batch: Any, update: Update) -> tuple[Logs, Outputs]:

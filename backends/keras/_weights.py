@@ -36,7 +36,8 @@ class _ModuleBuffer:
 def _renumbered(things: list[Any]) -> dict[int, str]:
     """By id. Keras numbers unnamed layers through the whole process, as dense_7, so a model that
     is built again would not fit its checkpoint. Here they count from the model's own first."""
-    names, numbered = {}, defaultdict(list)
+    names: dict[int, str] = {}
+    numbered = defaultdict(list)
     for thing in things:
         stem, number = re.fullmatch(r"(.*?)(?:_(\d+))?", thing.name, re.DOTALL).groups()  # type: ignore[union-attr]
         if stem.replace("_", "") == type(thing).__name__.lower().replace("_", ""):

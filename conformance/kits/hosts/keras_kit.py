@@ -40,7 +40,7 @@ class _Network(keras.Model):  # type: ignore[misc]
         for name, layer in layers.items():
             layer.name = name
             setattr(self, name, layer)
-        vars(self).update(_apply_to=apply, _held={})  # past Keras' tracking
+        self.__dict__.update(_apply_to=apply, _held={})  # past Keras' tracking
         self.built = True
 
     def __call__(self, x: Any, **options: Any) -> Any:
@@ -104,7 +104,8 @@ class _Batches(_private.DataAdapter):  # type: ignore[misc]
 
 
 class _KerasScript(Script):
-    _eval_name, _predicts = "test", None
+    _eval_name = "test"
+    _predicts: Any = None
 
     def __init__(self, kit: Kit, model: Any, optimizer: Any, loss_fn: Any, **options: Any) -> None:
         super().__init__(kit, model, optimizer, loss_fn, **options)
@@ -125,7 +126,7 @@ class _KerasScript(Script):
         return super().__getattr__(name)
 
     def outputs_on(self, batch: Any, mode: str) -> Any:
-        function = self._predicts if mode == "predict" else self.functions[mode]
+        function: Any = self._predicts if mode == "predict" else self.functions[mode]
         if others := set(declared_arguments(function)) - {"train"}:
             raise NotTested(f"Keras has no {others.pop()!r} to give a function.")
         given = dict.fromkeys(declared_arguments(function), mode == "train")
@@ -191,7 +192,7 @@ class _KerasScript(Script):
         )
         self.network._held["script"] = self  # noqa: SLF001
         self.network.predict(_Batches(data, self), verbose=0, callbacks=[self.callback, keeper])
-        return self.trainer.to_numpy(results) if keep else []  # type: ignore[no-any-return]
+        return self.trainer.to_numpy(results) if keep else []
 
 
 class _PlainTrainer(BaseTrainer):

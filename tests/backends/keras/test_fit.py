@@ -106,6 +106,15 @@ def test_evaluate_and_predict_return_keras_results(jobs, tmp_path):
     assert model.evaluate(x, y, **options) == [loss, accuracy]
 
 
+def test_a_prediction_that_is_stopped_has_its_batches(jobs):
+    model = jobs.network()
+    stop = keras.callbacks.LambdaCallback(
+        on_predict_batch_end=lambda batch, logs: setattr(model, "stop_predicting", batch == 1)
+    )
+    found = model.predict(jobs.X, batch_size=8, verbose=0, callbacks=[HookCallback(), stop])
+    np.testing.assert_array_equal(found, model.predict(jobs.X[:16], batch_size=8, verbose=0))
+
+
 def test_probes_and_layer_statistics_are_written(jobs, tmp_path):
     offer = On(after_train_iter=lambda it: it.probe("inputs", it.batch[0]))
     hooks = offer, ProbeDataHook(every=3), LayerStatsHook(every=3)
@@ -205,6 +214,12 @@ def test_weights_that_are_loaded_after_fit_are_the_ones_evaluated(jobs):
     assert model.evaluate(**jobs.ones(1), verbose=0, callbacks=[callback]) == 7
 
 
+def test_a_model_keeps_its_average_when_the_callback_moves_on(jobs):
+    callback = fit(first := jobs.line(), jobs.ones(2), ModelEmaHook(0.5))
+    (second := jobs.line()).fit(**jobs.ones(1), verbose=0, callbacks=[callback])
+    assert [jobs.w_of(first), jobs.w_of(second)] == pytest.approx([-0.125, -0.05])
+
+
 def test_keras_early_stopping_restores_the_average_that_it_saw(jobs):
     data = jobs.ones(2) | {"validation_data": (jobs.ones(1)["x"],) * 2}
     stopper = keras.callbacks.EarlyStopping(mode="max", patience=1, restore_best_weights=True)
@@ -288,6 +303,12 @@ def test_what_cannot_work_is_refused_before_any_update(jobs, tmp_path):
     refused(UnsupportedError, "several optimizers", watcher, model=two)
     scheduler = keras.callbacks.LearningRateScheduler(lambda epoch: 0.1)
     refused(UnsupportedError, "base learning rate", LrHook(base_lr=0.5), others=[scheduler])
+
+
+def test_a_hook_cannot_take_batches_from_the_generator(jobs):
+    reader = On(before_train_epoch=lambda it: next(iter(it.train_data)))
+    with pytest.raises(UnsupportedError, match="data of its own"):
+        fit(jobs.network(), jobs.data("generator"), reader)
 
 
 def test_a_distribution_is_refused(jobs, monkeypatch):

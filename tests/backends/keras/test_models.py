@@ -25,7 +25,8 @@ def check_resumes_as_keras_alone(build, data, folder, *hooks):
 
 def test_several_inputs_and_outputs_with_a_shared_layer(jobs, tmp_path):
     def build():
-        a, b, shared = keras.Input((4,)), keras.Input((4,)), keras.layers.Dense(3)
+        a, b = (keras.Input((4,), name=it) for it in "ab")
+        shared = keras.layers.Dense(3)
         noisy = keras.layers.GaussianNoise(0.1)(shared(a) + shared(b))
         heads = {"size": keras.layers.Dense(1)(noisy), "kind": keras.layers.Softmax()(noisy)}
         model = keras.Model({"a": a, "b": b}, heads)
@@ -60,6 +61,18 @@ def test_class_weights_a_schedule_and_keras_own_average(jobs, tmp_path):
 
     data = jobs.data("arrays") | {"class_weight": {0: 1.0, 1: 3.0}}
     check_resumes_as_keras_alone(build, data, tmp_path)
+
+
+def test_weights_that_keras_has_swapped_for_its_average(jobs, tmp_path):
+    def run(*more):
+        model = jobs.network(keras.optimizers.SGD(0.1, use_ema=True))
+        callbacks = [keras.callbacks.SwapEMAWeights(swap_on_epoch=True), *more]
+        model.fit(**jobs.data("arrays"), epochs=2, verbose=0, callbacks=callbacks)
+        return jobs.bits(model)
+
+    with pytest.raises(Crash):
+        run(HookCallback([at_step(8, crash)], work_dir=tmp_path))
+    assert run(HookCallback(work_dir=tmp_path)) == run()
 
 
 def test_a_frozen_layer_stands_still(jobs):
