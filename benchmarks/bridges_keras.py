@@ -29,6 +29,10 @@ class Listening(keras.callbacks.Callback):
         pass
 
 
+def bridge():
+    return HookCallback([EvalHook(10**9)])
+
+
 def in_keras(batches, callbacks=()):
     dense, loss = keras.layers.Dense, keras.losses.SparseCategoricalCrossentropy(True)
     network = keras.Sequential([keras.Input((64,)), dense(64, "tanh"), dense(10)])
@@ -44,8 +48,9 @@ if __name__ == "__main__":
     loops = {
         "Keras": in_keras,
         "Keras again": in_keras,
-        "with HookCallback": partial(in_keras, callbacks=[HookCallback([EvalHook(10**9)])]),
+        "with HookCallback": partial(in_keras, callbacks=[bridge()]),
         "with an empty callback of its own": partial(in_keras, callbacks=[Listening()]),
+        "with both": partial(in_keras, callbacks=[Listening(), bridge()]),
     }
     show(
         f"One iteration in Keras on {sys.argv[1]}", take_turns(loops, (X, Y), 16, 11, 16), digits=3

@@ -28,6 +28,17 @@ class Options(NamedTuple):
     max_iters: int | None
 
 
+def _listens_to_steps(callbacks: Any) -> bool:
+    """Keras reads each step's logs from the device for its callbacks, even if none wants them."""
+    events = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+    return type(callbacks) is not keras.callbacks.CallbackList or any(
+        getattr(getattr(it, event), "__func__", None)
+        is not getattr(keras.callbacks.Callback, event)
+        for it in callbacks.callbacks
+        for event in events
+    )
+
+
 class Fit(KerasHost):
     def __init__(
         self, model: Any, call: _private.Call, trainers: Trainers, options: Options
@@ -44,6 +55,8 @@ class Fit(KerasHost):
         self._step.keeps_rates = self._is_scheduled = Concern.SCHEDULE in self.owns
         self._options, self._callbacks = options, call.callbacks
         self._state = self.bridge.kept("Keras", partial(FitState, self.engine))
+        self._tells_of_steps = _listens_to_steps(call.callbacks)
+        self._batch: Any = None
         self._val_iterator: Any = None
         self.is_validating = self._is_validation_next = False
         self._open_epoch: int | None = None
@@ -135,10 +148,12 @@ class Fit(KerasHost):
         while True:
             bridge.forget_used_rates()
             step.has_stepped = False
-            if not run.next_iter():
+            if not (batches := run.next_iter()):
                 break
-            index, batch = trainer.inner_iter, trainer.batch
-            self._callbacks.on_train_batch_begin(index)
+            index, batch = trainer.inner_iter, batches[0]
+            self._batch = batch
+            if self._tells_of_steps:
+                self._callbacks.on_train_batch_begin(index)
             if self._is_scheduled:
                 bridge.begin_step()
             update = Update(review, weights.frozen, self._factor, step.scheduled, predicts)
@@ -185,7 +200,7 @@ class Fit(KerasHost):
         return wanted
 
     def _record(self, outputs: Outputs) -> None:
-        batch, self._is_recorded = self.trainer.batch, True
+        batch, self._is_recorded = self._batch, True
         self.bridge.run.record(with_targets(outputs, batch), samples=samples_in(batch))
 
     def _end_iter(self, index: int, logs: Logs, outputs: Outputs) -> None:
@@ -195,7 +210,8 @@ class Fit(KerasHost):
         if others := {name: it for name, it in logs.items() if name not in outputs}:
             scalars = self.scalars_in(others).items()
             self.bridge.record_values({f"train/{name}": it for name, it in scalars})
-        self._callbacks.on_train_batch_end(index, logs)
+        if self._tells_of_steps:
+            self._callbacks.on_train_batch_end(index, logs)
         self._notice_a_stop()
         self.bridge.end_iter()
 

@@ -29,6 +29,8 @@ _SET_THE_RATE = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLR
 
 def samples_in(batch: Any) -> int:
     """As Keras counts them, by the first of the inputs."""
+    if type(batch) is tuple and (shape := getattr(batch[0], "shape", None)):
+        return int(shape[0])
     while isinstance(batch, tuple | list | dict):
         parts = batch.values() if isinstance(batch, dict) else batch
         batch = next((it for it in parts if it is not None), None)
@@ -184,9 +186,10 @@ class KerasHost(Host):
 
 
 def with_targets(outputs: Outputs, batch: Any) -> Outputs:
+    if outputs.keys() <= {"loss"} or not (isinstance(batch, tuple | list) and len(batch) > 1):
+        return outputs
     has_predictions = any(getattr(it, "ndim", 1) for it in outputs.values())
-    has_targets = isinstance(batch, tuple | list) and len(batch) > 1
-    return {"y_true": batch[1], **outputs} if has_predictions and has_targets else outputs
+    return {"y_true": batch[1], **outputs} if has_predictions else outputs
 
 
 def _one_epoch(iterator: Any) -> Iterator[Any]:

@@ -50,12 +50,13 @@ class _Arrays(Tensors):
 
     def __init__(self, model: Any) -> None:
         self.device, self._model = jax.devices()[0], model
+        self._only_arrays = {type(jax.device_put(0))}
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, jax.Array)
 
     def to_device(self, batch: Any) -> Any:
-        if type(batch) is tuple and all(isinstance(it, jax.Array) for it in batch):
+        if type(batch) is tuple and set(map(type, batch)) == self._only_arrays:
             return batch
         return map_batch(_on_device, batch)
 
@@ -151,7 +152,8 @@ class JaxBackend(Backend):
 
     def _put(self, kind: str, state: State) -> None:
         for variables, values in zip(self._variables[kind], state, strict=True):
-            _private.set_values(variables, values)
+            if values:  # a step may return none of a kind, as in Keras' own loop
+                _private.set_values(variables, values)
 
     def _function(self, kind: str, step: Callable[..., Any], *options: Any, donates: bool) -> Any:
         """`step` with its first arguments, compiled as Keras would, until Keras compiles anew."""

@@ -122,14 +122,19 @@ class KerasStep(Step):
 
     def are_rates_known(self) -> bool:
         """Whether no one has written a rate since it was read, for which the device must wait."""
+        if not self._known[0]:
+            return not self._rates
         tensors, versions = self._held()
         return versions == self._known[1] and list(map(id, tensors)) == [*map(id, self._known[0])]
 
     def carry_rates_over(self) -> None:
-        """A step has given the rates new tensors, with the values that were known."""
-        self._known = *self._held(), self._known[2]
+        """A step has given the rates new tensors, with the values that were known. That is
+        worth noting only as long as someone asks for them at every step."""
+        self._known = (*self._held(), self._known[2]) if self._is_wanted else ([], [], [])
+        self._is_wanted = False
 
     def get_lrs(self) -> list[float]:
+        self._is_wanted = True
         if not self.are_rates_known():
             self._known = *self._held(), [self._number(it.value) for it in self._rates]
         return list(self._known[2])
