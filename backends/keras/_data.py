@@ -25,6 +25,8 @@ from hookcore.engine import Engine, Source
 
 _log = logging.getLogger("hookcore")
 
+_OWN = "its own state"
+
 
 def _has_epoch_methods(dataset: Any) -> bool:
     return isinstance(dataset, keras.utils.PyDataset) and any(
@@ -75,10 +77,14 @@ class KerasData:
 
 
 class _Rearranged:
-    """What `on_epoch_begin` and `on_epoch_end` of a `PyDataset` change, such as its order."""
+    """What `on_epoch_begin` and `on_epoch_end` of a `PyDataset` change, such as its order; or
+    else its `state_dict`."""
 
     def __init__(self, dataset: Any, engine: Engine) -> None:
-        self._held = vars(dataset) if _has_epoch_methods(dataset) else {}
+        has_state = isinstance(dataset, keras.utils.PyDataset) and hasattr(dataset, "state_dict")
+        self._stateful = dataset if has_state and hasattr(dataset, "load_state_dict") else None
+        is_watched = self._stateful is None and _has_epoch_methods(dataset)
+        self._held = vars(dataset) if is_watched else {}
         self._tensors = engine.tensors
         # Keras has called on_epoch_end before any callback could watch.
         self._names = {name for name, it in self._held.items() if _is_an_order(it)}
@@ -96,12 +102,17 @@ class _Rearranged:
         }
 
     def get(self) -> dict[str, Any]:
+        if self._stateful is not None:
+            return {_OWN: copy.deepcopy(self._stateful.state_dict())}
         held = self._held
         return {it: copy.deepcopy(held[it]) for it in self._names if _is_plain(held.get(it))}
 
     def set(self, state: dict[str, Any]) -> None:
+        state = copy.deepcopy(state)
+        if (own := state.pop(_OWN, None)) is not None and self._stateful is not None:
+            self._stateful.load_state_dict(own)
         self._names |= state.keys()
-        self._held.update(copy.deepcopy(state))
+        self._held.update(state)
 
 
 def _is_plain(value: Any) -> bool:

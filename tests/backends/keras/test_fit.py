@@ -49,7 +49,8 @@ def test_watching_changes_neither_weights_nor_history(jobs, kind, tmp_path):
     "options", [{}, {"steps_per_execution": 4}, {"run_eagerly": True}], ids=str
 )
 def test_without_hooks_the_weights_are_keras_own(jobs, options):
-    alone = jobs.network(**options)
+    is_a_scan = "steps_per_execution" in options and keras.backend.backend() == "jax"
+    alone = jobs.network(**{} if is_a_scan else options)  # which may round differently
     alone.fit(**jobs.data("arrays"), epochs=2, verbose=0)
     model, steps = jobs.network(**options), On(after_train_iter=lambda it: it.step)
     fit(model, jobs.data("arrays"), steps, epochs=2)

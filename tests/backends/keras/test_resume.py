@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from hookcore import CheckpointError
+from hookcore import CheckpointError, HookcoreWarning
 from hookcore.backends.keras import HookCallback
 from hookcore.conformance._fixtures import Crash, On, at_step, crash
 from hookcore.hooks import CheckpointHook, ModelEmaHook, RollbackHook
@@ -71,6 +71,37 @@ def test_a_dataset_with_workers(jobs, tmp_path):
     with pytest.raises(Crash):
         run(2, HookCallback([CheckpointHook(1), at_step(8, crash)], work_dir=tmp_path))
     assert run(2, HookCallback([CheckpointHook(1)], work_dir=tmp_path)) == run(1)
+
+
+@pytest.mark.parametrize("has_state", [True, False])
+def test_a_dataset_with_hidden_progress_is_exact_or_warns(jobs, has_state, tmp_path):
+    class Growing(keras.utils.PyDataset):
+        num_batches = 2
+
+        def __init__(self):
+            super().__init__()
+            self.progress = {"epochs": 0}
+            if has_state:
+                self.state_dict, self.load_state_dict = self.progress.copy, self.progress.update
+
+        def __getitem__(self, index):
+            return (np.full((1, 1), self.progress["epochs"], "f4"),) * 2
+
+        def on_epoch_end(self):
+            self.progress["epochs"] += 1
+
+    def run(*hooks):
+        callback = HookCallback([CheckpointHook(1), *hooks], work_dir=tmp_path)
+        (model := jobs.line()).fit(Growing(), epochs=3, verbose=0, callbacks=[callback])
+        return jobs.w_of(model)
+
+    with pytest.raises(Crash):
+        run(jobs.EndAt(3, end))
+    if has_state:
+        assert run() == pytest.approx(-0.1 * 2 * (1 + 2 + 3))
+    else:
+        with pytest.warns(HookcoreWarning, match="does not start with the batch"):
+            run()
 
 
 def test_a_run_that_keras_has_stopped_stays_stopped(jobs, tmp_path):
