@@ -42,6 +42,7 @@ class KerasStep(Step):
         self.scheduled = tuple(self.groups) if is_scheduled else ()
         self._rates = [] if is_scheduled else [_private.rate_of(it) for it in self.groups]
         self._known: tuple[list[Any], list[int], list[float]] = [], [], []
+        self._is_wanted = False
         self._first_rates = self.get_lrs()
         self.factor: float | None = None
         """For the `scheduled` ones, whose rate cannot be set."""
