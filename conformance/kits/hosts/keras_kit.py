@@ -125,6 +125,11 @@ class _KerasScript(Script):
             return partial(self._call_early, name)
         return super().__getattr__(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "profiler":  # a scenario watches it, before the host has built the trainer
+            self._early.calls.append(lambda trainer: setattr(trainer, name, value))
+        super().__setattr__(name, value)
+
     def outputs_on(self, batch: Any, mode: str) -> Any:
         function: Any = self._predicts if mode == "predict" else self.functions[mode]
         if others := set(declared_arguments(function)) - {"train"}:
