@@ -3,6 +3,7 @@
 import enum
 import importlib
 import inspect
+import os
 from pathlib import Path
 
 from hookcore.engine import Engine
@@ -64,6 +65,7 @@ def members(kind, shown):
 
 
 def reference():
+    os.environ.setdefault("KERAS_BACKEND", "jax")
     lines, shown = [INTRODUCTION], set()
     for module in map(importlib.import_module, MODULES):
         lines.append(f"## {module.__name__}\n")
