@@ -4,6 +4,7 @@ With an argument, only the scenarios with that text in their names run again, or
 """
 
 import json
+import runpy
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -14,6 +15,9 @@ from hookcore.conformance import all_scenarios, kit_names, load_kit
 
 PAGE = Path(__file__).with_name("conformance.md")
 OUTCOMES = Path(__file__).parents[1] / "tests" / "conformance" / "outcomes.json"
+STAND_IN = "torch-stand-in"
+STAND_IN_KIT = Path(__file__).parents[1] / "tests" / "backends" / "stand_in" / "stand_in_kit.py"
+COLUMNS = [*kit_names(), STAND_IN]
 INTRODUCTION = """# Conformance
 
 The same scenarios run on every backend, and inside every host through its public `HookCallback`, on
@@ -25,6 +29,9 @@ one process and on two. `jax-fused` is JAX with `fuse=8`, `paddle-fit` is `paddl
 | refused | hookcore raises `UnsupportedError` there, with the reason |
 | n/a | not applicable: the host keeps the scenario's subject for itself |
 | untested | the kit cannot set the scenario up, so nothing is known |
+
+`torch-stand-in` is PyTorch on a device that is not the CPU but computes there. It refuses mixed
+devices as a GPU does, but shows no races and runs no CUDA code.
 
 `make table` writes this page from a run on a CPU. `python -m hookcore.conformance` prints a row for
 each scenario, and takes `--backend NAME` and `-k TEXT`."""
@@ -42,7 +49,7 @@ def table(rows):
 
 def page(outcomes):
     """`outcomes` has, by kit and then by status and reason, the scenarios that do not pass."""
-    kits, lines = kit_names(), [INTRODUCTION]
+    kits, lines = COLUMNS, [INTRODUCTION]
 
     def cell(names, kit):
         counts = Counter()
@@ -84,7 +91,8 @@ def by_scenario(column):
 
 
 def run_column(name, recorded, only):
-    kit, known, column, failures = load_kit(name), by_scenario(recorded), {}, []
+    kit = runpy.run_path(str(STAND_IN_KIT))["StandInKit"]() if name == STAND_IN else load_kit(name)
+    known, column, failures = by_scenario(recorded), {}, []
     for scenario in all_scenarios():
         status, reason = known.get(scenario.name, ("pass", ""))
         if only == name or only in scenario.name:
@@ -98,7 +106,7 @@ def run_column(name, recorded, only):
 
 def main(only=""):
     outcomes = json.loads(OUTCOMES.read_text())
-    kits = [only] if only in kit_names() else kit_names()
+    kits = [only] if only in COLUMNS else COLUMNS
     if only not in kits and not any(only in it.name for it in all_scenarios()):
         raise SystemExit(f"No kit is named {only!r}, and no scenario has that in its name.")
     # A process for each, since a host may set its framework up for itself.

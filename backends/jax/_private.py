@@ -5,7 +5,6 @@ An optax transformation is two closures, so its options can be read only from th
 
 from __future__ import annotations
 
-import inspect
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -16,6 +15,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax._src import distributed
+
+from hookcore._contracts.arguments import signature
 
 _LONGEST = 60
 
@@ -118,7 +119,7 @@ def _plain(value: Any) -> Any:
 def extra_arguments(transformation: Any) -> set[str]:
     """The names that its parts' `update` functions take."""
     functions = [it.function for it in closures(transformation)]
-    return {name for it in functions for name in inspect.signature(it).parameters}
+    return {name for it in functions for name in signature(it).parameters}
 
 
 def own_schedule(transformation: Any) -> Callable[[Any], Any] | None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import atexit
 import os
+import pickle
 import re
 import sys
-from collections.abc import Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, cached_property
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -21,6 +23,9 @@ from hookcore.backends.jax import _private
 from hookcore.backends.jax._sharding.placement import instead_of_set_mesh
 from hookcore.engine import Communicator
 
+T = TypeVar("T")
+
+_PIECE_BYTES = 2**24
 _TIME_OUT_FLAG = "--xla_cpu_collective_timeout_seconds"
 _USUAL_TIME_OUT = 1800
 
@@ -56,14 +61,35 @@ def _identity(array: Any) -> Any:
     return array
 
 
+def _sum(rows: Any) -> Any:
+    return rows.sum(0, rows.dtype)
+
+
+def _platform_for_messages(world_size: int) -> str | None:
+    """The CPU, whose queue is not the accelerator's, unless it is switched off or stands alone."""
+    with suppress(RuntimeError):
+        if jax.process_count("cpu") == world_size:
+            return "cpu"
+    return None
+
+
 class JaxRanks(ByteCommunicator):
     def __init__(self) -> None:
         self.rank, self.world_size = jax.process_index(), jax.process_count()
-        # One CPU device for each process: its queue is not the accelerator's.
-        first = {device.process_index: device for device in reversed(jax.devices("cpu"))}
-        mesh = Mesh(np.array([first[rank] for rank in range(self.world_size)]), ("ranks",))
-        self._device, self._by_rank = first[self.rank], NamedSharding(mesh, PartitionSpec("ranks"))
-        self._gather = jax.jit(_identity, out_shardings=NamedSharding(mesh, PartitionSpec()))
+        platform = _platform_for_messages(self.world_size)
+        first = {device.process_index: device for device in reversed(jax.devices(platform))}
+        mesh = Mesh(np.array([first[at] for at in sorted(first)]), ("ranks",))
+        self._device = first[jax.process_index(platform)]
+        self._by_rank = NamedSharding(mesh, PartitionSpec("ranks"))
+        everywhere = NamedSharding(mesh, PartitionSpec())
+        self._gather = jax.jit(_identity, out_shardings=everywhere)
+        self._add = jax.jit(_sum, out_shardings=everywhere)
+
+    @cached_property
+    def _places(self) -> list[int]:
+        """Each rank's place in the mesh. A TPU slice numbers its processes in its own way."""
+        ranks = self._combined(self._gather, np.array([self.rank], np.int32))
+        return np.argsort(ranks[:, 0]).tolist()  # type: ignore[no-any-return]
 
     def maximum(self, values: Sequence[float]) -> Sequence[float]:
         # As bytes, because JAX would narrow float64.
@@ -71,11 +97,24 @@ class JaxRanks(ByteCommunicator):
         return np.array(gathered).view(np.float64).max(axis=0).tolist()  # type: ignore[no-any-return]
 
     def gather_bytes(self, message: NDArray[Any]) -> Sequence[NDArray[Any]]:
-        own = [jax.device_put(message[None], self._device)]
-        shape = (self.world_size, len(message))
-        spread = jax.make_array_from_single_device_arrays(shape, self._by_rank, own)
+        places, gathered = self._places, self._combined(self._gather, message)
+        return [gathered[at] for at in places]
+
+    def broadcast(self, value: T) -> T:
+        """As a sum with the others' zeros. In a gather each rank would receive a copy for each."""
+        payload = b"" if self.rank else pickle.dumps(value)
+        length = int(self.maximum([len(payload)])[0])
+        # Few distinct sizes, since JAX compiles for each. Unpickling ignores the padding.
+        size = min(_PIECE_BYTES, max(1024, 1 << (length - 1).bit_length()))
+        pieces = (payload[at : at + size].ljust(size, b"\0") for at in range(0, length, size))
+        sums = (self._combined(self._add, np.frombuffer(it, np.uint32)) for it in pieces)
+        return pickle.loads(b"".join(it.tobytes() for it in sums))  # type: ignore[no-any-return]
+
+    def _combined(self, combine: Callable[[Any], Any], own: NDArray[Any]) -> NDArray[Any]:
+        parts, shape = [jax.device_put(own[None], self._device)], (self.world_size, len(own))
+        spread = jax.make_array_from_single_device_arrays(shape, self._by_rank, parts)
         with instead_of_set_mesh(None):
-            return list(np.asarray(self._gather(spread)))
+            return np.asarray(combine(spread))
 
     def abandon(self) -> None:
         atexit.unregister(_exit_without_waiting)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import attrgetter
@@ -43,10 +44,17 @@ def _digests(tensors: list[Any]) -> Any:
             tensor = tensor.astype(jnp.float32)
         kind = f"u{min(4, tensor.dtype.itemsize)}"
         words = jnp.atleast_1d(jax.lax.bitcast_convert_type(tensor, kind)).astype(jnp.uint32)
-        # Each row counts by its place, so that another order of the samples shows. A wrapping
-        # sum would lose the high bits, which are therefore mixed into the low ones.
-        places = jax.lax.broadcasted_iota(jnp.uint32, words.shape, 0)
-        return jnp.sum((words ^ words >> 15) * (2 * places + 1), dtype=jnp.uint32)
+        # By axes and not flattened, which would gather a sharded array.
+        places = sum(
+            jax.lax.broadcasted_iota(jnp.uint32, words.shape, axis)
+            * np.uint32(math.prod(words.shape[axis + 1 :]) % 2**32)
+            for axis in range(words.ndim)
+        )
+        # Each word has an odd factor that follows no line, so that another order shows. A
+        # wrapping sum would lose the high bits, which are therefore mixed into the low ones.
+        mixed = (places + 1) * np.uint32(0x9E3779B1)
+        mixed = (mixed ^ mixed >> 15) * np.uint32(0x85EBCA77)
+        return jnp.sum((words ^ words >> 15) * (mixed ^ mixed >> 13 | 1), dtype=jnp.uint32)
 
     return jnp.stack([digest(jax.random.key_data(it) if is_key(it) else it) for it in tensors])
 
@@ -149,7 +157,7 @@ class JaxTensors(Tensors):
 
     @property
     def digest_method(self) -> str:
-        return super().digest_method if self._is_on_host else "sums in jax"
+        return super().digest_method if self._is_on_host else "sums by place in jax"
 
     def _own_part(self, tensor: Any) -> Any:
         return tensor if tensor.is_fully_addressable else tensor.addressable_data(0)

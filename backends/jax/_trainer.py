@@ -92,7 +92,9 @@ class JaxEngine(Engine):
             expected = "a flax.nnx.Module or a pytree, with floating-point parameters"
             raise wrong_framework("model", model, self.name, expected)
         self.ranks = join_ranks()
-        self._placement = Placement(options.device, leaves, self.ranks)
+        self._placement = Placement(
+            options.device, leaves, self.ranks, deterministic=options.deterministic
+        )
         # A hook may read a result on one rank, which could not run the queue without the others.
         is_fused = options.fuse > 1 and self.ranks.world_size == 1
         self._queue = Queue(options.fuse, running_hook) if is_fused else None

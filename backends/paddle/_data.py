@@ -81,9 +81,9 @@ class _LoaderSource(IndexedSource):
     def draw_seed(self) -> int:
         # Paddle draws one only for workers; leaving it out keeps a plain loop's order.
         if self.loader.num_workers:
-            return int(np.random.randint(0, sys.maxsize))
+            return int(np.random.randint(0, sys.maxsize, dtype=np.int64))
         with RandomState(self._engine.random).forked():
-            return int(np.random.randint(0, sys.maxsize))
+            return int(np.random.randint(0, sys.maxsize, dtype=np.int64))
 
     def distributed_options(self) -> dict[str, Any] | None:
         sampler = self.loader.batch_sampler

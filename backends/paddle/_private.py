@@ -1,13 +1,14 @@
 """Every use of Paddle's private API. A test in tests/backends pins each."""
 
 import functools
-import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import paddle
 from paddle.base.layer_helper import LayerHelper
+
+from hookcore._contracts.arguments import signature
 
 
 def wrapped_layer(model: Any) -> Any:
@@ -88,7 +89,7 @@ def options_of(optimizer: Any) -> dict[str, Any]:
     held = {name.lstrip("_"): it for name, it in vars(optimizer).items()}
     decay = held.get("regularization")
     found = {
-        **{name: held.get(name) for name in inspect.signature(type(optimizer)).parameters},
+        **{name: held.get(name) for name in signature(type(optimizer)).parameters},
         "grad_clip": getattr(held.get("grad_clip"), "clip_norm", 0.0),
         "weight_decay": held.get("regularization_coeff")
         or getattr(decay, "_coeff", decay)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import paddle
@@ -79,6 +79,16 @@ class PaddleStep(EagerStep):
 
     def without_sync(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.weights.wrapper is None else self.weights.wrapper.no_sync()
+
+    def masked(self, gradient: Any, is_void: Any) -> Any:
+        return paddle.where(is_void, paddle.zeros_like(gradient), gradient)
+
+    def can_mask(self) -> bool:
+        return self._is_dense
+
+    @cached_property
+    def _is_dense(self) -> bool:
+        return not any(map(_private.is_sparse_embedding, self.weights.modules()))
 
     def zero_gradients(self) -> None:
         # Zeroed gradients would let AdamW go on moving parameters that the loss did not use.

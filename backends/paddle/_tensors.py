@@ -11,7 +11,6 @@ import paddle
 from numpy.typing import NDArray
 
 from hookcore import ConfigError, UnsupportedError
-from hookcore._contracts.digests import DIGEST_PRIME
 from hookcore._data.batches import map_batch
 from hookcore._eager.model import EagerTensors
 from hookcore.engine import EngineOptions
@@ -31,12 +30,30 @@ def choose_device(options: EngineOptions) -> str:
                 f'Paddle cannot use device={options.device!r} here ({error}). Use "auto" or "cpu".'
             ) from error
     device: str = paddle.get_device()
+    if options.deterministic and device != "cpu":
+        _make_deterministic(device)
     if options.precision != "fp32" and not _can_autocast(_HALF[options.precision]):
         raise UnsupportedError(
             f"Paddle cannot compute in {options.precision} on {device}: its autocast would stay in "
             'fp32. Use precision="fp32", or a GPU that supports it.'
         )
     return device
+
+
+def _make_deterministic(device: str) -> None:
+    if not device.startswith("gpu"):
+        raise UnsupportedError(
+            f"Paddle has switches for deterministic kernels only on a GPU, and this is {device}. "
+            "Leave deterministic=True out."
+        )
+    paddle.set_flags(
+        {
+            "FLAGS_cudnn_deterministic": True,
+            "FLAGS_embedding_deterministic": 1,
+            "FLAGS_cudnn_exhaustive_search": False,
+            "FLAGS_use_autotune": False,
+        }
+    )
 
 
 def _can_autocast(dtype: str) -> bool:
@@ -152,11 +169,13 @@ class PaddleTensors(EagerTensors):
         is_plain = has_many and tensor.is_contiguous() and tensor.dtype not in _NOT_IN_NUMPY
         return np.from_dlpack(tensor.detach()) if is_plain else np.ascontiguousarray(tensor.numpy())
 
-    def device_digest(self, tensor: Any) -> Any:
+    def words_of(self, tensor: Any) -> Any:
         own = _stored(tensor).detach().flatten()
-        words = own.astype("float32").view(paddle.int32) if self.is_float(own) else own
-        places = paddle.arange(own.size, dtype="int64") % 8191 + 1
-        return (words.astype("int64") * places).sum() % DIGEST_PRIME
+        if own.is_complex():
+            own = paddle.as_real(own).flatten()
+        if own.dtype in (paddle.float64, paddle.int64):
+            return own.contiguous().view(paddle.int32)
+        return own.astype("float32").view(paddle.int32) if self.is_float(own) else own
 
     def synchronize(self) -> None:
         if not self.is_on_host:

@@ -33,13 +33,19 @@ def join_ranks(device: torch.device) -> Communicator:
         store, rank, world_size = next(dist.rendezvous("env://"))
         attempt = _agree_on_a_name(store, rank, world_size)
         dist.init_process_group(
-            dist.get_default_backend_for_device(device),
+            _backend_for(device),
             store=dist.PrefixStore(f"hookcore/{attempt}", store),
             rank=rank,
             world_size=world_size,
         )
         atexit.register(_leave)
     return TorchRanks() if dist.is_initialized() and dist.get_world_size() > 1 else Communicator()
+
+
+def _backend_for(device: torch.device) -> str:
+    """Builds for Windows have no NCCL, and gloo serves CUDA too."""
+    lacks_nccl = device.type == "cuda" and not dist.is_nccl_available()
+    return "gloo" if lacks_nccl else dist.get_default_backend_for_device(device)
 
 
 def _agree_on_a_name(store: Any, rank: int, world_size: int) -> str:

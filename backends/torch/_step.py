@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -41,6 +41,8 @@ class TorchStep(EagerStep):
         self.refuse_closure(loss_fn)
         self._states = [OptimizerState(it, tensors, self.by_name) for it in self.optimizers]
         self._is_scheduled = False
+        if ranks.world_size > 1 and loss_fn is not None and not weights.is_sharded:
+            _bring_along(self._outside().values(), tensors.device)
         for it in self.optimizers:  # the model may just have moved
             if (
                 isinstance(it, torch.optim.Optimizer)
@@ -95,20 +97,29 @@ class TorchStep(EagerStep):
             raise self.no_gradient()
         loss.backward()
 
+    def masked(self, gradient: Any, is_void: Any) -> Any:
+        is_void = is_void.to(gradient.device)
+        if not gradient.is_sparse:
+            return gradient.masked_fill(is_void, 0)
+        indices, values = _private.entries_of(gradient)
+        kept = values.masked_fill(is_void, 0)
+        return torch.sparse_coo_tensor(indices, kept, gradient.shape, check_invariants=False)
+
     @contextmanager
     def without_sync(self) -> Iterator[None]:
         if self.weights.wrapper is not None:
             with self.weights.wrapper.no_sync():
                 yield
             return
+        # Only the sum over replicas waits. Unscattered, each rank would hold the whole gradient.
         sharded = self.weights.sharded_modules() if self.weights.is_sharded else []
         for module in sharded:
-            module.set_requires_gradient_sync(False, recurse=False)
+            module.set_requires_all_reduce(False, recurse=False)
         try:
             yield
         finally:
             for module in sharded:
-                module.set_requires_gradient_sync(True, recurse=False)
+                module.set_requires_all_reduce(True, recurse=False)
 
     def zero_gradients(self) -> None:
         for optimizer in self.optimizers:
@@ -224,6 +235,13 @@ class TorchStep(EagerStep):
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
         for own, saved in zip(self._states, self.each_of(state), strict=True):
             own.load(saved)
+
+
+def _bring_along(outside: Iterable[torch.Tensor], device: torch.device) -> None:
+    """Parameters outside the model, since DistributedDataParallel takes one kind of device."""
+    for parameter in outside:
+        if parameter.device.type != device.type:
+            parameter.data, parameter.grad = parameter.data.to(device), None
 
 
 def _lies_elsewhere(optimizer: torch.optim.Optimizer) -> bool:

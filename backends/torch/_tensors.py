@@ -1,9 +1,8 @@
-"""Devices, precision, and moving tensors."""
+"""Moving and reading tensors."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,70 +10,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hookcore import ConfigError, UnsupportedError
-from hookcore._contracts.digests import DIGEST_PRIME
 from hookcore._data.batches import map_batch
 from hookcore._eager.model import EagerTensors
 from hookcore.backends.torch._distributed.sharding import is_sharded, like, local, whole
-from hookcore.engine import EngineOptions
+from hookcore.backends.torch._transfers import Transfers
 
-_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
-
-
-def choose_device(model: torch.nn.Module, options: EngineOptions) -> torch.device:
-    if isinstance(options.device, str) and options.device == "auto":
-        held = next(model.parameters(), torch.empty(0))
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        is_placed = held.device.type != "cpu" or type(held).__name__ == "DTensor"
-        device = held.device if is_placed or accelerator is None else accelerator
-        is_plain = type(held).__name__ != "DTensor" and not hasattr(model, "device_ids")
-        if is_plain and len({it.device for it in model.parameters()}) == 1 and device.index == 0:
-            device = torch.device(device.type)  # where `model.cuda()` puts it on every rank
-    else:
-        try:
-            device = torch.device(options.device)
-            torch.empty(0, device=device)
-        except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-            raise ConfigError(
-                f'PyTorch cannot use device={options.device!r} here ({error}). Use "auto" or "cpu".'
-            ) from error
-    if device.type not in ("cpu", "meta"):
-        if device.index is None:
-            # A launcher may show each process only its own device.
-            local_rank = int(os.environ.get("LOCAL_RANK", 0))
-            device = torch.device(
-                device.type, local_rank % max(1, torch.accelerator.device_count())
-            )
-        torch.accelerator.set_device_index(device)
-    if options.precision != "fp32" and not _can_autocast(device, _HALF[options.precision]):
-        raise UnsupportedError(
-            f'{device} cannot compute in {options.precision}. Use precision="fp32".'
-        )
-    return device
-
-
-def _can_autocast(device: torch.device, dtype: torch.dtype) -> bool:
-    """Tried for real, because autocast only warns when it falls back to fp32."""
-    try:
-        with torch.autocast(device.type, dtype):
-            ones = torch.ones(2, 2, device=device)
-            return (ones @ ones).dtype == dtype
-    except RuntimeError:
-        return False
-
-
-def at_precision(
-    fn: Callable[..., Any], device: torch.device, precision: str
-) -> Callable[..., Any]:
-    if precision == "fp32":
-        return fn
-
-    def autocast(model: Any, batch: Any) -> Any:
-        with torch.autocast(device.type, _HALF[precision]):
-            return fn(model, batch)
-
-    return autocast
 
 
 def from_numpy(array: NDArray[Any]) -> torch.Tensor:
@@ -120,6 +61,8 @@ class TorchTensors(EagerTensors):
         self.device = device
         self._keeps_float64 = keeps_float64
         self.is_on_host = device.type == "cpu"
+        self._lacks_float64 = device.type == "mps"
+        self._transfers = Transfers(device) if device.type == "cuda" else None
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
@@ -144,12 +87,11 @@ class TorchTensors(EagerTensors):
                 return leaf
             moved = leaf.to(self.device)
             return leaf if moved is None else moved
-        if leaf.device == self.device:
-            return leaf
-        if self.device.type == "cuda" and leaf.is_cpu and not leaf.is_sparse:
-            # Pinning keeps the strides, and so would copy all that a slice lies in.
-            return leaf.contiguous().pin_memory().to(self.device, non_blocking=True)
-        return leaf.to(self.device)
+        if self._lacks_float64 and leaf.dtype == torch.float64:
+            leaf = leaf.float()  # a DataLoader makes it of Python's floats
+        if self._transfers is not None and leaf.layout == torch.strided and not leaf.is_nested:
+            return self._transfers.send(leaf)
+        return leaf if leaf.device == self.device else leaf.to(self.device)
 
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         tensor = whole(tensor.detach())
@@ -181,7 +123,7 @@ class TorchTensors(EagerTensors):
         return torch.stack([on_device(scalar) for scalar in scalars])
 
     def join(self, scalars: list[Any]) -> Any:
-        exact = torch.float32 if self.device.type == "mps" else torch.float64
+        exact = torch.float32 if self._lacks_float64 else torch.float64
         if len({it.dtype for it in scalars}) > 1:  # stacking would narrow integers to a half type
             scalars = [it.to(exact) for it in scalars]
         return torch.stack([whole(it).to(self.device) for it in scalars]).to(exact)
@@ -196,12 +138,8 @@ class TorchTensors(EagerTensors):
         # Not `numpy`, after which PyTorch would refuse to resize the tensor.
         return np.from_dlpack(_words(tensor)) if tensor.is_cpu else None
 
-    def device_digest(self, tensor: Any) -> Any:
-        words = _words(tensor)
-        # Each row counts by its place, so that another order of the samples shows.
-        rows = words.reshape(len(words) or 1, -1).sum(1, dtype=torch.int64) % DIGEST_PRIME
-        places = torch.arange(1, len(rows) + 1, device=rows.device)
-        return (rows * places % DIGEST_PRIME).sum() % DIGEST_PRIME
+    def words_of(self, tensor: Any) -> Any:
+        return _words(tensor).flatten()
 
     def own_part(self, tensor: Any) -> Any:
         return local(tensor)

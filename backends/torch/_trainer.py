@@ -14,13 +14,19 @@ from hookcore._eager.model import EagerEngine
 from hookcore._eager.schedulers import SchedulerState
 from hookcore.backends.torch._accelerate.accumulator import accumulator_for
 from hookcore.backends.torch._data import source_for
+from hookcore.backends.torch._devices import (
+    at_precision,
+    choose_device,
+    make_deterministic,
+    other_devices,
+)
 from hookcore.backends.torch._distributed.schemes import shares_samples, unsupported_wrapper
 from hookcore.backends.torch._optimizer import RegisteredOptimizer, is_optimizer
 from hookcore.backends.torch._profiler import TorchProfiler
 from hookcore.backends.torch._random import GeneratorState, TorchRandom
 from hookcore.backends.torch._ranks import join_ranks
 from hookcore.backends.torch._step import TorchStep
-from hookcore.backends.torch._tensors import TorchTensors, at_precision, choose_device
+from hookcore.backends.torch._tensors import TorchTensors
 from hookcore.backends.torch._weights import TorchWeights
 from hookcore.backends.torch._writer import TorchWriter
 from hookcore.engine import Accumulator, Engine, EngineOptions, Profiler, Source, Stateful, Step
@@ -44,15 +50,17 @@ class TorchEngine(EagerEngine):
         if refusal := unsupported_wrapper(model):
             raise UnsupportedError(refusal)
         self.take_options(options)
+        if options.deterministic:
+            make_deterministic(model)
         device = choose_device(model, options)
         self.ranks = join_ranks(device)
         keeps_float64 = any(it.dtype == torch.float64 for it in model.parameters())
         self.tensors = TorchTensors(device, keeps_float64=keeps_float64)
         self.weights = TorchWeights(model, self.tensors)
-        self.random = TorchRandom(device)
+        self.random = TorchRandom(device, other_devices(model, device))
         sharded = model.parameters if self.weights.is_sharded else None
         self.writer = TorchWriter(
-            self.ranks, sharded=sharded, extra_state=self.weights.extra_state_checksums
+            self.ranks, device, sharded=sharded, extra_state=self.weights.extra_state_checksums
         )
 
     def at_precision(self, fn: Callable[..., Any]) -> Callable[..., Any]:

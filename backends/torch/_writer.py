@@ -27,6 +27,7 @@ class TorchWriter(ReusesBuffers, Writer):
     def __init__(
         self,
         ranks: Communicator,
+        device: torch.device,
         *,
         sharded: Callable[[], Iterable[Any]] | None = None,
         extra_state: Callable[[], dict[str, Any]] = dict,
@@ -34,7 +35,7 @@ class TorchWriter(ReusesBuffers, Writer):
         """`sharded` gives the parameters of a model that is. `extra_state` gives a checksum for
         each entry of the model's `state_dict` that is no tensor."""
         super().__init__(ranks)
-        self._sharded, self._extra_state = sharded, extra_state
+        self._device, self._sharded, self._extra_state = device, sharded, extra_state
         # Its own group, because the writer's thread talks while the training thread does.
         self._group = host_group("checkpoints") if sharded and ranks.world_size > 1 else None
 
@@ -43,7 +44,7 @@ class TorchWriter(ReusesBuffers, Writer):
     ) -> PendingWrite:
         if shared and self._group is not None and any(map(is_sharded, tensors.values())):
             copies = {name: it.detach().to("cpu", copy=True) for name, it in tensors.items()}
-            return _ShardedWrite(copies, folder / stem, self._group)
+            return _ShardedWrite(copies, folder / stem, self._group, self._device)
         tensors = dict(it for name, tensor in tensors.items() for it in _stored(name, tensor))
         if shared and self._ranks.rank != 0:
             return NothingToWrite()
@@ -153,12 +154,16 @@ class _Write:
 
 
 class _ShardedWrite:
-    def __init__(self, tensors: dict[str, Any], folder: Path, group: Any) -> None:
-        self._tensors, self._folder, self._group = tensors, folder, group
+    def __init__(
+        self, tensors: dict[str, Any], folder: Path, group: Any, device: torch.device
+    ) -> None:
+        self._tensors, self._folder, self._group, self._device = tensors, folder, group, device
 
     def write(self) -> None:
         import torch.distributed.checkpoint as dcp
 
+        if self._device.type != "cpu":  # DCP waits for this thread's, which starts as the first
+            torch.accelerator.set_device_index(self._device)
         # Safetensors shards, since the default format's index is a pickle. Without
         # save_distributed, all ranks would silently write over one file.
         storage = dcp.HuggingFaceStorageWriter(str(self._folder), save_distributed=True)

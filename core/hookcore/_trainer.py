@@ -56,6 +56,8 @@ class BaseTrainer(TrainerView):
         device: "auto", or a device as the framework names it.
         precision: "fp32", "bf16" or "fp16"; the weights keep their own type.
         compile: Compile the loss function with the framework's compiler. JAX always does.
+        deterministic: Have an accelerator give the same bits in every run, at some cost in speed.
+            On PyTorch and Paddle this holds for the whole process from now on.
         time_hooks: Have `describe` show where the time goes. It waits for the device.
         step_fn: `step_fn(trainer)` replaces what an iteration does. It may call
             `trainer.update`, and may return metrics.
@@ -85,6 +87,7 @@ class BaseTrainer(TrainerView):
         device: Any = "auto",
         precision: str = "fp32",
         compile: bool = False,
+        deterministic: bool = False,
         time_hooks: bool = False,
         step_fn: Callable[[Any], Any] | None = None,
         trains: Any = None,
@@ -110,7 +113,7 @@ class BaseTrainer(TrainerView):
         folder = None if work_dir is None else Path(work_dir).expanduser().absolute()
         config = plain_config(config)
         fuse = 1 if fuse is None else whole_number("fuse", fuse)
-        options = EngineOptions(device, precision, compile, state, fuse)
+        options = EngineOptions(device, precision, compile, state, fuse, bool(deterministic))
         engine = (host or self).make_engine(model, options)
         owners = RunState(engine, seed, config, local_sgd=bool(local_sgd), host=host)
         owners.hosting.check_hooks(self.hooks)

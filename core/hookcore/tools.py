@@ -1,5 +1,6 @@
 """Helpers for writing a hook: going through batches, writing files safely, and retrying."""
 
+from hookcore._contracts.arguments import signature
 from hookcore._contracts.refusals import missing_framework
 from hookcore._data.batches import fields_of, map_batch
 from hookcore._data.parts import parts_of
@@ -18,5 +19,6 @@ __all__ = [
     "parts_of",
     "place_aside",
     "replacing",
+    "signature",
     "sync",
 ]

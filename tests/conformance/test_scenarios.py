@@ -74,7 +74,7 @@ def test_only_an_expected_outcome_is_a_skip(outcome, expected, verdict):
 
 def test_the_outcomes_name_only_real_scenarios_and_backends():
     assert set().union(*EXPECTED.values()) <= {it.name for it in all_scenarios()}
-    assert list(OUTCOMES) == kit_names()
+    assert list(OUTCOMES) == TABLE["COLUMNS"]
 
 
 def test_only_the_own_loops_scenarios_can_be_not_applicable():

@@ -34,6 +34,7 @@ from flax import nnx
 from xxhash import xxh3_64_digest
 
 from hookcore import BaseTrainer, Hook
+from hookcore._contracts.arguments import signature
 from hookcore.backends.jax._captured.reads import Key, Path, reads_of
 from hookcore.backends.jax._captured.watch import COMPARABLE, MISSING, PLAIN, Getter, Watch, fetched
 from hookcore.backends.jax._model.stand_in import StandIn
@@ -255,8 +256,7 @@ class _Survey:
         cells, scope = cells_of(function), function.__globals__
         given: dict[str, Any] = {}
         with suppress(TypeError):  # the call itself will say what is wrong
-            signature = inspect.signature(function, follow_wrapped=False)
-            bound = signature.bind_partial(*args, **keywords)
+            bound = signature(function, follow_wrapped=False).bind_partial(*args, **keywords)
             bound.apply_defaults()
             given = bound.arguments
         # A class stands for the model's layers; and a caller may replace a default.

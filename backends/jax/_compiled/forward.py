@@ -52,7 +52,7 @@ class Forward:
         if self._fn.is_stale():
             self._compiled.clear()
         if (key := (traced.__name__, is_joint)) not in self._compiled:
-            self._compiled[key] = jax.jit(
+            self._compiled[key] = where.jit(
                 partial(traced),  # a new object, or JAX would find the earlier traces
                 static_argnums=(0, 1),
                 out_shardings=where.everywhere if is_joint else None,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hookcore import ConfigError
-from hookcore._contracts.arguments import Values, declared_arguments
+from hookcore._contracts.arguments import Values, declared_arguments, signature
 from hookcore._data.outputs import make_row, named_outputs
 from hookcore.backends.jax._captured.values import survey
 from hookcore.backends.jax._captured.watch import Watch
@@ -149,7 +148,7 @@ class UserFunction:
 def _refuse_optional_key(fn: Callable[..., Any]) -> None:
     """Its dropout or noise would be off, or the same for each batch, without a word."""
     try:
-        parameter = inspect.signature(fn).parameters.get("key")
+        parameter = signature(fn).parameters.get("key")
     except (TypeError, ValueError):  # a built-in function
         return
     if parameter is None or (isinstance(fn, partial) and "key" in fn.keywords):

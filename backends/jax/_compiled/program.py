@@ -102,17 +102,18 @@ class Program:
         )
         outputs = tensors.where.everywhere if recipe.keeps_outputs else None
         everything = (leaves, optimizer, counters, None)
-        self.update = jax.jit(
+        self.jit = tensors.where.jit
+        self.update = self.jit(
             self._update_alone,
             donate_argnums=(0, 2, 3),
             out_shardings=(leaves, optimizer, counters or None, None, outputs),
         )
-        self.backward = jax.jit(
+        self.backward = self.jit(
             self._backward_alone,
             donate_argnums=(0, 2),
             out_shardings=(leaves, counters, None, None, outputs),
         )
-        self.apply = jax.jit(self._apply_alone, donate_argnums=(0, 2, 3), out_shardings=everything)
+        self.apply = self.jit(self._apply_alone, donate_argnums=(0, 2, 3), out_shardings=everything)
         self.adds_norm = False
         """Whether `update`'s row ends with the gradient norm. It shows once that is traced."""
 

@@ -100,7 +100,7 @@ class Loop:
             for leaf, kind in zip(leaves, self.types, strict=True)
         ]
         shardings = jax.tree.map(lambda it: it.sharding, state) if is_on_mesh else None
-        loop = jax.jit(self._loop, donate_argnums=0, out_shardings=(shardings, None, None))
+        loop = program.jit(self._loop, donate_argnums=0, out_shardings=(shardings, None, None))
         self.call: Callable[..., Any] = loop.lower(
             state, fixed, stacks, self.no_shares, np.int32(0)
         ).compile()

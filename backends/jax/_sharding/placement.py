@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -39,8 +39,14 @@ def instead_of_set_mesh(mesh: Mesh | None) -> AbstractContextManager[Any]:
 
 
 class Placement:
-    def __init__(self, wanted: Any, leaves: list[Any], ranks: Communicator) -> None:
+    def __init__(
+        self, wanted: Any, leaves: list[Any], ranks: Communicator, *, deterministic: bool = False
+    ) -> None:
         self.ranks = ranks
+        # Not through XLA_FLAGS, which has been read by the time that a model exists.
+        options = {"xla_gpu_deterministic_ops": True} if deterministic else None
+        self.jit: Callable[..., Any] = partial(jax.jit, compiler_options=options)
+        """For the outermost function of whatever runs the user's code."""
         self.mesh: Mesh | None = None
         self._default: Any = None
         self.everywhere: NamedSharding | None = None

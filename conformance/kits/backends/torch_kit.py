@@ -16,6 +16,11 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 
+def _device() -> torch.device:
+    """The one that the trainer chooses, so that a plain loop computes there too."""
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
 class _Dot(nn.Module):
     def __init__(self, initial: Sequence[float]) -> None:
         super().__init__()
@@ -35,7 +40,7 @@ class TorchKit(Kit):
         return Trainer(model, optimizer, None, default_hooks=False)
 
     def dot(self, initial: Sequence[float]) -> Any:
-        return _Dot(initial)
+        return _Dot(initial).to(_device())
 
     def mlp(self, layers: Sequence[Layer], *, dropout: float = 0.0, batchnorm: bool = False) -> Any:
         parts: list[nn.Module] = [nn.BatchNorm1d(len(layers[0][0]))] if batchnorm else []
@@ -43,7 +48,7 @@ class TorchKit(Kit):
             linear = nn.Linear(*matrix.shape)
             linear.load_state_dict({"weight": torch.tensor(matrix.T), "bias": torch.tensor(bias)})
             parts += [linear, nn.Tanh(), nn.Dropout(dropout)]
-        return nn.Sequential(*parts[:-2])
+        return nn.Sequential(*parts[:-2]).to(_device())
 
     def group(self, **models: Any) -> Any:
         return nn.ModuleDict(models)
@@ -73,7 +78,7 @@ class TorchKit(Kit):
         loss_fn(model, batch).backward()
 
     def tensor(self, array: Any) -> Any:
-        return torch.tensor(array)
+        return torch.tensor(array).to(_device())
 
     def modes(self, model: Any) -> list[bool]:
         return [

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from hookcore._contracts.arguments import signature
+
 REQUIRED = inspect.Parameter.empty
 SCHEDULE = "Schedule"
 
@@ -48,7 +50,7 @@ def signature_of(factory: Callable[..., Any]) -> Signature:
     options: dict[str, Option] = {}
     takes_more = False
     for index, function in enumerate(functions):
-        parameters = list(inspect.signature(function).parameters.values())
+        parameters = list(signature(function).parameters.values())
         for it in parameters[isinstance(factory, type) :]:
             is_named = it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY)
             # A base's required argument is most often supplied by the subclass.

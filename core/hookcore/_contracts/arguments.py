@@ -1,16 +1,27 @@
 """What a user's function asks for by name."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
 _NAMES = ("train", "values", "state", "key")
 
 
+def signature(fn: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+    """`inspect.signature`, without evaluating annotations as Python 3.14 does. They may name what
+    only a type checker imports."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(fn, follow_wrapped=follow_wrapped, annotation_format=Format.STRING)
+    return inspect.signature(fn, follow_wrapped=follow_wrapped)
+
+
 def declared_arguments(fn: Callable[..., Any]) -> tuple[str, ...]:
     """Those that `fn` has as parameters without a default, after the model and the batch."""
     try:
-        parameters = list(inspect.signature(fn).parameters.values())
+        parameters = list(signature(fn).parameters.values())
     except (TypeError, ValueError):  # a built-in function
         return ()
     positional = [it for it in parameters if it.kind <= it.POSITIONAL_OR_KEYWORD]

@@ -11,6 +11,7 @@ class EngineOptions(NamedTuple):
     compile: bool = False
     state: Any = None
     fuse: int = 1
+    deterministic: bool = False
 
 
 class UpdateOptions(NamedTuple):

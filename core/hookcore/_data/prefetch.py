@@ -37,7 +37,6 @@ class Prefetcher:
     ) -> None:
         self._batches, self._source, self._draws, self._depth = batches, source, draws, depth
         self._tensors, self._random = engine.tensors, RandomState(engine.random)
-        self._is_on_host = engine.tensors.peak_memory() is None
         self._changed = threading.Condition()
         self._ready: deque[_Read] = deque()
         self._thread: threading.Thread | None = None
@@ -153,14 +152,13 @@ class Prefetcher:
         return _Read(batch, state, end)
 
     def _own(self, leaf: Any) -> Any:
-        """A loader may write its next batch into the same memory."""
+        """A loader may write its next batch into the same memory, on the host or on the device."""
         import numpy as np
 
         if isinstance(leaf, np.ndarray):
             return leaf.copy(order="K")
-        is_host_tensor = self._is_on_host or not self._tensors.is_tensor(leaf)
         can_clone = hasattr(type(leaf), "dtype") and hasattr(type(leaf), "clone")
-        return leaf.clone() if is_host_tensor and can_clone else leaf
+        return leaf.clone() if can_clone else leaf
 
     def _await_turn(self) -> None:
         """A sampler is about to borrow the global generators, which training must not see."""

@@ -1,14 +1,14 @@
 """Optimizers that evaluate the loss themselves, such as LBFGS and SAM."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
+from hookcore._contracts.arguments import signature
 from hookcore._eager.model import EagerTensors
 
 
 def needs_closure(optimizer: Any) -> bool:
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    closure = signature(optimizer.step).parameters.get("closure")
     return closure is not None and (
         closure.default is closure.empty or hasattr(optimizer, "first_step")
     )

@@ -12,7 +12,13 @@ from itertools import chain
 from typing import Any
 
 from hookcore._contracts.arguments import Values, declared_arguments
-from hookcore._contracts.digests import hasher, host_digest
+from hookcore._contracts.digests import (
+    DIGEST_PIECE,
+    DIGEST_PRIME,
+    hasher,
+    host_digest,
+    place_factors,
+)
 from hookcore._contracts.errors import ConfigError, UnsupportedError
 from hookcore._contracts.options import EngineOptions
 from hookcore._contracts.protocols import Engine, Row, Tensors, Weights
@@ -82,22 +88,38 @@ class EagerTensors(Tensors):
 
     @property
     def digest_method(self) -> str:
-        return super().digest_method if self.is_on_host else f"sums in {self.framework.__name__}"
+        on_device = f"sums by place in {self.framework.__name__}"
+        return super().digest_method if self.is_on_host else on_device
 
     def memory_of(self, tensor: Any) -> Any:
         """A contiguous array with its bits, if it is on the host; shared where that can be."""
         return self.to_numpy(tensor).copy()
 
-    def device_digest(self, tensor: Any) -> Any:
+    def words_of(self, tensor: Any) -> Any:
+        """Its bits as a vector of integers, on its device."""
         raise NotImplementedError
+
+    @cached_property
+    def _place_factors(self) -> Any:
+        return self.to_device(place_factors())
+
+    def device_digest(self, tensor: Any) -> Any:
+        words, total = self.words_of(tensor), None
+        factors = self._place_factors
+        if not (count := words.shape[0]):
+            return factors[0] * 0
+        for start in range(0, count, DIGEST_PIECE):
+            piece = words[start : start + DIGEST_PIECE].to(self.device).to(factors.dtype)
+            own = (piece * factors[: piece.shape[0]]).sum() % DIGEST_PRIME
+            total = own if total is None else (total * 48271 + own) % DIGEST_PRIME
+        return total
 
     def read_digests(self, digests: Sequence[Any]) -> list[list[int]]:
         if set(map(type, chain.from_iterable(digests))) <= {int}:
             return list(digests)
-        # Only the device's pass through floats, which hold 53 bits. They are folded, since
-        # the low half alone is to tell one tensor's digests apart.
+        # The device's are folded, since the low half alone is to tell one tensor's digests apart.
         on_device = [it for own in digests for it in own if type(it) is not int]
-        numbers = (it ^ it >> 16 for it in map(int, self.read_in_bulk([on_device])[0]))
+        numbers = (it ^ it >> 16 for it in self.framework.stack(on_device).tolist())
         return [[it if type(it) is int else next(numbers) for it in own] for own in digests]
 
     def own_part(self, tensor: Any) -> Any:

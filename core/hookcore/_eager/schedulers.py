@@ -1,12 +1,12 @@
 """PyTorch's and Paddle's schedulers, and those that people write in their likeness."""
 
 import copy
-import inspect
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from hookcore._contracts.arguments import signature
 from hookcore._contracts.errors import CheckpointError, ConfigError
 from hookcore._contracts.protocols import Replayable, Scheduler
 from hookcore._contracts.refusals import plateau_scheduler
@@ -85,7 +85,7 @@ class EagerScheduler(SchedulerState):
         self._step = native.step_update if by_update else native.step
         self._needed = [
             it.name
-            for it in inspect.signature(self._step).parameters.values()
+            for it in signature(self._step).parameters.values()
             if it.default is it.empty and it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)
         ]
 

@@ -19,6 +19,7 @@ from hookcore._eager.model import EagerTensors, EagerWeights
 from hookcore._eager.optimizers import EagerOptimizers
 from hookcore._eager.rank_totals import RankTotals
 from hookcore._eager.replicas import Replicas
+from hookcore._eager.voids import VoidBatches
 
 _ONLY_LOSS = ("loss",)
 
@@ -52,7 +53,8 @@ class EagerStep(EagerOptimizers):
         self._result: Any = {}
         self._rows: list[Row] = []
         self._buffers: dict[str, Any] = {}
-        self._skipped, self._had_void = 0, False
+        self._skipped = 0
+        self._voids = VoidBatches(self, tensors)
         self._unit = 0.0
         self._rank_totals = RankTotals(tensors, ranks)
         self._replicas: Replicas | None = None
@@ -64,6 +66,13 @@ class EagerStep(EagerOptimizers):
 
     @abstractmethod
     def backpropagate(self, loss: Any) -> None: ...
+
+    @abstractmethod
+    def masked(self, gradient: Any, is_void: Any) -> Any:
+        """`gradient`, or zeros if the scalar `is_void` is true, without reading that."""
+
+    def can_mask(self) -> bool:
+        return True
 
     @abstractmethod
     def without_sync(self) -> AbstractContextManager[Any]:
@@ -170,11 +179,12 @@ class EagerStep(EagerOptimizers):
 
     def _find_gradients(self) -> None:
         self.zero_gradients()
+        self._voids.forget()
         self._rows, self._window = [], None if self._window is None else []
         if not self._is_plain or len(self._batches) > 1:
             self._accumulate(self._batches)
         elif (loss := self._loss(self._batches, 0)) is not None:
-            self.backpropagate(loss)
+            self._voids.backpropagate(loss)
 
     def apply(self, skip: bool) -> Collection[Row]:
         if self._checks:
@@ -235,15 +245,9 @@ class EagerStep(EagerOptimizers):
             is_copy = isinstance(batches, RepeatedLast) and index == len(batches) - 1
             if not (is_copy and self.ranks.rank) and index < own_count(batches):
                 self._window.append(self._result)
-        if not self._is_void(outputs):
+        if "weight" not in outputs:
             return outputs["loss"]
-        self._had_void = True
-        return None if self._wrapped is None else outputs["loss"]  # a wrapper needs each pass
-
-    def _is_void(self, outputs: dict[str, Any]) -> bool:
-        """Whether the loss is a mean of nothing. No factor would take NaN out of its gradient."""
-        weight = outputs.get("weight", 1)
-        return not float(self.tensors.detach(weight)) and not math.isfinite(outputs["loss"].item())
+        return self._voids.loss_of(outputs, is_wrapped=self._wrapped is not None)
 
     def _accumulate(self, batches: list[Any]) -> None:
         replicas = self._replicas
@@ -285,18 +289,9 @@ class EagerStep(EagerOptimizers):
                 self.start_alike(missed)
                 self.average_gradients(missed)
         self.weights.agree_on_buffers()
-        if self._wrapped is not None and not self._checks:
-            self._refuse_spoilt_gradients()
+        if not self._checks:
+            self._voids.refuse_spoilt_gradients()
         return total
-
-    def _refuse_spoilt_gradients(self) -> None:
-        had_void, self._had_void = self._had_void, False
-        own = (self.tensors.own_part(it.grad) for it in self.parameters() if it.grad is not None)
-        if had_void and not math.isfinite(sum(self.tensors.norms(list(own)))):
-            raise ConfigError(
-                'A batch whose "weight" is 0 has a loss of 0/0, which has spoilt the gradients of '
-                "your parallel wrapper. Divide by the weight clamped to 1 at least."
-            )
 
     def _weighted_backward(self, batches: list[Any], index: int) -> None:
         loss = self._loss(batches, index)
@@ -318,7 +313,7 @@ class EagerStep(EagerOptimizers):
         if self.tensors.is_tensor(weight):
             weight = self.tensors.stack([weight])[0]
         if loss is not None:
-            self.backpropagate(loss * (weight * (self._scale / self._unit)))
+            self._voids.backpropagate(loss * (weight * (self._scale / self._unit)))
 
     def _found_nonfinite(self) -> bool:
         """The one host read of an update that may be skipped. All ranks see the same."""

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from hookcore._contracts.arguments import signature
 from hookcore._contracts.errors import ConfigError, suggest
 from hookcore._hook.base import Hook
 from hookcore._hook.every import Every
@@ -118,7 +119,7 @@ def _argument_count(function: Any, stage: str) -> int:
         raise ConfigError(f"{name} is async or a generator, so its body would never run.")
     for count in (len(arguments), 1):
         try:
-            inspect.signature(function).bind(*arguments[:count])
+            signature(function).bind(*arguments[:count])
         except TypeError:
             continue
         except ValueError:  # a built-in callable, whose signature is unknown

@@ -5,6 +5,7 @@ import inspect
 import types
 from collections.abc import Iterable
 
+from hookcore._contracts.arguments import signature
 from hookcore._contracts.errors import ConfigError
 from hookcore._data.objects import names_used
 from hookcore._hook.base import FALLS_THROUGH_TO, STAGES, Hook
@@ -157,7 +158,7 @@ def _check_signatures(hook: Hook) -> None:
                 "Make it a plain method."
             )
         try:
-            inspect.signature(method).bind(*arguments)
+            signature(method).bind(*arguments)
         except TypeError:
             raise ConfigError(
                 f"{hook.name}.{name} has the wrong signature. Define it as {_signature(name)}."

@@ -6,8 +6,10 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
+
 from hookcore.conformance import load_kit
-from hookcore.conformance._ranks import free_ports
+from hookcore.conformance._ranks import free_ports, on_ranks
 
 
 def launch(folder, *, delay, flags="", ranks=(0, 1)):
@@ -37,3 +39,19 @@ def test_the_users_time_out_ends_the_wait(tmp_path):
     flags = "--xla_cpu_collective_timeout_seconds=2"
     [(code, output)] = launch(tmp_path, delay=100, flags=flags, ranks=[1])
     assert code == 1 and "built a Trainer within 2 seconds" in output
+
+
+@pytest.mark.xdist_group("ranks-jax")
+@pytest.mark.parametrize(
+    ("case", "wanted"),
+    [
+        ("numbered_otherwise_than_on_the_cpu", ([0, 1], 0)),
+        ("without_a_cpu_backend", [0, 1]),
+        ("broadcast_in_pieces", (True, 4096)),
+    ],
+)
+def test_messages(monkeypatch, case, wanted):
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    import jax_messages
+
+    assert on_ranks(load_kit("jax"), getattr(jax_messages, case)) == [wanted] * 2

@@ -4,13 +4,12 @@ An object's framework need not be the trainer's. It is never imported here: the 
 """
 
 import copy
-import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hookcore import ConfigError
-from hookcore.tools import map_batch
+from hookcore.tools import map_batch, signature
 
 Batch = list[Any]
 ToNumpy = Callable[[Any], Any]
@@ -114,7 +113,7 @@ class _Flax(_Object):
     """Its `update` takes keywords only."""
 
     def __init__(self, metric: Any, inputs: Inputs, owner: str) -> None:
-        parameters = inspect.signature(metric.update).parameters.values()
+        parameters = signature(metric.update).parameters.values()
         wanted = [
             it.name for it in parameters if it.kind is it.KEYWORD_ONLY and it.default is it.empty
         ]
