@@ -1,6 +1,7 @@
 """Every use of PyTorch's private API. A test in tests/backends pins each."""
 
 import datetime
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -108,3 +109,19 @@ def quantized_like(
 def entries_of(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Its indices and values as they are, which the public methods give only once coalesced."""
     return sparse._indices(), sparse._values()
+
+
+def averaging_meshes(module: Any) -> dict[int, Any]:
+    """For each parameter that a `fully_shard` module manages itself, by its id: the mesh over
+    which its gradient is averaged."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    groups = [state._fsdp_param_group] if groups is None else groups  # older releases have one
+    parameters = (it for group in groups if group for it in group.fsdp_params)
+    return {id(it.sharded_param): it.mesh_info.mesh for it in parameters}
+
+
+def pipeline_stage_class() -> type | None:
+    """None unless the script has imported it, which is slow."""
+    stages = sys.modules.get("torch.distributed.pipelining.stage")
+    return stages and stages._PipelineStageBase  # type: ignore[return-value]

@@ -17,7 +17,7 @@ from hookcore._eager.schedulers import EagerScheduler, Schedulers
 from hookcore._eager.step import EagerStep
 from hookcore.backends.torch import _private
 from hookcore.backends.torch._distributed.replicas import TorchReplicas
-from hookcore.backends.torch._distributed.sharding import is_sharded, local, whole
+from hookcore.backends.torch._distributed.sharding import by_layout, is_sharded, local, whole
 from hookcore.backends.torch._optimizer import OptimizerState, load_in_place
 from hookcore.backends.torch._tensors import TorchTensors
 from hookcore.backends.torch._weights import TorchWeights
@@ -36,8 +36,11 @@ class TorchStep(EagerStep):
         tensors: TorchTensors,
         ranks: Communicator,
         scales_loss: bool,
+        data_ranks: Communicator | None = None,
     ) -> None:
-        super().__init__(optimizer, weights, tensors, ranks, scales_loss=scales_loss)
+        super().__init__(
+            optimizer, weights, tensors, ranks, scales_loss=scales_loss, data_ranks=data_ranks
+        )
         self.refuse_closure(loss_fn)
         self._states = [OptimizerState(it, tensors, self.by_name) for it in self.optimizers]
         self._is_scheduled = False
@@ -54,7 +57,7 @@ class TorchStep(EagerStep):
         if weights.wrapper is not None:
             self.rely_on_users_wrapper(_private.managed_by(weights.wrapper))
         elif weights.is_sharded:
-            self.rely_on_users_wrapper(list(filter(is_sharded, weights.root.parameters())))
+            self.rely_on_users_wrapper(self.averaged_by_the_model())
         elif ranks.world_size > 1 and loss_fn is not None:
             self.replicate(TorchReplicas(self.parameters, weights, tensors))
         if self._wrapped is not None and ranks.world_size > 1 and loss_fn is not None:
@@ -65,17 +68,10 @@ class TorchStep(EagerStep):
             _private.broadcast_all(plain)
 
     def average_gradients(self, parameters: list[Any]) -> None:
-        parameters = [it for it in parameters if not is_sharded(it)]
-        for dtype in dict.fromkeys(it.dtype for it in parameters):  # one message for each
-            alike = [it for it in parameters if it.dtype == dtype]
-            for it in alike:
-                it.grad = torch.zeros_like(it) if it.grad is None else it.grad
-            device = self.tensors.device
-            joined = torch.cat([it.grad.to_dense().flatten().to(device) for it in alike])
-            torch.distributed.all_reduce(joined.div_(self.ranks.world_size))
-            for it, part in zip(alike, joined.split([it.numel() for it in alike]), strict=True):
-                mean = part.view(it.shape).to(it.device)
-                it.grad = mean.to_sparse(1) if it.grad.is_sparse else it.grad.copy_(mean)
+        average_over(None, [it for it in parameters if not is_sharded(it)], self.tensors.device)
+
+    def averaged_by_the_model(self) -> list[Any]:
+        return list(filter(is_sharded, self.weights.root.parameters()))
 
     def resume_differences(self) -> list[str]:
         wrapper = self.weights.wrapper
@@ -149,7 +145,13 @@ class TorchStep(EagerStep):
 
     def norm(self) -> Any:
         dense = [it.coalesce().values() if it.is_sparse else it for it in self._gradients()]
-        return whole(torch.nn.utils.get_total_norm(dense))
+        total_norm = torch.nn.utils.get_total_norm
+        if not self.weights.is_sharded:
+            return whole(total_norm(dense))
+        # One for each mesh and placement, since PyTorch cannot mix them.
+        return total_norm(
+            [whole(total_norm(it).to(self.tensors.device)) for it in by_layout(dense)]
+        )
 
     def clip_gradients(self) -> Any:
         norm = None
@@ -235,6 +237,25 @@ class TorchStep(EagerStep):
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
         for own, saved in zip(self._states, self.each_of(state), strict=True):
             own.load(saved)
+
+
+def average_over(group: Any, parameters: list[Any], device: torch.device) -> None:
+    """This rank's parts of their gradients. One that it lacks counts as zeros."""
+    for dtype in dict.fromkeys(it.dtype for it in parameters):  # one message for each
+        alike = [it for it in parameters if it.dtype == dtype]
+        for it in alike:
+            it.grad = torch.zeros_like(it) if it.grad is None else it.grad
+        own = [local(it.grad) for it in alike]
+        joined = torch.cat([it.to_dense().flatten().to(device) for it in own])
+        torch.distributed.all_reduce(
+            joined.div_(torch.distributed.get_world_size(group)), group=group
+        )
+        means = joined.split([it.numel() for it in own])
+        for it, gradient, mean in zip(alike, own, means, strict=True):
+            if gradient.is_sparse:
+                it.grad = mean.view(it.shape).to(it.device).to_sparse(1)
+            else:
+                gradient.copy_(mean.view(gradient.shape))
 
 
 def _bring_along(outside: Iterable[torch.Tensor], device: torch.device) -> None:

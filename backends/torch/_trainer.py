@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,14 @@ from hookcore.backends.torch._devices import (
     make_deterministic,
     other_devices,
 )
-from hookcore.backends.torch._distributed.schemes import shares_samples, unsupported_wrapper
+from hookcore.backends.torch._distributed.layout import Layout
+from hookcore.backends.torch._distributed.mesh_step import MeshStep, start_alike
+from hookcore.backends.torch._distributed.schemes import (
+    refuse_a_stage,
+    refuse_parts_of_a_model,
+    shares_samples,
+    unsupported_wrapper,
+)
 from hookcore.backends.torch._optimizer import RegisteredOptimizer, is_optimizer
 from hookcore.backends.torch._profiler import TorchProfiler
 from hookcore.backends.torch._random import GeneratorState, TorchRandom
@@ -36,13 +44,14 @@ class Trainer(BaseTrainer):
     """Trains a `torch.nn.Module` with a `torch.optim.Optimizer`. See `BaseTrainer`."""
 
     def make_engine(self, model: Any, options: EngineOptions) -> Engine:
-        return TorchEngine(model, options)
+        return _OwnEngine(model, options)
 
 
 class TorchEngine(EagerEngine):
     name = "torch"
     tensors: TorchTensors
     weights: TorchWeights
+    _make_step: Callable[..., TorchStep] = TorchStep
 
     def __init__(self, model: Any, options: EngineOptions) -> None:
         if not isinstance(model, torch.nn.Module):
@@ -58,7 +67,7 @@ class TorchEngine(EagerEngine):
         self.tensors = TorchTensors(device, keeps_float64=keeps_float64)
         self.weights = TorchWeights(model, self.tensors)
         self.random = TorchRandom(device, other_devices(model, device))
-        sharded = model.parameters if self.weights.is_sharded else None
+        sharded = self.weights.tensors if self.weights.is_sharded else None
         self.writer = TorchWriter(
             self.ranks, device, sharded=sharded, extra_state=self.weights.extra_state_checksums
         )
@@ -74,12 +83,14 @@ class TorchEngine(EagerEngine):
             compiled = torch.compile(loss_fn) if self.options.compile else None
             loss_fn = self.at_precision(self.with_arguments(loss_fn, train=True, compiled=compiled))
         scales_loss = self.options.precision == "fp16"
-        step = TorchStep(optimizer, loss_fn, self.weights, self.tensors, self.ranks, scales_loss)
+        step = self._make_step(
+            optimizer, loss_fn, self.weights, self.tensors, self.ranks, scales_loss
+        )
         step.check_parameters(trains)
         return step
 
-    def check_data_can_be_divided(self) -> None:
-        if shares_samples(self.weights.root, self.ranks.world_size):
+    def check_layout(self, *, divides_data: bool, training: bool) -> None:
+        if divides_data and shares_samples(self.weights.root, self.ranks.world_size):
             raise UnsupportedError(
                 "The model uses tensor parallelism, or another scheme in which ranks work on the "
                 "same samples, and hookcore would give each rank different ones. Use fully_shard "
@@ -103,3 +114,23 @@ class TorchEngine(EagerEngine):
 
     def profiler(self, folder: Path) -> Profiler:
         return TorchProfiler(folder, self.ranks.rank)
+
+
+class _OwnEngine(TorchEngine):
+    """For hookcore's own loop, which follows the model's layout. A host follows it by itself."""
+
+    def __init__(self, model: Any, options: EngineOptions) -> None:
+        super().__init__(model, options)
+        if self.ranks.world_size == 1:
+            return
+        root = self.weights.root
+        refuse_parts_of_a_model(root, self.ranks)
+        if self.weights.is_sharded:
+            layout = Layout(root, self.ranks)
+            self.shared_samples = layout.shared_samples
+            self._make_step = partial(MeshStep, layout=layout)
+            start_alike(root, layout, self.tensors.device)
+
+    def check_layout(self, *, divides_data: bool, training: bool) -> None:
+        if training:  # a pipeline may have been built after the trainer
+            refuse_a_stage(self.weights.root)

@@ -201,7 +201,9 @@ class TorchWeights(EagerWeights):
 
     def agree_on_buffers(self) -> None:
         if self._saved_buffers:  # looked up anew, since a forward pass may replace one
-            _private.broadcast_all([self.root.get_buffer(name) for name in self._saved_buffers])
+            buffers = map(self.root.get_buffer, self._saved_buffers)
+            if plain := [it for it in buffers if not is_sharded(it)]:
+                _private.broadcast_all(plain)
 
     def average(self, *, include_buffers: bool) -> Average:
         return _TorchAverage(self, self._tensors, include_buffers)
@@ -222,11 +224,15 @@ class TorchWeights(EagerWeights):
 
 
 class _TorchAverage(EagerAverage):
+    def __init__(self, weights: TorchWeights, tensors: TorchTensors, include_buffers: bool) -> None:
+        super().__init__(weights, tensors, include_buffers)
+        self._is_sharded = weights.is_sharded
+
     def to_float32(self, tensor: Any) -> Any:
         return tensor if tensor.dtype == torch.float64 else tensor.float()
 
     def blend(self, averages: list[Any], weights: list[Any], decay: float) -> None:
-        if averages and is_sharded(averages[0]):
+        if self._is_sharded:
             averages, weights = list(map(local, averages)), list(map(local, weights))
         if self.widens:
             weights = [it.to(average.dtype) for it, average in zip(weights, averages, strict=True)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +29,10 @@ class TorchWriter(ReusesBuffers, Writer):
         ranks: Communicator,
         device: torch.device,
         *,
-        sharded: Callable[[], Iterable[Any]] | None = None,
+        sharded: Callable[[], Mapping[str, Any]] | None = None,
         extra_state: Callable[[], dict[str, Any]] = dict,
     ) -> None:
-        """`sharded` gives the parameters of a model that is. `extra_state` gives a checksum for
+        """`sharded` gives the tensors of a model that is. `extra_state` gives a checksum for
         each entry of the model's `state_dict` that is no tensor."""
         super().__init__(ranks)
         self._device, self._sharded, self._extra_state = device, sharded, extra_state

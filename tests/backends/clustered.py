@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from hookcore import ArrayLoader, PerRank, UnsupportedError
+from hookcore import UnsupportedError
 from hookcore._checkpoint.remote import Remote
 from hookcore.conformance._fixtures import at_step, dot_trainer, ones, samples, squared_error
 from hookcore.hooks import CheckpointHook, ModelEmaHook
@@ -22,22 +22,6 @@ def network():
 def fit(kit, model, data):
     trainer = kit.trainer(model, torch.optim.SGD(model.parameters(), 0.1), squared_error)
     return trainer.fit(data, max_epochs=3)["train/loss"]
-
-
-def split_in_two(kit, rank, with_fully_shard):
-    from torch.distributed import device_mesh, fsdp
-    from torch.distributed.tensor import parallel
-
-    dot_trainer(kit)
-    mesh = device_mesh.init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
-    plan = {"0": parallel.ColwiseParallel(), "1": parallel.RowwiseParallel()}
-    model = parallel.parallelize_module(network(), mesh["tp"], plan)
-    if with_fully_shard:
-        fsdp.fully_shard(model, mesh=mesh["dp"])
-    try:
-        fit(kit, model, ArrayLoader(samples(16), 16))
-    except UnsupportedError as refusal:
-        return str(refusal), fit(kit, model, PerRank([samples(16)]))
 
 
 def in_the_old_wrapper(kit, rank):

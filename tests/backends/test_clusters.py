@@ -8,11 +8,9 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-import torch
 
 from hookcore.conformance import load_kit
 from hookcore.conformance._expect import close
-from hookcore.conformance._fixtures import samples, squared_error
 from hookcore.conformance._ranks import Ranks, free_ports, on_ranks
 
 HERE = Path(__file__).parent
@@ -25,19 +23,6 @@ def clustered(monkeypatch):
     import clustered
 
     return clustered
-
-
-@on_torch
-@pytest.mark.parametrize("with_fully_shard", [False, True])
-def test_tensor_parallelism_is_refused_unless_the_user_divides_the_data(
-    clustered, with_fully_shard
-):
-    kit, model = load_kit("torch"), clustered.network()
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    wanted = kit.plain_loop(model, optimizer, squared_error, [samples(16)] * 3)
-    for refusal, losses in on_ranks(kit, clustered.split_in_two, with_fully_shard):
-        assert "tensor parallelism" in refusal
-        close(losses, wanted)
 
 
 @on_torch

@@ -1,6 +1,7 @@
-"""Tensors that `fully_shard` has spread over ranks."""
+"""Tensors that are spread over a mesh of ranks."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -25,10 +26,22 @@ def local(tensor: Any) -> torch.Tensor:
         return tensor.to_local()  # type: ignore[no-any-return]
 
 
+def layout_of(tensor: Any) -> tuple[Any, ...] | None:
+    return (tensor.device_mesh, tensor.placements) if is_sharded(tensor) else None
+
+
+def by_layout(tensors: Iterable[Any]) -> list[list[Any]]:
+    groups: dict[Any, list[Any]] = {}
+    for tensor in tensors:
+        groups.setdefault(layout_of(tensor), []).append(tensor)
+    return list(groups.values())
+
+
 def like(tensor: torch.Tensor, target: Any) -> torch.Tensor:
-    """A full tensor, which every rank has, sharded as `target` is. Nothing is sent."""
-    if not is_sharded(target) or is_sharded(tensor):
+    """`tensor`, sharded as `target` is. For a full one, which every rank has, nothing is sent."""
+    if not is_sharded(target) or layout_of(tensor) == layout_of(target):
         return tensor
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(tensor, target.device_mesh, target.placements, src_data_rank=None)
+    mesh, placements = target.device_mesh, target.placements
+    return distribute_tensor(whole(tensor), mesh, placements, src_data_rank=None)

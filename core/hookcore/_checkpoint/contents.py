@@ -153,13 +153,22 @@ def check_backend(folder: Path, engine: Engine) -> Manifest:
     return manifest
 
 
+def own_share(manifest: Manifest, engine: Engine) -> tuple[str, int]:
+    """The stem of the part that this rank goes on from, and how many data ranks there were.
+
+    That is one which had its data rank. A new data rank gets a copy of rank 0's.
+    """
+    saved = manifest.get("data_ranks") or list(range(manifest["world_size"]))
+    alike = [rank for rank, it in enumerate(saved) if it == engine.data_ranks.rank] or [0]
+    return rank_stem(engine.ranks.rank if engine.ranks.rank in alike else alike[0]), max(saved) + 1
+
+
 def read_contents(folder: Path, engine: Engine) -> tuple[Contents, int]:
-    """A verified checkpoint's parts, and its world size. A new rank gets a copy of rank 0's."""
+    """A verified checkpoint's parts, and its number of data ranks."""
     manifest = check_backend(folder, engine)
-    world_size: int = manifest["world_size"]
-    rank = engine.ranks.rank if engine.ranks.rank < world_size else 0
+    stem, world_size = own_share(manifest, engine)
     with reading(folder):
         weights = engine.writer.read_own(folder, manifest.get("weights", "model"), is_model=True)
         shared = read_part(folder, "state", engine.writer, engine.tensors)
-        own = read_part(folder, rank_stem(rank), engine.writer, engine.tensors)
+        own = read_part(folder, stem, engine.writer, engine.tensors)
     return Contents({**shared, WEIGHTS: weights}, own), world_size

@@ -119,11 +119,14 @@ class ArraySource(Source):
         self._loader, self._tensors, self._training = loader, engine.tensors, training
         self._rank, self._world_size = 0, 1
         self._epochs_seed: int | None = None
-        self._is_whole = engine.ranks.world_size == 1
+        self._is_whole = engine.data_ranks.world_size == 1
         # Ranks that loaded different arrays have divided the data themselves.
-        if shard and len(set(engine.ranks.all_gather((_samples(loader), self._contents())))) == 1:
-            self._rank, self._world_size = engine.ranks.rank, engine.ranks.world_size
-            loader.seed, self._is_whole = engine.ranks.broadcast(loader.seed), True
+        if (
+            shard
+            and len(set(engine.data_ranks.all_gather((_samples(loader), self._contents())))) == 1
+        ):
+            self._rank, self._world_size = engine.data_ranks.rank, engine.data_ranks.world_size
+            loader.seed, self._is_whole = engine.data_ranks.broadcast(loader.seed), True
 
     def length(self) -> int:
         if self._training:

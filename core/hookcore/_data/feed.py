@@ -18,6 +18,7 @@ from hookcore._data.parts import parts_of
 from hookcore._data.prefetch import Prefetcher
 from hookcore._data.random_state import RandomState
 from hookcore._data.replay import next_batches, shared_generators
+from hookcore._data.sharing import check_shared
 from hookcore._data.sources import is_one_shot, source_for, unwrapped
 
 _OF_THE_BATCHES = ("kind", "number of batches", "accumulate", "batch size", "sampler")
@@ -30,9 +31,9 @@ class Feed:
         self, data: Any, window: int, engine: Engine, global_batch: int | None = None
     ) -> None:
         self.data = data
-        self._ranks, self._random = engine.ranks, RandomState(engine.random)
+        self._ranks, self._random = engine.data_ranks, RandomState(engine.random)
         self._source = source_for(data, "train_data", engine, training=True)
-        self._division = Division(self._source, engine.ranks, global_batch)
+        self._division = Division(self._source, engine.data_ranks, global_batch)
         self.window = self._division.window(window, data)
         self._has_peers = engine.ranks.world_size > 1
         self._engine, self._depth = engine, 0
@@ -152,6 +153,8 @@ class Feed:
     def _with_peers(self, window: list[Any]) -> list[Any]:
         """The epoch lasts until the longest rank's data has ended."""
         start = self.position - len(window)
+        if self._engine.shared_samples and (start // self.window).bit_count() <= 1:
+            check_shared(window, self._engine)  # in iterations 0, 1, 2, 4 and so on
         if self._agrees:
             if not self._is_spent and self._batches is not None:
                 self._look_ahead(self._batches)

@@ -51,11 +51,13 @@ def is_one_shot(data: Any) -> bool:
 
 
 def source_for(data: Any, what: str, engine: Engine, *, training: bool) -> Source:
-    shard = engine.ranks.world_size > 1 and not isinstance(data, PerRank)
+    has_peers = engine.ranks.world_size > 1
+    shard = has_peers and not isinstance(data, PerRank)
     data = unwrapped(data)
     _check_is_batches(data, what)
+    if has_peers:
+        engine.check_layout(divides_data=shard, training=training)
     if shard:
-        engine.check_data_can_be_divided()
         refuse_partial_overlap(parts_of(data), what, engine)
     if isinstance(data, ArrayLoader) and type(data).__iter__ is ArrayLoader.__iter__:
         return ArraySource(data, engine, training, shard)
@@ -102,12 +104,12 @@ class _ListSource(Source):
     def __init__(self, batches: Sequence[Any], engine: Engine, training: bool, shard: bool) -> None:
         self._batches, self._tensors = batches, engine.tensors
         self._share = slice(None)
-        ranks = self._ranks = engine.ranks
+        ranks = self._ranks = engine.data_ranks
         if shard:
             everyone = ranks.all_gather((len(batches), self._contents()))
             if len(set(everyone)) == 1 and everyone[0][1] is not None:
                 self._share = slice(ranks.rank, None, ranks.world_size)
-                if training and ranks.rank == 0:
+                if training and engine.ranks.rank == 0 and ranks.world_size > 1:
                     _log.info("Every rank has the same list of batches, so they take turns in it.")
 
     def length(self) -> int:
@@ -153,7 +155,8 @@ class StreamSource(Source):
     kind = "StreamSource"
 
     def __init__(self, data: Any, engine: Engine, training: bool, shard: bool) -> None:
-        self._data, self._engine, self._training, self._shard = data, engine, training, shard
+        self._data, self._engine, self._training = data, engine, training
+        self._shard = shard and engine.data_ranks.world_size > 1
         self._has_state = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
         self._generators = Generators(parts_of(data), engine)
         held = [] if self._has_state else parts_of(data, _TO_SAMPLES)
@@ -187,7 +190,9 @@ class StreamSource(Source):
                     "would train on the same data. Give each rank its own share (trainer.rank, "
                     "trainer.world_size), or wrap it in hookcore.PerRank if this is intended."
                 )
-            return islice(batches, self._engine.ranks.rank, None, self._engine.ranks.world_size)
+            return islice(
+                batches, self._engine.data_ranks.rank, None, self._engine.data_ranks.world_size
+            )
         return batches
 
     def reopen(self, epoch: int, position: int, state: Any) -> Iterator[Any]:
@@ -252,7 +257,7 @@ class StreamSource(Source):
         return batches
 
     def _is_duplicated(self) -> bool:
-        everyone = set(self._engine.ranks.all_gather(self._first_batch))
+        everyone = set(self._engine.data_ranks.all_gather(self._first_batch))
         return len(everyone) == 1 and None not in everyone
 
     def _replay(self, batches: Iterator[Any], position: int) -> None:

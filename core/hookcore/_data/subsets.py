@@ -13,7 +13,7 @@ def refuse_partial_overlap(parts: Iterable[Any], what: str, engine: Engine) -> N
     """The ranks' subsets of one dataset must be the same, or else shares. All ranks call it."""
     import numpy as np
 
-    parts, ranks = list(parts), engine.ranks
+    parts, ranks = list(parts), engine.data_ranks
     subsets = [it for it in parts if "indices" in getattr(it, "__dict__", ())]
     own = [np.sort(np.asarray(it.indices)) for it in subsets]
     whole = dataset_checksum(

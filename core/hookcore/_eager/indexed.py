@@ -42,7 +42,7 @@ class IndexedSource(SampledSource):
         }
 
     def layout(self) -> Layout | None:
-        world_size, sampler = self._engine.ranks.world_size, self._sampler
+        world_size, sampler = self._engine.data_ranks.world_size, self._sampler
         replicas = max(getattr(it, name, 1) for it in self._samplers for name in REPLICA_COUNTS)
         if self.distributed_options() is not None and self._splits():
             count = len(self.loader.dataset) if replicas == world_size else None
@@ -88,9 +88,9 @@ class IndexedSource(SampledSource):
                 self._random.set(origin["random at start"])
                 return self._rest_of(origin, self._epochs_seed(epoch))
         if self._common_seed is None:
-            self._common_seed = self._engine.ranks.broadcast(self.draw_seed())
+            self._common_seed = self._engine.data_ranks.broadcast(self.draw_seed())
         self._seed = self._common_seed
-        self.worker_seed = derive_seed(self._seed, self._engine.ranks.rank)
+        self.worker_seed = derive_seed(self._seed, self._engine.data_ranks.rank)
         with self._random.forked(derive_seed(self._seed, epoch)):
             if maker["distributed"]:
                 alone = {**maker["distributed"], "epoch": epoch, "rank": 0, "ranks": 1}
@@ -126,7 +126,7 @@ class IndexedSource(SampledSource):
         size = self._sampler.batch_size if self._splits() else 0
         starts = range(0, len(units), size or 1)
         indices = self._my_share(units[at : at + size] if size else units[at] for at in starts)
-        rank, seed = self._engine.ranks.rank, derive_seed(self._seed or 0, epoch)
+        rank, seed = self._engine.data_ranks.rank, derive_seed(self._seed or 0, epoch)
         return self.fetch(
             (derive_seed(seed, rank, at), it) for at, it in enumerate(indices, position)
         )

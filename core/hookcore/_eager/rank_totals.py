@@ -16,8 +16,8 @@ from hookcore._eager.replicas import Replicas
 
 
 class RankTotals:
-    def __init__(self, tensors: EagerTensors, ranks: Communicator) -> None:
-        self._tensors, self._ranks = tensors, ranks
+    def __init__(self, tensors: EagerTensors, ranks: Communicator, data_ranks: int) -> None:
+        self._tensors, self._ranks, self._data_ranks = tensors, ranks, data_ranks
         self.names: tuple[str, ...] = ("loss",)
         """The metrics that any rank has had so far; they set the message's size."""
         self.with_gradient: frozenset[int] = frozenset()
@@ -45,7 +45,7 @@ class RankTotals:
                 totals = self._summed(self._message(found, False), None)
         count = len(self.names)
         weights, sums = totals[:count], totals[count:-1]
-        samples = sum(size for (_, size), _ in rows) * self._ranks.world_size
+        samples = sum(size for (_, size), _ in rows) * self._data_ranks
         numbers = self._tensors.framework.concat([weights, sums / weights])
         return ((names_with(self.names, self._doubt), samples), numbers), weights[0]
 

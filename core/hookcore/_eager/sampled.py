@@ -84,7 +84,7 @@ class SampledSource(Source):
         self.exact = self._is_stock()
         if not self._divided:
             return count
-        ranks = self._engine.ranks
+        ranks = self._engine.data_ranks
         if self._training:
             return -(-count // ranks.world_size)
         return len(range(ranks.rank, count, ranks.world_size))
@@ -141,7 +141,7 @@ class SampledSource(Source):
 
     def _open(self, epoch: int, position: int) -> Iterator[Any]:
         self._at_start, self.epoch = self._order_state(), epoch
-        self._maker, ranks = self._own_maker(), self._engine.ranks
+        self._maker, ranks = self._own_maker(), self._engine.data_ranks
         seed = self._epochs_seed(epoch)
         if self._divided:
             seed = ranks.broadcast(seed)
@@ -161,7 +161,7 @@ class SampledSource(Source):
     def _epochs_seed(self, epoch: int) -> int:
         if self._seed is None or not self._persistent:
             self._seed = self.draw_seed()
-        self.worker_seed = derive_seed(self._seed, self._engine.ranks.rank)
+        self.worker_seed = derive_seed(self._seed, self._engine.data_ranks.rank)
         return derive_seed(self._seed, epoch)
 
     def _sampler_from(self, position: int) -> tuple[Any, int]:
@@ -206,7 +206,7 @@ class SampledSource(Source):
         return packages <= FRAMEWORKS
 
     def _my_share(self, indices: Iterator[Any]) -> Iterator[Any]:
-        rank, world_size = self._engine.ranks.rank, self._engine.ranks.world_size
+        rank, world_size = self._engine.data_ranks.rank, self._engine.data_ranks.world_size
         self.repeats_last_batch = False
         while group := list(islice(indices, world_size)):
             if self._training and self.batched and len(group) < world_size:
@@ -220,7 +220,7 @@ class SampledSource(Source):
 
     def _needs_dividing(self) -> bool:
         """Whether all ranks would otherwise read the same samples."""
-        ranks, dataset = self._engine.ranks, self.loader.dataset
+        ranks, dataset = self._engine.data_ranks, self.loader.dataset
         if any(getattr(it, name, 1) != 1 for it in self._samplers for name in REPLICA_COUNTS):
             if self._training or not self._is_stock():
                 return False

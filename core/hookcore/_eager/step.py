@@ -42,9 +42,10 @@ class EagerStep(EagerOptimizers):
         ranks: Communicator,
         *,
         scales_loss: bool,
+        data_ranks: Communicator | None = None,
     ) -> None:
         super().__init__(optimizer, weights, tensors)
-        self.ranks = ranks
+        self.ranks, self._data_ranks = ranks, data_ranks or ranks
         self._scales_loss = scales_loss
         self._wants_closure = any(map(needs_closure, self.optimizers))
         self._batches: list[Any] = []
@@ -56,7 +57,7 @@ class EagerStep(EagerOptimizers):
         self._skipped = 0
         self._voids = VoidBatches(self, tensors)
         self._unit = 0.0
-        self._rank_totals = RankTotals(tensors, ranks)
+        self._rank_totals = RankTotals(tensors, ranks, self._data_ranks.world_size)
         self._replicas: Replicas | None = None
         self._wrapped: set[int] | None = None
         """The parameters whose gradients the user's own wrapper averages."""
@@ -201,9 +202,12 @@ class EagerStep(EagerOptimizers):
             self.optimizers[0].step(closure)
             self._rows, self._result, self._window = reported
         else:
-            for optimizer in self.optimizers:
-                optimizer.step()
+            self.step_optimizers()
         return rows
+
+    def step_optimizers(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.step()
 
     def _again(self) -> Any:
         self._find_gradients()
@@ -243,7 +247,7 @@ class EagerStep(EagerOptimizers):
         self._rows.append(make_row(outputs, samples, tensors))
         if self._window is not None:
             is_copy = isinstance(batches, RepeatedLast) and index == len(batches) - 1
-            if not (is_copy and self.ranks.rank) and index < own_count(batches):
+            if not (is_copy and self._data_ranks.rank) and index < own_count(batches):
                 self._window.append(self._result)
         if "weight" not in outputs:
             return outputs["loss"]
@@ -264,8 +268,9 @@ class EagerStep(EagerOptimizers):
             shares = [values[0] for _, values in self._rows]
             on_device = any(map(self.tensors.is_tensor, shares))
             total = sum(self.tensors.stack(shares) if on_device else shares)
-        # The engines average over ranks, which the world size undoes. Where nothing has
-        # any weight the gradients are zero, and must not be divided by zero.
+        # The engines average over data ranks, and the total has each one's weight once for each
+        # of its ranks: the world size undoes both. Where nothing has any weight the gradients
+        # are zero, and must not be divided by zero.
         numerator = self._unit * self.ranks.world_size / self._scale
         if self.tensors.is_tensor(total):
             total = self.tensors.stack([total])[0]
@@ -298,7 +303,7 @@ class EagerStep(EagerOptimizers):
         layout, (weight, *values) = self._rows[-1]
         is_last = index == len(batches) - 1
         if is_last and self.ranks.world_size > 1 and isinstance(batches, RepeatedLast):
-            weight = self.tensors.stack([weight])[0] / self.ranks.world_size
+            weight = self.tensors.stack([weight])[0] / self._data_ranks.world_size
             self._rows[-1] = layout, [weight, *values]
         if index >= own_count(batches):
             weight = 0

@@ -86,6 +86,8 @@ class TrainerView(Steering):
         self._dispatcher = Dispatcher(self, self.hooks, timed=time_hooks)
         self.backend, self.device = self._engine.name, self._engine.tensors.device
         self.rank, self.world_size = self._engine.ranks.rank, self._engine.ranks.world_size
+        shares = self._engine.data_ranks
+        self.data_rank, self.data_world_size = shares.rank, shares.world_size
         self.is_main, self.work_dir = self.rank == 0, work_dir
         self.metrics: Metrics = state.metrics
 
@@ -421,9 +423,10 @@ class TrainerView(Steering):
 
     # Other ranks: each of these must be called on all of them
 
-    def all_gather(self, value: T) -> list[T]:
-        """Every rank's `value`, in the order of the ranks. It must be picklable."""
-        return self._engine.ranks.all_gather(value)
+    def all_gather(self, value: T, *, by_data_rank: bool = False) -> list[T]:
+        """Every rank's `value`, in the order of the ranks. It must be picklable. `by_data_rank`
+        gives one for all ranks that work on the same samples, so that none counts twice."""
+        return (self._engine.data_ranks if by_data_rank else self._engine.ranks).all_gather(value)
 
     def broadcast(self, value: T) -> T:
         """Rank 0's `value`."""

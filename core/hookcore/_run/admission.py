@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hookcore._checkpoint.choice import Choice
-from hookcore._checkpoint.contents import check_backend, peek, rank_stem, read_contents
+from hookcore._checkpoint.contents import check_backend, own_share, peek, read_contents
 from hookcore._checkpoint.manifest import run_id
 from hookcore._contracts.contents import LEFT_OUT, UNNAMED, WEIGHTS
 from hookcore._contracts.errors import CheckpointError, ConfigError
@@ -59,11 +59,10 @@ class Admission:
     def _admit(self, checkpoint: Path, resume: object, *, continues: bool) -> None:
         state, identity, ranks = self._state, self._state.identity, self._state.engine.ranks
         manifest, self._where = check_backend(checkpoint, state.engine), checkpoint
-        world_size = manifest["world_size"]
+        stem, world_size = own_share(manifest, state.engine)
         parts = peek(checkpoint, "state", _SHARED)
         if is_within := parts["progress"]["in_epoch"] or IDENTITY not in parts:
-            rank = ranks.rank if ranks.rank < world_size else 0
-            parts |= peek(checkpoint, rank_stem(rank), (TRAIN, "val checksums"))
+            parts |= peek(checkpoint, stem, (TRAIN, "val checksums"))
         saved = _identity_in(parts, manifest)
         is_finished = self._is_at_limit(parts["progress"])
         follows_earlier_call = identity.was_earlier_call
@@ -94,7 +93,7 @@ class Admission:
     def _admit_hosts(self, given: Mapping[str, Any]) -> None:
         """The host has been told to resume from there, so nothing is refused."""
         engine, identity = self._state.engine, self._state.identity
-        parts = parts_in(given, engine.tensors, engine.ranks.world_size, only=(IDENTITY,))
+        parts = parts_in(given, engine.tensors, engine.data_ranks.world_size, only=(IDENTITY,))
         saved = _identity_in(parts, {})
         found = identity.differences(saved, {}, parts["world size"])._replace(of_options=[])
         self._notes = found.listed()
@@ -103,7 +102,7 @@ class Admission:
     def _admit_own(self, own: Mapping[str, Any]) -> None:
         """Without a checkpoint there is no other experiment's work to mix up or to lose."""
         state, identity = self._state, self._state.identity
-        found = identity.differences(own, {}, state.engine.ranks.world_size)
+        found = identity.differences(own, {}, state.engine.data_ranks.world_size)
         is_finished = self._is_at_limit(state.progress.state_dict())
         other_training, other_sets = state.data.exchanged(
             of_training=is_finished or state.progress.in_epoch

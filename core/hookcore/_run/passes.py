@@ -12,6 +12,7 @@ from hookcore._contracts.errors import ConfigError, warn
 from hookcore._contracts.host import Concern
 from hookcore._contracts.protocols import Row, Source
 from hookcore._data.batches import on_host
+from hookcore._data.sharing import check_shared
 from hookcore._data.sources import is_one_shot, source_for, unwrapped
 from hookcore._run.run import Run
 from hookcore._run.signals import exception_for, may_be_given_up
@@ -74,7 +75,7 @@ class Pass:
             self._around_batches.enter_context(self._guest_of.leaving_no_trace())
         self.batches = None if source is None else source.open(0)
         if self.batches is not None and self.max_batches is not None:
-            ranks = self._engine.ranks  # they take batches in turn
+            ranks = self._engine.data_ranks  # they take batches in turn
             share = len(range(ranks.rank, self.max_batches, ranks.world_size))
             self.batches = islice(self.batches, share)
         self._phase.is_last_batch = lambda: (
@@ -115,7 +116,7 @@ class Pass:
         """Put the weighted means over all ranks, and `results`, among the metrics."""
         name = self._phase.eval_name
         self._around_batches.close()
-        if not self._engine.ranks.maximum([self.count])[0]:
+        if not self._engine.data_ranks.maximum([self.count])[0]:
             cause = " It is a one-shot iterator, and has been used up." if is_one_shot(data) else ""
             what = "prediction" if self._mode == "predict" else f"evaluation ({name})"
             raise ConfigError(f"The data for {what} is empty: it gave no batch.{cause}")
@@ -143,7 +144,7 @@ class Pass:
     def _means(self) -> list[dict[str, float]]:
         """Over all ranks: those of the batches' own metrics, and those of what hooks logged."""
         both: list[dict[str, list[float]]] = [{}, {}]
-        for theirs in self._engine.ranks.all_gather((self._totals, self._logged_totals)):
+        for theirs in self._engine.data_ranks.all_gather((self._totals, self._logged_totals)):
             for totals, own in zip(both, theirs, strict=True):
                 add_totals(totals, own)
         return [{name: mean_of(total) for name, total in totals.items()} for totals in both]
@@ -155,6 +156,8 @@ class Pass:
             if self.heeds_signals and turn % _TURNS_BETWEEN_LOOKS == 0:
                 self._look_for_a_signal(is_done=False)
             batches = self._next_unless_stalled() if self.heeds_signals else self.next_batches()
+            if engine.shared_samples and not turn:
+                check_shared(batches, engine)
             if engine.weights.forward_communicates and (spare := self._spare_batch(batches)):
                 forward(spare[0], self.count)
                 continue
@@ -164,7 +167,9 @@ class Pass:
                 return
             self.begin_iter(batches)
             batch = phase.batches[-1] = engine.tensors.to_device(phase.batches[-1])
-            keep(forward(batch, phase.index * engine.ranks.world_size + engine.ranks.rank))
+            keep(
+                forward(batch, phase.index * engine.data_ranks.world_size + engine.data_ranks.rank)
+            )
             self.end_iter()
 
     @may_be_given_up
@@ -174,7 +179,7 @@ class Pass:
     def _look_for_a_signal(self, *, is_done: bool) -> bool:
         """Raise on all ranks if one has had a signal. True while any has more to evaluate."""
         requests = self._state.requests
-        received, is_busy = self._engine.ranks.maximum([requests.signal, not is_done])
+        received, is_busy = self._engine.data_ranks.maximum([requests.signal, not is_done])
         if received and is_busy:
             requests.signal = int(received)
             raise exception_for(requests.signal)
@@ -182,7 +187,7 @@ class Pass:
 
     def _spare_batch(self, batches: list[Any]) -> list[Any]:
         """A batch for a rank that has run out while the others of a sharded model go on."""
-        ranks, tensors = self._engine.ranks, self._engine.tensors
+        ranks, tensors = self._engine.data_ranks, self._engine.tensors
         if not all(ranks.maximum([bool(batches), not batches])):
             return []
         offered = next(filter(None, ranks.all_gather(on_host(batches, tensors))))
@@ -263,7 +268,7 @@ def predict(
         current.loop(engine.predictor(fn), keep)
         current.end(data)
     # The ranks took batches in turn, so taking their results in turn restores the order.
-    shares = engine.ranks.all_gather(results)
+    shares = engine.data_ranks.all_gather(results)
     return [it[at] for at in range(max(map(len, shares))) for it in shares if at < len(it)]
 
 

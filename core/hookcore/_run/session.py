@@ -204,6 +204,8 @@ class Session:
                 "keep": [self._retention.keep, self._retention.keep_best],
                 **self._lineage,
             }
+            if shared := state.engine.shared_samples:
+                facts["data_ranks"] = shared.of_each
             self._folder.check_is_there()
             add_files = self.add_files if self._run.hooks.calls["before_checkpoint"] else None
             self.saver.save(partial(self._collect, earlier), facts, self._retention, add_files)
@@ -277,7 +279,9 @@ class Session:
         theirs = [*_OF_THE_MODEL, "settings", *["random"] * (Concern.SEEDING in self._left_out)]
         contents = self._run.registry.collect(without=theirs)
         skipped = {name: state.optimizers.skipped(name) for name in state.optimizers.steps}
-        contents.shared.update({"skipped": skipped, "world size": state.engine.ranks.world_size})
+        contents.shared.update(
+            {"skipped": skipped, "world size": state.engine.data_ranks.world_size}
+        )
         return contents
 
     def wait(self) -> None:

@@ -44,13 +44,13 @@ class Start:
     def _go_on(self, hook_states: dict[str, Any]) -> None:
         """From this trainer's earlier call, without a file."""
         progress, data = self._state.progress, self._state.data
-        world_size = self._state.engine.ranks.world_size
+        world_size = self._state.engine.data_ranks.world_size
         progress.start_clock(progress.clock.elapsed)
         with suppress(NonFiniteError):  # it was raised by the call in which it happened
             self._state.metrics.read()
         for name, hook in self._run.hooks.parts().items():
             hook.load(hook_states[name])
-        of_the_ranks = self._state.engine.ranks.all_gather(data.differences(world_size))
+        of_the_ranks = self._state.engine.data_ranks.all_gather(data.differences(world_size))
         differences = self._admission.take_notes() + next(filter(None, of_the_ranks), [])
         if differences and progress.in_epoch:
             warn(f"Going on in the middle of an epoch, but {'; '.join(differences)}.")
@@ -68,14 +68,14 @@ class Start:
 
     def _restore_from_host(self, saved: Mapping[str, Any]) -> None:
         engine = self._state.engine
-        parts = parts_in(saved, engine.tensors, engine.ranks.world_size)
+        parts = parts_in(saved, engine.tensors, engine.data_ranks.world_size)
         for name, step in self._state.optimizers.steps.items():
             step.set_skipped(parts["skipped"].get(name, 0))
         self._load(parts, parts["world size"], "the host's checkpoint")
 
     def _load(self, parts: dict[str, Any], world_size: int, where: object) -> None:
         """Put all back, and give one warning with all that is not as it was."""
-        state, ranks = self._state, self._state.engine.ranks
+        state, ranks = self._state, self._state.engine.data_ranks
         if ranks.rank >= world_size or not self._seeds:
             parts.pop("random", None)
         if silent := self._run.hooks.silent:
@@ -83,7 +83,7 @@ class Start:
         late = state.hold_back(parts)
         differences = self._admission.take_notes() + self._run.registry.restore(parts, where)
         _warn_of(state.data.differences(world_size) + differences, where)
-        if ranks.rank == 0 and not state.phase.is_trial:
+        if state.engine.ranks.rank == 0 and not state.phase.is_trial:
             _log.info("Resumed at step %d from %s", state.progress.step, where)
         self._tell_hooks()
         _warn_of(self._run.registry.restore(late, where), where)

@@ -82,12 +82,12 @@ class Updater:
                 numbers = [0, *numbers[1:]]
             totals: dict[str, list[float]] = {}
             [on_host] = engine.tensors.read([numbers])
-            add_rows(totals, everyone := engine.ranks.all_gather(((names, 0), on_host)))
+            add_rows(totals, everyone := engine.data_ranks.all_gather(((names, 0), on_host)))
             doubts = (doubt_in(theirs) for (theirs, _), _ in everyone if theirs)
             names = names_with(totals, SizeCheck().add(doubts))
             numbers = [*(weight for _, weight in totals.values()), *map(mean_of, totals.values())]
         host = self._state.hosting.host
-        shares = engine.ranks.world_size // (host.ranks_per_batch if host else 1)
+        shares = engine.data_ranks.world_size // (host.ranks_per_batch if host else 1)
         return (names, samples * shares if counts_samples else 0), numbers
 
     def _one_update(self, step: Step) -> Update:

@@ -95,7 +95,7 @@ class RunData:
         is_other = False
         if of_training and feed and self.feed and feed.data is not self.feed.data:
             is_other = feed.checksums() != self.feed.checksums() or not feed.checksums()
-        everyone = self._engine.ranks.all_gather((is_other, names))
+        everyone = self._engine.data_ranks.all_gather((is_other, names))
         return any(it for it, _ in everyone), sorted({name for _, it in everyone for name in it})
 
     def aim_at(self, which: str, position: Any) -> None:
@@ -104,12 +104,12 @@ class RunData:
     def differences(self, world_size: int) -> list[str]:
         if self.feed and (saved := self.positions.get(TRAIN)):
             return self.feed.differences(saved, world_size)
-        now = self._engine.ranks.world_size
+        now = self._engine.data_ranks.world_size
         return [f"the world size was {world_size} and is {now}"] * (world_size != now)
 
     def go_back(self, epoch: int, world_size: int) -> str | None:
         """Return why the epoch's remaining batches will be wrong, if that shows on any rank."""
-        ranks, fault = self._engine.ranks, None
+        ranks, fault = self._engine.data_ranks, None
         if self.marks is not None:
             self.marks.forget()
         if self.feed is not None and self.positions.get(TRAIN):
@@ -120,7 +120,7 @@ class RunData:
         for name, state in (saved.get(_SETS, {"val": saved}) if saved else {}).items():
             if state and name in self.val_sources:
                 self.val_sources[name].load(state)
-        return next(filter(None, ranks.all_gather(fault)), None)
+        return next(filter(None, self._engine.ranks.all_gather(fault)), None)
 
     def close(self) -> None:
         self.positions, self.marks = {}, None

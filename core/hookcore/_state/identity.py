@@ -47,7 +47,7 @@ class Identity:
 
     def state(self, limits: tuple[int | None, ...], *, is_saved: bool) -> None:
         """At the start of each `fit`, on all ranks. Data is read only if the run `is_saved`."""
-        data, ranks = self._data, self._engine.ranks
+        data, ranks = self._data, self._engine.data_ranks
         if not self.has_stated:
             self._layers, self.has_stated = described(self._engine.weights), True
         own = {
@@ -70,7 +70,9 @@ class Identity:
             return None
         signature = source.signature()
         own = {"samples": signature.get("number of samples"), "spot check": spot_check(signature)}
-        facts, each = zip(*self._engine.ranks.all_gather((own, source.checksums())), strict=True)
+        facts, each = zip(
+            *self._engine.data_ranks.all_gather((own, source.checksums())), strict=True
+        )
         is_shared = all(it == each[0] for it in each)
         return {**facts[0], "checksums": list(each[:1] if is_shared else each)}
 
@@ -78,7 +80,7 @@ class Identity:
 
     def is_earlier_call(self, saved: Mapping[str, Any]) -> bool:
         """Whether the saved run has been through this very call, and has gone on in another."""
-        return self._engine.ranks.broadcast(self._call in saved.get("earlier calls", ()))
+        return self._engine.data_ranks.broadcast(self._call in saved.get("earlier calls", ()))
 
     def differences(
         self, saved: Mapping[str, Any], parts: Mapping[str, Any], world_size: int
@@ -90,12 +92,12 @@ class Identity:
             self._stated,
             options,
             self._optimizers.script_options(),
-            same_world_size=world_size == self._engine.ranks.world_size,
+            same_world_size=world_size == self._engine.data_ranks.world_size,
         )
-        return self._engine.ranks.broadcast(found)
+        return self._engine.data_ranks.broadcast(found)
 
     def begin_new_run(self) -> None:
-        self.run_id = self._engine.ranks.broadcast(os.urandom(6).hex())
+        self.run_id = self._engine.data_ranks.broadcast(os.urandom(6).hex())
         self._recorded, self._earlier_calls, self._data_versions = self._stated, [], {}
         self._max_val_batches = self._data.max_val_batches
 
@@ -133,7 +135,7 @@ class Identity:
         if not self._recorded:
             return
         recorded, stated, data = self._recorded, self._stated, self._data
-        now = self._engine.ranks.broadcast(described(self._engine.weights))
+        now = self._engine.data_ranks.broadcast(described(self._engine.weights))
         layers = dict(recorded["layers"])
         for name in stated["layers"] | now:
             first, last = stated["layers"].get(name, {}), now.get(name, {})

@@ -156,8 +156,10 @@ class RunState:
 
     def seed_random_state(self, *, by_rank: bool = True) -> None:
         if self.seed is not None:
-            rank = self.engine.ranks.rank * by_rank
+            rank = self.engine.data_ranks.rank * by_rank
             self.random.seed(derive_seed(self.seed, rank) if rank else self.seed)
+        elif shared := self.engine.shared_samples:  # such ranks must draw the same masks
+            self.random.set(shared.all_gather(self.random.get())[shared.rank])
 
     def log(self, values: Mapping[str, Any]) -> list[tuple[str, Any]]:
         when = "epoch" if self.phase.is_epoch_ending else "train"

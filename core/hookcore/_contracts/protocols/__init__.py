@@ -2,7 +2,7 @@
 
 from hookcore._contracts.protocols.accumulator import Accumulator
 from hookcore._contracts.protocols.engine import Engine, Profiler
-from hookcore._contracts.protocols.ranks import Communicator
+from hookcore._contracts.protocols.ranks import Communicator, DataRanks
 from hookcore._contracts.protocols.source import Layout, Source, Stateful
 from hookcore._contracts.protocols.step import (
     Borrowed,
@@ -21,6 +21,7 @@ __all__ = [
     "Average",
     "Borrowed",
     "Communicator",
+    "DataRanks",
     "Engine",
     "Layout",
     "PendingWrite",

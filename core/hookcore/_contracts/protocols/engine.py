@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from hookcore._contracts.errors import UnsupportedError
 from hookcore._contracts.protocols.accumulator import Accumulator
-from hookcore._contracts.protocols.ranks import Communicator
+from hookcore._contracts.protocols.ranks import Communicator, DataRanks
 from hookcore._contracts.protocols.source import Source, Stateful
 from hookcore._contracts.protocols.step import Step
 from hookcore._contracts.protocols.tensors import Random, Row, Tensors
@@ -50,6 +50,13 @@ class Engine(ABC):
     writer: Writer
     shares_weights = False
     """Whether the weights are one array over all processes, and not a copy in each."""
+    shared_samples: DataRanks | None = None
+    """Set if several processes work on the same samples, as in tensor parallelism."""
+
+    @property
+    def data_ranks(self) -> Communicator:
+        """What data, seeds and means follow. Files and requests follow `ranks`."""
+        return self.shared_samples or self.ranks
 
     @abstractmethod
     def step(self, optimizer: Any, loss_fn: Any, trains: tuple[Any, ...] | None) -> Step:
@@ -77,8 +84,8 @@ class Engine(ABC):
         """None if the framework draws from a global generator instead."""
         return None
 
-    def check_data_can_be_divided(self) -> None:
-        """Raise if ranks that must see the same samples would be given different ones."""
+    def check_layout(self, *, divides_data: bool, training: bool) -> None:
+        """Before data is read on several ranks: raise if they work together in an unknown way."""
         return None
 
     def set_values(self, values: Mapping[str, float]) -> None:

@@ -70,11 +70,11 @@ class MetricHook(Hook):
             trainer.keep_all_outputs()
 
     def after_resume(self, trainer: BaseTrainer) -> None:
-        if self._ranks != trainer.world_size:
+        if self._ranks != trainer.data_world_size:
             self._epoch, self._ranks = [], None
 
     def before_train_epoch(self, trainer: BaseTrainer) -> None:
-        self._epoch, self._ranks = [], trainer.world_size
+        self._epoch, self._ranks = [], trainer.data_world_size
 
     def after_train_iter(self, trainer: BaseTrainer) -> None:
         self._epoch += [trainer.to_numpy(self._picked(trainer, it)) for it in trainer.all_outputs]
@@ -82,12 +82,12 @@ class MetricHook(Hook):
     def after_train_epoch(self, trainer: BaseTrainer) -> None:
         batches, self._epoch = self._epoch, []
         # After a resume with other ranks, or without this hook, some of its samples are missing.
-        if self._ranks == trainer.world_size:
+        if self._ranks == trainer.data_world_size:
             self._log(trainer, "train", batches)
 
     def before_val_epoch(self, trainer: BaseTrainer) -> None:
         # Alone, an object sums up as it goes, and so needs no memory for the whole set.
-        self._passes[trainer.eval_name] = self._new_tally() if trainer.world_size == 1 else []
+        self._passes[trainer.eval_name] = self._new_tally() if trainer.data_world_size == 1 else []
 
     def after_val_iter(self, trainer: BaseTrainer) -> None:
         batch, kept = self._picked(trainer, trainer.outputs), self._passes[trainer.eval_name]
@@ -117,7 +117,8 @@ class MetricHook(Hook):
     def _log(self, trainer: BaseTrainer, prefix: str, tally: Tally | list[Batch]) -> None:
         if isinstance(tally, list):
             # The ranks took batches in turn, so this is one process's order.
-            turns, tally = zip_longest(*trainer.all_gather(tally)), self._new_tally()
+            shares = trainer.all_gather(tally, by_data_rank=True)
+            turns, tally = zip_longest(*shares), self._new_tally()
             batches = [batch for turn in turns for batch in turn if batch is not None]
             for batch in batches:
                 tally.add(batch, trainer.to_numpy)

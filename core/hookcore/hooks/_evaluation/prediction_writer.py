@@ -41,7 +41,7 @@ class PredictionWriterHook(Hook):
             raise ConfigError(f"{self.name} needs a folder to write to.")
         self.folder = self._target = path
         self._passes: Counter[Path] = Counter()
-        self._batches = 0
+        self._batches, self._writes = 0, True
 
     def before_run(self, trainer: BaseTrainer) -> None:
         self._passes.clear()
@@ -60,12 +60,14 @@ class PredictionWriterHook(Hook):
                 _set_aside(self._target)
         except OSError as error:
             raise ConfigError(f"{self.name} cannot write to {self._target}: {error}") from error
-        trainer.barrier()
+        # It is a barrier too. Of the ranks that work on the same samples, the first writes.
+        self._writes = trainer.rank in trainer.all_gather(trainer.rank, by_data_rank=True)
 
     def after_predict_iter(self, trainer: BaseTrainer) -> None:
         import numpy as np
 
-        index = trainer.inner_iter * trainer.world_size + trainer.rank  # they take batches in turn
+        # They take batches in turn.
+        index = trainer.inner_iter * trainer.data_world_size + trainer.data_rank
         path = self._target / f"batch-{index:09d}.npz"
         arrays = list(_arrays(trainer.to_numpy(trainer.outputs), ""))
         if len(dict(arrays)) != len(arrays) or not arrays:
@@ -73,6 +75,8 @@ class PredictionWriterHook(Hook):
                 f"{self.name} needs predictions with one name for each array, and has "
                 f"{[name for name, _ in arrays] or 'none'}."
             )
+        if not self._writes:
+            return
         # Not `savez`, whose own parameters' names could not be keys.
         with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
             for name, array in arrays:

@@ -148,7 +148,7 @@ class ValLossHook(PeriodicHook):
             {**it, "loss": float(it["loss"]), "weight": float(it["weight"]), "rank": trainer.rank}
             for it in trainer.to_numpy(self._parts)
         ]
-        parts = [part for theirs in trainer.all_gather(own) for part in theirs]
+        parts = [part for theirs in trainer.all_gather(own, by_data_rank=True) for part in theirs]
         self._summary[trainer.step] = means = _means(parts)
         trainer.log({f"{self.label}/loss/{it}": means[it] for it in means if it != "all"})
         if (folder := self._folder(trainer)) is not None:

@@ -262,7 +262,7 @@ class ProbeDataHook(PeriodicHook):
         add: bool,
     ) -> None:
         # One message whatever the names are, so that ranks with different ones cannot hang.
-        everyone = trainer.all_gather((reports, counts))
+        everyone = trainer.all_gather((reports, counts), by_data_rank=True)
         for _, theirs in everyone:
             for name, counter in theirs.items():
                 totals.setdefault(name, Counter()).update(counter)
