@@ -12,8 +12,10 @@ import numpy as np
 
 from hookcore import ConfigError
 from hookcore._contracts.refusals import wrong_framework
+from hookcore._data.micro_batches import PartSize
 from hookcore._data.outputs import GRAD_NORM
 from hookcore.backends.jax._compiled.batches import size_of
+from hookcore.backends.jax._compiled.fitting import Fitter, bytes_for
 from hookcore.backends.jax._compiled.functions import Numbers, UserFunction
 from hookcore.backends.jax._compiled.program import Gradient, Program, Recipe, combine, global_norm
 from hookcore.backends.jax._compiled.windows import Window, Windows
@@ -76,6 +78,9 @@ class JaxStep(Step):
         self._counters = {name: self._where.own(value) for name, value in counters.items()}
         self._programs: dict[Hashable, Program] = {}
         self._revision: int | None = None
+        self.part_size = options.micro_batch and PartSize(options.micro_batch, "training")
+        is_auto = options.micro_batch == "auto"
+        self._fitter = Fitter(self.part_size, self._tensors) if is_auto else None
 
     # Updates
 
@@ -85,8 +90,8 @@ class JaxStep(Step):
             self._drop_stale_programs()
         if weights.has_news(self._revision):
             self._catch_up()
-        if not self._windows.passes_as_is or len(batches) > 1:
-            self._window = self._windows.prepare(batches)
+        if not self._windows.passes_as_is or len(batches) > 1 or self.part_size:
+            self._prepare(batches)
             if len(self._window.groups) > 1:
                 self._backward()
                 return self.apply(skip=False)
@@ -117,8 +122,29 @@ class JaxStep(Step):
         self._drop_stale_programs()
         if self._weights.has_news(self._revision):
             self._catch_up()
-        self._window = self._windows.prepare(batches)
+        self._prepare(batches)
         self._backward()
+
+    def _prepare(self, batches: list[Any]) -> None:
+        if self._fitter is not None:
+            self._fitter.fit(batches, self._program, lambda: self._bytes_for(batches))
+        self._window = self._windows.prepare(batches, self.part_size and self.part_size.most)
+
+    def _bytes_for(self, batches: list[Any]) -> int:
+        program, values = self._program, self._values.packed
+        self._window = self._windows.prepare(batches, self.part_size.most)
+        leaves, fixed = program.divide(self._weights.leaves)
+        needs = []
+        for group in self._window.groups:
+            self._tracing = group
+            if self._window.groups[1:]:
+                needs.append(
+                    bytes_for(program.backward, leaves, fixed, self._counters, group, values)
+                )
+            else:
+                state = fixed or None, self._state.leaves, self._counters or None
+                needs.append(bytes_for(program.update, leaves, *state, group, self._rates, values))
+        return max(needs)
 
     def _backward(self) -> None:
         weights, program, values = self._weights, self._program, self._values.packed
@@ -185,7 +211,7 @@ class JaxStep(Step):
                 self._loss,
                 state,
                 self.options,
-                self._keeps_outputs,
+                self._keeps_outputs or self.part_size is not None,
                 lambda at: size_of((self._tracing if at < 0 else self._window.groups[at])[0]),
             )
             arrays = (weights.leaves, state.leaves, self._counters)
@@ -211,6 +237,8 @@ class JaxStep(Step):
             outputs = dict(zip(names, _unstack(self._numbers(numbers))[1:], strict=True))
             if self._program.adds_norm:
                 outputs.pop(GRAD_NORM, None)
+        if self._window.parts and (whole := self.window_outputs()):
+            return whole[-1]
         if self._outputs:
             outputs |= self._windows.last_outputs(self._outputs[-1], self._window)
         return outputs
@@ -233,7 +261,11 @@ class JaxStep(Step):
         self._keeps_outputs, self._programs, self._revision = True, {}, None
 
     def window_outputs(self) -> list[dict[str, Any]]:
-        return self._windows.own_outputs(self._outputs or [], self._window)
+        own, parts = (
+            self._windows.own_outputs(self._outputs or [], self._window),
+            self._window.parts,
+        )
+        return list(parts.joined(dict(enumerate(own)), self._tensors).values()) if parts else own
 
     def skipped(self) -> int:
         on_device = int(self._counters["skipped"]) if self._counts_skips else 0

@@ -17,11 +17,14 @@ from xxhash import xxh3_64_intdigest
 from hookcore._contracts.digests import host_digest
 from hookcore._data.batches import map_batch
 from hookcore._data.outputs import host_scalar
+from hookcore._io.memory import free_host_memory
 from hookcore.backends.jax._model.structure import is_key
 from hookcore.backends.jax._sharding.placement import Placement, instead_of_set_mesh, whole
 from hookcore.engine import Tensors
 
 _SHARDED = "sharded"
+_NO_MEMORY = ("RESOURCE_EXHAUSTED", "Out of memory", "YNNPACK operation failed")
+"""The last is all that a CPU's kernel says when it cannot get its own scratch memory."""
 
 
 @jax.jit
@@ -57,6 +60,12 @@ def _digests(tensors: list[Any]) -> Any:
         return jnp.sum((words ^ words >> 15) * (mixed ^ mixed >> 13 | 1), dtype=jnp.uint32)
 
     return jnp.stack([digest(jax.random.key_data(it) if is_key(it) else it) for it in tensors])
+
+
+@jax.jit
+def _weighted_mean(values: list[Any], weights: list[Any]) -> Any:
+    numbers, shares = jnp.array(values, float), jnp.array(weights, float)
+    return jnp.where(shares > 0, numbers * shares, 0).sum() / shares.sum()
 
 
 def _host_digest(value: Any) -> int:
@@ -174,6 +183,29 @@ class JaxTensors(Tensors):
 
     def synchronize(self) -> None:
         jax.block_until_ready(self.waits_for())
+
+    def concat(self, tensors: Sequence[Any]) -> Any:
+        return jnp.concatenate(tensors)
+
+    def weighted_mean(self, values: Sequence[Any], weights: Sequence[Any]) -> Any:
+        with instead_of_set_mesh(None):
+            return _weighted_mean(list(values), list(weights))
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        is_told = isinstance(error, jax.errors.JaxRuntimeError) and any(
+            it in str(error) for it in _NO_MEMORY
+        )
+        return is_told or isinstance(error, MemoryError)
+
+    def raise_late_errors(self, results: Any) -> None:
+        jax.block_until_ready(results)
+
+    def free_memory(self) -> int | None:
+        """For each device, in bytes; None if that cannot be known."""
+        if "bytes_limit" in (stats := self._memory()):
+            return stats["bytes_limit"] - stats["bytes_in_use"]
+        free = free_host_memory() if self._is_on_cpu else None
+        return free and free // (len(self.where.mesh.local_devices) if self.where.mesh else 1)
 
     def peak_memory(self) -> int | None:
         return self._memory().get("peak_bytes_in_use")

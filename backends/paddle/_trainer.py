@@ -10,6 +10,7 @@ import paddle
 
 from hookcore import BaseTrainer, UnsupportedError
 from hookcore._contracts.refusals import wrong_framework
+from hookcore._data.random_state import RandomState
 from hookcore._eager.model import EagerEngine
 from hookcore._eager.schedulers import SchedulerState
 from hookcore.backends.paddle._compiling import compiled
@@ -64,6 +65,7 @@ class PaddleEngine(EagerEngine):
             loss_fn = self.at_precision(self.with_arguments(loss_fn, train=True, compiled=static))
         scales_loss = self.options.precision == "fp16"
         step = PaddleStep(optimizer, loss_fn, self.weights, self.tensors, self.ranks, scales_loss)
+        step.random = RandomState(self.random)
         step.check_parameters(trains)
         return step
 

@@ -56,7 +56,7 @@ def _automatic(model: torch.nn.Module) -> torch.device:
     is_in_one_place = len({it.device for it in parameters}) == 1
     if is_in_one_place and device.index == 0 and not hasattr(model, "device_ids"):
         return torch.device(device.type)  # where `model.cuda()` puts it on every rank
-    return device  # type: ignore[no-any-return]
+    return device
 
 
 def _can_serve(accelerator: torch.device, parameters: list[Any]) -> bool:

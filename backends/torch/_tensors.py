@@ -15,6 +15,12 @@ from hookcore._eager.model import EagerTensors
 from hookcore.backends.torch._distributed.sharding import is_sharded, like, local, whole
 from hookcore.backends.torch._transfers import Transfers
 
+_NO_MEMORY = (
+    "DefaultCPUAllocator: can't allocate memory",
+    "DefaultCPUAllocator: not enough memory",
+    "MPS backend out of memory",
+)
+"""Where PyTorch raises a plain `RuntimeError`."""
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
@@ -147,6 +153,10 @@ class TorchTensors(EagerTensors):
     def synchronize(self) -> None:
         if not self.is_on_host:
             torch.accelerator.synchronize(self.device)
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        is_told = type(error) is RuntimeError and any(it in str(error) for it in _NO_MEMORY)
+        return is_told or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
     def peak_memory(self) -> int | None:
         if self.device.type in ("cuda", "xpu"):

@@ -11,6 +11,7 @@ import torch
 
 from hookcore import BaseTrainer, UnsupportedError
 from hookcore._contracts.refusals import wrong_framework
+from hookcore._data.random_state import RandomState
 from hookcore._eager.model import EagerEngine
 from hookcore._eager.schedulers import SchedulerState
 from hookcore.backends.torch._accelerate.accumulator import accumulator_for
@@ -86,6 +87,7 @@ class TorchEngine(EagerEngine):
         step = self._make_step(
             optimizer, loss_fn, self.weights, self.tensors, self.ranks, scales_loss
         )
+        step.random = RandomState(self.random)
         step.check_parameters(trains)
         return step
 

@@ -92,10 +92,10 @@ def test_a_model_that_the_user_has_wrapped_or_sharded(launched, backend, engine,
 
 
 @group("torch")
-def test_accumulation_sends_gradients_once_for_each_update(launched):
-    assert (
-        on_ranks(load_kit("torch"), launched.count_reductions) == [{"ddp": 3, "fully_shard": 3}] * 2
-    )
+def test_accumulation_sends_gradients_once_for_each_update_unless_they_are_sharded(launched):
+    """Shards are scattered after each batch, or every rank would hold the whole gradient."""
+    found = on_ranks(load_kit("torch"), launched.count_reductions)
+    assert found == [{"ddp": 3, "fully_shard": 12}] * 2
 
 
 @group("paddle")

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from hookcore._contracts.protocols import own_count
+from hookcore._contracts.protocols import own_count, repeated_in
+from hookcore._data.micro_batches import Parts
 from hookcore.backends.jax._compiled.batches import (
     is_traceable,
     mapped,
@@ -18,7 +19,6 @@ from hookcore.backends.jax._compiled.batches import (
     unboxed,
 )
 from hookcore.backends.jax._sharding.placement import Placement
-from hookcore.engine import RepeatedLast
 
 Owners = list[int | None]
 """For each batch, the rank whose samples it holds; None if it holds those of all."""
@@ -30,9 +30,11 @@ class Window(NamedTuple):
     owners: Owners
     texts: list[list[Any]]
     """For each of this process's batches, what `jit` cannot take."""
+    parts: Parts | None = None
+    """With `micro_batch`. All else here is then about the parts."""
 
 
-def _shapes(batch: Any) -> Any:
+def shapes_of(batch: Any) -> Any:
     leaves, tree = jax.tree.flatten(batch)
     return tree, [(getattr(it, "shape", ()), getattr(it, "dtype", type(it))) for it in leaves]
 
@@ -43,13 +45,19 @@ class Windows:
         self.passes_as_is: bool | None = None
         """Whether `jit` can take the batches as they come. None until some have been seen."""
 
-    def prepare(self, batches: list[Any]) -> Window:
+    def prepare(self, batches: list[Any], most: int | None = None) -> Window:
+        """`most` is the size of a part."""
+        if most is None:
+            return self._prepare(batches)
+        parts = Parts(batches, most)
+        return self._prepare(parts)._replace(parts=parts)
+
+    def _prepare(self, batches: list[Any]) -> Window:
         where = self._where
         if self.passes_as_is is None:
             self.passes_as_is = where.is_implicit and all(map(is_traceable, batches))
         # Rank 0 alone counts a batch that all ranks have.
-        repeats_last = isinstance(batches, RepeatedLast)
-        own = own_count(batches) - (repeats_last and where.ranks.rank > 0)
+        own = own_count(batches) - len(repeated_in(batches)) * (where.ranks.rank > 0)
         owners: Owners = [None] * len(batches)
         texts: list[list[Any]] = [[] for _ in batches]
         if not self.passes_as_is:
@@ -58,9 +66,9 @@ class Windows:
             batches, owners = self._global(batches, own)
         elif not where.is_implicit:
             batches = [mapped(where.local_batch_leaf, batch) for batch in batches]
-        shapes = [_shapes(batch) for batch in batches] if len(batches) > 1 else []
+        shapes = [shapes_of(batch) for batch in batches] if len(batches) > 1 else []
         if all(it == shapes[0] for it in shapes):
-            return Window([batches], owners, texts)
+            return Window([list(batches)], owners, texts)
         # One call for each batch, rather than a compilation for each combination of shapes.
         return Window([[batch] for batch in batches], owners, texts)
 
@@ -76,7 +84,7 @@ class Windows:
             and size_of(mapped(_doubled, batch)) == 2 * size  # not a list of samples, say
             for batch in batches
         )
-        digest = zlib.crc32(repr([_shapes(batch) for batch in batches]).encode())
+        digest = zlib.crc32(repr([shapes_of(batch) for batch in batches]).encode())
         largest, negated_smallest, cannot = ranks.maximum([digest, -digest, not can_join])
         if largest == -negated_smallest and not cannot:
             return [mapped(where.joined_leaf, batch) for batch in batches], [None] * len(batches)

@@ -159,8 +159,8 @@ class FusedStep(JaxStep):
         if weights.has_news(self._revision):
             queue.run("the loss function or the model had changed")
             self._catch_up()
-        if not self._windows.passes_as_is or len(batches) > 1:
-            self._window = self._windows.prepare(batches)
+        if not self._windows.passes_as_is or len(batches) > 1 or self.part_size:
+            self._prepare(batches)
             if len(self._window.groups) > 1:
                 self._alone("the batches of one update had several shapes")
                 self._backward()

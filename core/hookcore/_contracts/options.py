@@ -24,6 +24,7 @@ class UpdateOptions(NamedTuple):
     loss_scale: float = 65536.0
     loss_scale_growth: int | None = 2000
     global_batch: int | None = None
+    micro_batch: int | str | None = None
 
 
 class NotGiven(int):

@@ -51,6 +51,13 @@ class EagerTensors(Tensors):
     def join(self, scalars: list[Any]) -> Any:
         """A vector of these tensors on the device, without rounding them."""
 
+    def concat(self, tensors: Sequence[Any]) -> Any:
+        return self.framework.concat(list(tensors))
+
+    def weighted_mean(self, values: Sequence[Any], weights: Sequence[Any]) -> Any:
+        xp, numbers, shares = self.framework, self.stack(values), self.stack(weights)
+        return xp.where(shares > 0, numbers * shares, xp.zeros_like(numbers)).sum() / shares.sum()
+
     def read(self, rows: Sequence[Any]) -> list[list[float]]:
         if not self.is_on_host:
             return self.read_in_bulk(rows)

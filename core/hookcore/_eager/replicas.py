@@ -70,6 +70,10 @@ class Replicas(ABC):
         self._reached.clear()
         return result
 
+    def begin_without_a_pass(self) -> None:
+        """So that `finish` sends the gradients which passes under `no_sync` have left."""
+        self.call(lambda _: self._carrier.sum(), None)
+
     def no_sync(self) -> AbstractContextManager[Any]:
         return self._wrapper.no_sync()  # type: ignore[no-any-return]
 

@@ -5,18 +5,19 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-from hookcore._contracts.errors import CheckpointError, ConfigError
+from hookcore._contracts.errors import CheckpointError, ConfigError, UnsupportedError
 from hookcore._contracts.options import UpdateOptions
-from hookcore._contracts.protocols import Communicator, RepeatedLast, Row, own_count
+from hookcore._contracts.protocols import Communicator, Row, own_count, repeated_in
+from hookcore._data.micro_batches import Parts, PartSize
 from hookcore._data.outputs import make_row, named_outputs, with_grad_norm
+from hookcore._data.random_state import RandomState
 from hookcore._data.sizes import leading_size
 from hookcore._eager.closure import Closure, needs_closure
+from hookcore._eager.gradients import EagerGradients
 from hookcore._eager.model import EagerTensors, EagerWeights
-from hookcore._eager.optimizers import EagerOptimizers
 from hookcore._eager.rank_totals import RankTotals
 from hookcore._eager.replicas import Replicas
 from hookcore._eager.voids import VoidBatches
@@ -24,7 +25,7 @@ from hookcore._eager.voids import VoidBatches
 _ONLY_LOSS = ("loss",)
 
 
-class EagerStep(EagerOptimizers):
+class EagerStep(EagerGradients):
     """Weighted accumulation, loss scaling and skipping, around a framework's own optimizer.
 
     The loss scale is kept here rather than in the frameworks' scalers, so that it joins the
@@ -33,6 +34,8 @@ class EagerStep(EagerOptimizers):
 
     forward: Callable[[Any], Any]
     """Calls the loss function on a batch, at the chosen precision."""
+    random: RandomState
+    """The engine's, which a step that is tried again puts back."""
 
     def __init__(
         self,
@@ -64,42 +67,6 @@ class EagerStep(EagerOptimizers):
         self._made_alike: set[int] = set()
         self._tensor_type = tensors.framework.Tensor
         self.configure(UpdateOptions())
-
-    @abstractmethod
-    def backpropagate(self, loss: Any) -> None: ...
-
-    @abstractmethod
-    def masked(self, gradient: Any, is_void: Any) -> Any:
-        """`gradient`, or zeros if the scalar `is_void` is true, without reading that."""
-
-    def can_mask(self) -> bool:
-        return True
-
-    @abstractmethod
-    def without_sync(self) -> AbstractContextManager[Any]:
-        """Inside, a model that the user has wrapped or sharded keeps its gradients on this rank."""
-
-    @abstractmethod
-    def broadcast(self, parameters: list[Any]) -> None:
-        """Overwrite them with rank 0's."""
-
-    @abstractmethod
-    def average_gradients(self, parameters: list[Any]) -> None:
-        """Over ranks. A rank that has no gradient for one counts as zeros."""
-
-    @abstractmethod
-    def zero_gradients(self) -> None: ...
-
-    @abstractmethod
-    def scale_gradients(self, factor: Any) -> None: ...
-
-    @abstractmethod
-    def clip_gradients(self) -> Any:
-        """Return their `norm` before, if the options have needed it."""
-
-    @abstractmethod
-    def norm(self) -> Any:
-        """The gradients' global L2 norm, on the device."""
 
     @abstractmethod
     def optimizer_state(self) -> dict[str, Any]: ...
@@ -166,26 +133,63 @@ class EagerStep(EagerOptimizers):
 
     def configure(self, options: UpdateOptions) -> None:
         self.options = options
+        self.part_size = options.micro_batch and PartSize(options.micro_batch, "training")
+        if options.micro_batch == "auto" and self._passes_communicate():
+            raise UnsupportedError(
+                'micro_batch="auto" cannot try a step again on one rank alone where its passes '
+                "talk to the others, as with sharded parameters, SyncBatchNorm or a parallel "
+                "wrapper of your own. Give a number, such as micro_batch=8."
+            )
         self._scale = options.loss_scale if self._scales_loss else 1.0
         self._steady_updates = 0
         self._clips = options.clip_norm is not None or options.clip_value is not None
         self._checks = options.skip_nonfinite or self._scales_loss
         self._is_plain = self.ranks.world_size == 1 and not self._scales_loss
 
+    def _passes_communicate(self) -> bool:
+        kinds = {kind.__name__ for it in self.weights.modules() for kind in type(it).__mro__}
+        return self.ranks.world_size > 1 and (self._wrapped is not None or "SyncBatchNorm" in kinds)
+
     def backward(self, batches: list[Any]) -> None:
         if self.options.skip_nonfinite:
             self._buffers = self.weights.copy_buffers()
         self._batches, self._edits = batches, []
-        self._find_gradients()
+        if self.part_size is not None and self.part_size.is_auto:
+            self._find_gradients_that_fit()
+        else:
+            self._find_gradients()
 
     def _find_gradients(self) -> None:
+        self._forget_passes()
+        if not self._is_plain or len(self._batches) > 1 or self.part_size is not None:
+            self._make_passes(sends_last=True)
+            self._finish_window()
+        elif (loss := self._loss(self._batches, 0)) is not None:
+            self._voids.backpropagate(loss)
+
+    def _forget_passes(self) -> None:
         self.zero_gradients()
         self._voids.forget()
         self._rows, self._window = [], None if self._window is None else []
-        if not self._is_plain or len(self._batches) > 1:
-            self._accumulate(self._batches)
-        elif (loss := self._loss(self._batches, 0)) is not None:
-            self._voids.backpropagate(loss)
+
+    def _find_gradients_that_fit(self) -> None:
+        """A failed backward pass leaves some gradients written, so the window starts again. All
+        passes stay on this rank, which can so try again without the others."""
+        random, buffers = self.random.get(), self.weights.copy_buffers()
+
+        def undo() -> None:
+            self._result = {}
+            self._forget_passes()
+            self.random.set(random)
+            self.weights.restore_buffers(buffers)
+
+        self._forget_passes()
+        passes = partial(self._make_passes, sends_last=False)
+        self.part_size.attempt(passes, self._batches, self.tensors, undo)
+        if self._replicas is not None:
+            self.ranks.before_gradients()
+            self._replicas.begin_without_a_pass()
+        self._finish_window()
 
     def apply(self, skip: bool) -> Collection[Row]:
         if self._checks:
@@ -245,23 +249,48 @@ class EagerStep(EagerOptimizers):
         outputs = named_outputs(result, tensors, training=True)
         self._result = tensors.detach(outputs)
         self._rows.append(make_row(outputs, samples, tensors))
-        if self._window is not None:
-            is_copy = isinstance(batches, RepeatedLast) and index == len(batches) - 1
-            if not (is_copy and self._data_ranks.rank) and index < own_count(batches):
-                self._window.append(self._result)
+        if self._window is not None and self._is_own(batches, index):
+            self._window.append(self._result)
         if "weight" not in outputs:
             return outputs["loss"]
         return self._voids.loss_of(outputs, is_wrapped=self._wrapped is not None)
 
-    def _accumulate(self, batches: list[Any]) -> None:
-        replicas = self._replicas
+    def _make_passes(self, *, sends_last: bool) -> None:
+        batches, replicas = self._batches, self._replicas
         if replicas is not None:
             replicas.begin()
-        if len(batches) > 1:
+        parts = None if self.part_size is None else self._in_parts(batches)
+        window, results = parts or batches, {}
+        unsent = len(window) - sends_last
+        if unsent:
             with self.without_sync() if replicas is None else replicas.no_sync():
-                for index in range(len(batches) - 1):
-                    self._weighted_backward(batches, index)
-        self._weighted_backward(batches, len(batches) - 1)
+                for index in range(unsent):
+                    self._weighted_backward(window, index, sends=False)
+                    if parts and (self._window is not None or index >= parts.spans[-1].start):
+                        results[index] = self.outputs()
+        if sends_last:
+            self._weighted_backward(window, unsent, sends=True)
+        if parts:
+            whole = parts.joined({**results, len(parts) - 1: self.outputs()}, self.tensors)
+            self._result = whole[len(batches) - 1]
+            if self._window is not None:
+                self._window = [it for at, it in whole.items() if self._is_own(batches, at)]
+
+    def _in_parts(self, batches: list[Any]) -> Parts | None:
+        """None if they are small enough as they are."""
+        if self.part_size.most is None:
+            return None
+        batches[:] = map(self.tensors.to_device, batches)
+        parts = Parts(batches, self.part_size.most)
+        if self.ranks.world_size > 1 and self._passes_communicate():
+            parts.pad(int(self.ranks.maximum([len(parts)])[0]))
+        return parts if len(parts) > len(batches) else None
+
+    def _is_own(self, batches: list[Any], index: int) -> bool:
+        is_copy = index in repeated_in(batches) and self._data_ranks.rank > 0
+        return not is_copy and index < own_count(batches)
+
+    def _finish_window(self) -> None:
         if self.ranks.world_size > 1:
             total = self._combine_ranks()
         else:
@@ -298,17 +327,16 @@ class EagerStep(EagerOptimizers):
             self._voids.refuse_spoilt_gradients()
         return total
 
-    def _weighted_backward(self, batches: list[Any], index: int) -> None:
+    def _weighted_backward(self, batches: list[Any], index: int, *, sends: bool) -> None:
         loss = self._loss(batches, index)
         layout, (weight, *values) = self._rows[-1]
-        is_last = index == len(batches) - 1
-        if is_last and self.ranks.world_size > 1 and isinstance(batches, RepeatedLast):
+        if self.ranks.world_size > 1 and index in repeated_in(batches):
             weight = self.tensors.stack([weight])[0] / self._data_ranks.world_size
             self._rows[-1] = layout, [weight, *values]
         if index >= own_count(batches):
             weight = 0
             self._rows[-1] = layout, [weight, *values]
-        if is_last:
+        if sends:
             self.ranks.before_gradients()
         if not self._unit:
             # A window's total weight is known only at its end. Meanwhile a power of two of

@@ -4,26 +4,18 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from hookcore._contracts.errors import ConfigError
-from hookcore._eager.model import EagerTensors, EagerWeights
-
-
-class _Step(Protocol):
-    @property
-    def weights(self) -> EagerWeights: ...
-    def parameters(self) -> list[Any]: ...
-    def backpropagate(self, loss: Any) -> None: ...
-    def can_mask(self) -> bool: ...
-    def masked(self, gradient: Any, is_void: Any) -> Any: ...
+from hookcore._eager.gradients import EagerGradients
+from hookcore._eager.model import EagerTensors
 
 
 class VoidBatches:
     """On the host their backward pass is left out. On an accelerator, to ask would stall it
     between the two passes, so there each gradient is masked on its way to its parameter."""
 
-    def __init__(self, step: _Step, tensors: EagerTensors) -> None:
+    def __init__(self, step: EagerGradients, tensors: EagerTensors) -> None:
         self._step, self._tensors = step, tensors
         self._is_void: Any = None
         self._unmasked: list[Any] = []

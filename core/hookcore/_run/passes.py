@@ -208,7 +208,9 @@ def evaluate(
         current = Pass(run, scope, "val", name)
         current.heeds_signals, current.max_batches = heeds_signals, max_batches
         current.begin(source)
-        current.loop(run.evaluator(), lambda result: current.record(*result))
+        current.loop(
+            run.state.part_sizes.in_parts(run.evaluator()), lambda result: current.record(*result)
+        )
         return current.end(data)
 
 

@@ -17,6 +17,7 @@ from hookcore._state.hosting import Hosting
 from hookcore._state.identity import IDENTITY, Identity
 from hookcore._state.metrics import MetricRecorder
 from hookcore._state.optimizers import MAIN, Optimizers
+from hookcore._state.part_sizes import PartSizes
 from hookcore._state.phase import Phase
 from hookcore._state.progress import Progress
 from hookcore._state.rates import Rates
@@ -46,6 +47,7 @@ class RunState:
         self.hosting = Hosting(host)
         are_the_hosts = bool(self.hosting.owns & {Concern.SCHEDULE, Concern.CHECKPOINTS})
         self.optimizers = Optimizers(lambda: self.progress.step, are_the_hosts=are_the_hosts)
+        self.part_sizes = PartSizes(engine, self.optimizers)
         self.weights = ModelWeights(engine, may_drift=local_sgd)
         self.metrics, self.data = MetricRecorder(engine.tensors, self._has_weight), RunData(engine)
         self.identity = Identity(engine, self.data, self.optimizers, config, seed)
@@ -108,6 +110,7 @@ class RunState:
         registry.add(IDENTITY, Part(self.identity.state_dict, _ignore))
         registry.add("progress", _part(self.progress))
         registry.add("metrics", _part(self.metrics, per_rank=True))
+        registry.add("micro batch", _part(self.part_sizes, per_rank=True))
         registry.add("hooks", Group(hooks, "hook", "the state of hook {}"))
         label = "the state registered as {!r}"
         registry.add("registered", Group(self.registered.copy, "registered state", label))

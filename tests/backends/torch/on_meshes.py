@@ -163,3 +163,16 @@ def refused(kit, rank, scheme):
     with pytest.raises(UnsupportedError, match="Megatron" if scheme == "megatron" else "ipelines"):
         Trainer(model, adam(model), None, step_fn=lambda _: None)
     assert scheme == "half a mesh" or model.weight.equal(before)
+
+
+def in_parts_of_unequal_number(kit, rank):
+    dot_trainer(kit)
+    model, rows = spread(network(), "hybrid"), slice(*[0, 1, 2, 3, 8][rank : rank + 2])
+    with pytest.raises(UnsupportedError, match="Give a number"):
+        Trainer(model, adam(model), loss_fn, hooks=[BackwardHook(micro_batch="auto")])
+    trainer = Trainer(
+        model, adam(model), loss_fn, hooks=[BackwardHook(clip_norm=CLIP, micro_batch=2)]
+    )
+    data = PerRank([(X[rows], Y[rows], MASK[rows])])
+    trainer.fit(data, data, max_epochs=1)
+    return trainer.get_weights()

@@ -119,3 +119,8 @@ def test_partners_with_different_batches_are_refused(meshes, on_four):
 @pytest.mark.parametrize("scheme", ["pipeline", "unequal stages", "half a mesh", "megatron"])
 def test_other_schemes_are_refused_before_any_weight_changes(meshes, on_four, scheme):
     on_four(meshes.refused, scheme)
+
+
+def test_micro_batch_evens_out_the_passes_of_a_sharded_model(meshes, on_four):
+    for found in on_four(meshes.in_parts_of_unequal_number):
+        close(found, meshes.plain_loop(1)[0])

@@ -11,6 +11,7 @@ from hookcore._contracts.protocols.step import (
     Scheduler,
     Step,
     own_count,
+    repeated_in,
 )
 from hookcore._contracts.protocols.tensors import Random, Row, Tensors
 from hookcore._contracts.protocols.weights import Average, Weights
@@ -38,4 +39,5 @@ __all__ = [
     "Weights",
     "Writer",
     "own_count",
+    "repeated_in",
 ]

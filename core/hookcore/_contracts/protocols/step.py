@@ -21,11 +21,20 @@ class Borrowed(list[Any]):
     rank's, so that it can take part in the update. Those have the weight 0."""
 
     own = 0
+    repeated = range(0)
+    """The places of those that are the same on every rank."""
 
 
 def own_count(batches: list[Any]) -> int:
     """How many of a window's first batches are this rank's."""
     return batches.own if isinstance(batches, Borrowed) else len(batches)
+
+
+def repeated_in(batches: list[Any]) -> range:
+    """The places in a window of the batches that every rank has, and that count only once."""
+    if isinstance(batches, RepeatedLast):
+        return range(len(batches) - 1, len(batches))
+    return batches.repeated if isinstance(batches, Borrowed) else range(0)
 
 
 class Scheduler(Protocol):
@@ -53,6 +62,8 @@ class Update(ABC):
     """From a window of batches to gradients, and from those to new weights."""
 
     options = UpdateOptions()
+    part_size: Any = None
+    """With `micro_batch`, the `PartSize` that this update has come to."""
 
     def configure(self, options: UpdateOptions) -> None:
         self.options = options

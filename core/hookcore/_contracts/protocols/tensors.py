@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from hookcore._contracts.digests import host_digest
+from hookcore._contracts.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -54,6 +55,21 @@ class Tensors(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+    def concat(self, tensors: Sequence[Any]) -> Any:
+        """Along the first axis."""
+        raise UnsupportedError("This backend has no micro_batch.")
+
+    def weighted_mean(self, values: Sequence[Any], weights: Sequence[Any]) -> Any:
+        """Of scalar tensors and numbers, on the device. One of no weight may be NaN."""
+        raise UnsupportedError("This backend has no micro_batch.")
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, MemoryError)
+
+    def raise_late_errors(self, results: Any) -> None:
+        """For a framework that tells of a lack of memory only once its results are awaited."""
+        return None
 
     def peak_memory(self) -> int | None:
         """The most bytes ever in use on an accelerator; None on a CPU."""

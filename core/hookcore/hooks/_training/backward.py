@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from hookcore import BaseTrainer, ConfigError, Hook, Priority, UpdateOptions
-from hookcore.checks import real_number, whole_number
+from hookcore.checks import one_of, real_number, whole_number
 
 
 class BackwardHook(Hook):
@@ -15,6 +15,8 @@ class BackwardHook(Hook):
             ending the run. To know, PyTorch and Paddle wait for the device in each iteration.
         global_batch: Samples for each update over all ranks, instead of `accumulate`. The same
             samples then make each update at any world size and batch size.
+        micro_batch: Compute each batch in parts of at most so many samples, in training and
+            evaluation. "auto" starts with whole batches, and halves when memory runs out.
         loss_scale: What the loss is first multiplied by in fp16. It halves at each overflow.
         loss_scale_growth: Updates without an overflow after which the scale doubles.
             None keeps the scale fixed.
@@ -31,6 +33,7 @@ class BackwardHook(Hook):
         skip_nonfinite: bool = False,
         *,
         global_batch: int | None = None,
+        micro_batch: int | str | None = None,
         loss_scale: float = 65536.0,
         loss_scale_growth: int | None = 2000,
         priority: float | str | None = None,
@@ -44,6 +47,11 @@ class BackwardHook(Hook):
         )
         if global_batch is not None and accumulate != 1:
             raise ConfigError(f"{own} accumulate follows from global_batch. Give only one of them.")
+        if isinstance(micro_batch, str):
+            one_of(f"{own} micro_batch", micro_batch, ("auto",))
+        elif micro_batch is not None:
+            micro_batch = whole_number(f"{own} micro_batch", micro_batch)
+        self.micro_batch = micro_batch
         self.clip_norm, self.clip_value = (
             None if limit is None else real_number(f"{own} {option}", limit, above=0)
             for option, limit in (("clip_norm", clip_norm), ("clip_value", clip_value))

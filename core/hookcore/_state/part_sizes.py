@@ -1,0 +1,73 @@
+"""The sizes that `micro_batch` has come to on this rank, and evaluation in such parts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from hookcore._contracts.protocols import Engine, Row
+from hookcore._data.micro_batches import Parts, PartSize
+from hookcore._data.outputs import make_row
+from hookcore._data.random_state import RandomState
+from hookcore._data.sizes import leading_size
+from hookcore._state.optimizers import Optimizers
+
+Evaluator = Callable[[Any, int], tuple[dict[str, Any], Row]]
+
+_BATCHES_OF_A_PASS = 2**22
+"""A part's index lies beyond any batch's, so that it gets random draws of its own."""
+
+
+class PartSizes:
+    """Evaluation has its own, so that it changes nothing for training."""
+
+    def __init__(self, engine: Engine, optimizers: Optimizers) -> None:
+        self._engine, self._optimizers = engine, optimizers
+        self._automatic = PartSize("auto", "evaluation")
+
+    def in_parts(self, evaluate: Evaluator) -> Evaluator:
+        option = self._optimizers.options.micro_batch
+        if option is None:
+            return evaluate
+        if isinstance(option, int):
+            return partial(self._evaluate, evaluate, option)
+        if self._engine.weights.forward_communicates:  # one rank could not try again alone
+            sizes = (it.part_size.most for it in self._optimizers.steps.values())
+            return partial(self._evaluate, evaluate, min(filter(None, sizes), default=None))
+        return partial(self._evaluate_what_fits, evaluate)
+
+    def _evaluate(self, evaluate: Evaluator, most: int | None, batch: Any, index: int) -> Any:
+        engine, parts = self._engine, Parts([batch], most)
+        if engine.weights.forward_communicates:
+            parts.pad(int(engine.ranks.maximum([len(parts)])[0]))
+        if len(parts) == 1:
+            return evaluate(batch, index)
+        each = {
+            at: evaluate(part, (index + at * _BATCHES_OF_A_PASS) % 2**32)[0]
+            for at, part in enumerate(parts)
+        }
+        outputs = parts.joined(each, engine.tensors)[0]
+        return outputs, make_row(outputs, leading_size(batch), engine.tensors)
+
+    def _evaluate_what_fits(self, evaluate: Evaluator, batch: Any, index: int) -> Any:
+        tensors, random = self._engine.tensors, RandomState(self._engine.random)
+
+        def work() -> Any:
+            outputs, row = self._evaluate(evaluate, self._automatic.most, batch, index)
+            tensors.raise_late_errors(row[1])
+            return outputs, row
+
+        return self._automatic.attempt(work, [batch], tensors, partial(random.set, random.get()))
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if self._optimizers.options.micro_batch != "auto":
+            return None
+        training = {name: it.part_size.most for name, it in self._optimizers.steps.items()}
+        return {"training": training, "evaluation": self._automatic.most}
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if state and self._optimizers.options.micro_batch == "auto":
+            self._automatic.most = state["evaluation"]
+            for name, step in self._optimizers.steps.items():
+                step.part_size.most = state["training"].get(name)
