@@ -21,7 +21,7 @@ from safetensors.numpy import save_file
 from hookcore._io.tensor_files import NothingToWrite, ReusesBuffers, write_safetensors
 from hookcore.backends.jax._model.structure import is_key
 from hookcore.backends.jax._ranks import time_out
-from hookcore.backends.jax._sharding.placement import whole
+from hookcore.backends.jax._sharding.placement import instead_of_set_mesh, whole
 from hookcore.backends.jax._sharding.unread import Unread
 from hookcore.engine import PendingWrite, Writer
 
@@ -60,7 +60,7 @@ class JaxWriter(ReusesBuffers, Writer):
             ):
                 checkpointer.save(place / stem, copies)
 
-        return _Write(folder / stem, save if copies else None, copies, listed)
+        return _Write(folder / stem, save if copies else None, copies, _is_finite_on_host, listed)
 
     def _from_every_process(
         self, path: Path, arrays: dict[str, Any], empty: dict[str, Any]
@@ -68,16 +68,19 @@ class JaxWriter(ReusesBuffers, Writer):
         """Each process writes its shards. Orbax must start that on the training thread."""
         import orbax.checkpoint as ocp
 
-        copies = {
-            name: np.array(array) if array.is_fully_addressable else jnp.copy(array)
-            for name, array in arrays.items()
-        }
+        # Orbax has the shards on the host when `save` returns, so training may then donate them.
+        copies = {k: np.array(it) if it.is_fully_addressable else it for k, it in arrays.items()}
+        with instead_of_set_mesh(None):
+            checks = {
+                name: [_is_finite(shard.data) for shard in it.addressable_shards]
+                for name, it in arrays.items()
+            }
         with ExitStack() as opened:
             place = opened.enter_context(_without_patterns(path.parent))
             checkpointer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(), time_out())
             checkpointer.save(place / path.name, copies)
             opened.callback(checkpointer.close)
-            return _Write(path, opened.pop_all().close, copies, empty)
+            return _Write(path, opened.pop_all().close, checks, all, empty)
 
     def _own_checkpointer(self, *, is_for_snapshot: bool = False) -> Any:
         """One that involves no other process."""
@@ -193,15 +196,27 @@ def _copy(array: Any, buffer: Any) -> Any:
     return buffer
 
 
+@jax.jit
+def _is_finite(array: Any) -> Any:
+    return jnp.isfinite(array).all()
+
+
+def _is_finite_on_host(array: Any) -> bool:
+    return bool(np.isfinite(array).all())
+
+
 class _Write:
     def __init__(
         self,
         path: Path,
         finish: Callable[[], None] | None,
-        arrays: dict[str, Any],
+        kept: dict[str, Any],
+        is_finite: Callable[[Any], bool],
         empty: dict[str, Any],
     ) -> None:
-        self._path, self._finish, self._arrays, self._empty = path, finish, arrays, empty
+        """`kept` has, for each array, what `is_finite` needs."""
+        self._path, self._finish, self._empty = path, finish, empty
+        self._kept, self._is_finite = kept, is_finite
 
     def write(self) -> None:
         if self._finish is not None:
@@ -210,12 +225,5 @@ class _Write:
             _list_of_empty(self._path).write_text(json.dumps(self._empty))
 
     def nonfinite(self, names: Collection[str]) -> str | None:
-        for name, array in self._arrays.items():
-            parts = (
-                [it.data for it in array.addressable_shards]
-                if isinstance(array, jax.Array)
-                else [array]
-            )
-            if name in names and not all(np.isfinite(np.asarray(part)).all() for part in parts):
-                return name
-        return None
+        wanted = ((name, it) for name, it in self._kept.items() if name in names)
+        return next((name for name, it in wanted if not self._is_finite(it)), None)

@@ -173,7 +173,7 @@ class BaseTrainer(TrainerView):
         training.read_from(train_data, whole_number("prefetch", prefetch, minimum=0))
         evaluate, session = passes.validation(self._run, val_data), Session(self._run)
         training.save_if_reading_fails(session)
-        with session.open(resume):
+        with self._state.part_sizes.advising(), session.open(resume):
             training.loop(Boundary(self._state, session, evaluate))
         return self.history
 
@@ -225,7 +225,8 @@ class BaseTrainer(TrainerView):
         if host and is_usual and self.task == "fit" and (means := host.evaluate_for_hook()):
             return means
         evaluation = passes.evaluate_for_user(self._run, data, name, seed)
-        with self._call_unless_nested("evaluate"):
+        advising = nullcontext() if host else self._state.part_sizes.advising()
+        with advising, self._call_unless_nested("evaluate"):
             return evaluation()
 
     @needs_weights

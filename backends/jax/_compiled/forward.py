@@ -108,6 +108,7 @@ class Forward:
                 leaves[at] = jax.random.split(key, leaves[at].shape)
             else:
                 leaves[at] = jnp.zeros_like(leaves[at])
+        batch = self._tensors.where.divided(batch, alone=not self._weights.forward_communicates)
         return self._fn(structure, leaves, batch, _key(seeds, 0, None), values)
 
 

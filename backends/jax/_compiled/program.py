@@ -190,6 +190,7 @@ class Program:
 
     def _objective(self, leaves: Leaves, batch: Any, key: Any, values: Any, group: int = -1) -> Any:
         structure = self._recipe.structure
+        batch = self._tensors.where.divided(batch)
         result, changes = self._recipe.loss(structure, leaves, batch, key, values)
         samples = self._recipe.samples_of(group)
         outputs, self._names, numbers = summarise(

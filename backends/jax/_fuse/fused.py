@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hookcore.backends.jax._fuse.loop import Blending, CannotLoop, Loop, State, stacked
+from hookcore.backends.jax._fuse.loop import Blending, CannotLoop, Loop, Stacks, State
 from hookcore.backends.jax._fuse.queue import BEFORE_UPDATE, AfterQueue, Queue
 from hookcore.backends.jax._model.average import JaxAverage
 from hookcore.backends.jax._optimizer import OptimizerState
@@ -112,15 +112,15 @@ class _Call:
     """The iterations that have been queued for one call of a loop."""
 
     def __init__(
-        self, step: FusedStep, loop: Loop, averages: list[FusedAverage], fits: Any
+        self, step: FusedStep, loop: Loop, averages: list[FusedAverage], fits: Any, first: list[Any]
     ) -> None:
         self._step, self.loop, self.averages, self.fits = step, loop, averages, fits
-        self.inputs: list[list[Any]] = []
+        self.inputs = Stacks(first, loop.types, loop.size)
         self.table = Table()
         self.shares, self._blended_at = loop.no_shares.copy(), dict.fromkeys(averages, 0)
 
     def blend_later(self, average: Any, decay: float) -> bool:
-        count = len(self.inputs)
+        count = self.inputs.count
         if self._blended_at.get(average, count) == count:
             return False
         self._blended_at[average] = count
@@ -128,15 +128,13 @@ class _Call:
         return True
 
     def is_full(self) -> bool:
-        return len(self.inputs) == self.loop.size
+        return self.inputs.count == self.loop.size
 
     def run(self) -> int:
-        loop, inputs, self.inputs = self.loop, self.inputs, []
-        if inputs:
-            columns = zip(zip(*inputs, strict=True), loop.types, strict=True)
-            stacks = [stacked(column, like, loop.size) for column, like in columns]
-            self.table.on_device = self._step.make_call(self, stacks, len(inputs))
-        return len(inputs)
+        count, self.inputs.count = self.inputs.count, 0
+        if count:
+            self.table.on_device = self._step.make_call(self, self.inputs.arrays(), count)
+        return count
 
 
 class FusedStep(JaxStep):
@@ -168,8 +166,6 @@ class FusedStep(JaxStep):
             [batches] = self._window.groups
         inputs = (batches, self._rates, self._values.packed)
         leaves, tree = jax.tree_util.tree_flatten(inputs)
-        # Copies, since a loader or a hook may write into its arrays again.
-        own = [it.copy() if type(it) is np.ndarray else _lasting(it) for it in leaves]
         fits = (
             tree,
             [(it.shape, it.dtype) if type(it) is np.ndarray else _kind(it) for it in leaves],
@@ -178,10 +174,10 @@ class FusedStep(JaxStep):
         # A full queue has waited until now for the averages of its last iteration.
         if call is None or queue.waiting is not call or fits != call.fits or call.is_full():
             queue.run("a batch had another shape")
-            if (call := self._begin(inputs, fits)) is None:
+            if (call := self._begin(inputs, fits, leaves)) is None:
                 return self._run_at_once(batches)
-        at = len(call.inputs)
-        call.inputs.append(own)
+        at = call.inputs.count
+        call.inputs.add(leaves)
         self._rows = rows = ((call.loop.layout, (call.table, at)),)
         return rows
 
@@ -198,7 +194,7 @@ class FusedStep(JaxStep):
         own = [it.arrays for it in averages]
         return State(leaves, self._state.leaves, self._counters, own), fixed
 
-    def _begin(self, inputs: Any, fits: Any) -> _Call | None:
+    def _begin(self, inputs: Any, fits: Any, leaves: list[Any]) -> _Call | None:
         """None if this iteration cannot be part of a loop."""
         config: Any = jax.config
         if config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs:
@@ -215,7 +211,7 @@ class FusedStep(JaxStep):
         if isinstance(loop, str):
             self._alone(loop)
             return None
-        self._call = self.queue.waiting = _Call(self, loop, averages, fits)
+        self._call = self.queue.waiting = _Call(self, loop, averages, fits, leaves)
         self._state.is_used = True
         return self._call
 
@@ -267,10 +263,6 @@ class FusedStep(JaxStep):
     def window_outputs(self) -> list[dict[str, Any]]:
         self.queue.run()
         return super().window_outputs()
-
-
-def _lasting(leaf: Any) -> Any:
-    return leaf if isinstance(leaf, jax.Array) else np.array(leaf, jax.typeof(leaf).dtype)
 
 
 def _kind(leaf: Any) -> Any:

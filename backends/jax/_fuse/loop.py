@@ -49,18 +49,43 @@ def _stack(arrays: list[Any]) -> Any:
     return jnp.stack(arrays)
 
 
-def stacked(column: Sequence[Any], like: Any, size: int) -> Any:
-    """`size` rows, of which those beyond `column` are never read."""
-    if set(map(type, column)) != {np.ndarray}:
+class Stacks:
+    """The inputs of one call, with a row for each iteration. Rows beyond `count` are never read.
+
+    What is on the host is written into its row at once, since a loader or a hook may write into
+    its arrays again. That is its only copy.
+    """
+
+    def __init__(self, first: Sequence[Any], types: Sequence[Any], size: int) -> None:
+        self._size, self.count = size, 0
+        self._columns: list[Any] = [
+            {} if isinstance(leaf, jax.Array) else _rows(like, size)
+            for leaf, like in zip(first, types, strict=True)
+        ]
+
+    def add(self, leaves: Sequence[Any]) -> None:
+        at = self.count
+        for column, leaf in zip(self._columns, leaves, strict=False):
+            is_kept = type(column) is dict and not isinstance(leaf, jax.Array)
+            column[at] = np.array(leaf) if is_kept else leaf
+        self.count = at + 1
+
+    def arrays(self) -> list[Any]:
+        return [
+            self._stacked(list(it.values())) if type(it) is dict else it for it in self._columns
+        ]
+
+    def _stacked(self, rows: list[Any]) -> Any:
         with jax.core.eval_context():  # a hook may want its result in the middle of a trace
-            return _stack([*column, *[column[-1]] * (size - len(column))])
+            return _stack([*rows, *[rows[-1]] * (self._size - len(rows))])
+
+
+def _rows(like: Any, size: int) -> Any:
     length = size * like.size * like.dtype.itemsize
     # New each time, since the device may still be reading the last.
     memory = np.empty(length + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
-    rows = memory[start : start + length].view(like.dtype).reshape(size, *like.shape)
-    rows[: len(column)] = column
-    return rows
+    return memory[start : start + length].view(like.dtype).reshape(size, *like.shape)
 
 
 class Loop:

@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from hookcore import ConfigError
-from hookcore.backends.jax._compiled.batches import is_numeric
+from hookcore.backends.jax._compiled.batches import is_numeric, mapped
 from hookcore.backends.jax._model.structure import is_key
 from hookcore.engine import Communicator
 
@@ -128,6 +128,21 @@ class Placement:
         """Divided along the first axis where that comes out even, and copied where not."""
         divides = shape and shape[0] % self._parts(mesh) == 0
         return NamedSharding(mesh, self._batch_spec if divides else PartitionSpec())
+
+    def divided(self, batch: Any, *, alone: bool = False) -> Any:
+        """While tracing: divide the arrays that have been copied to each device, as only the
+        compiler can do unevenly. Otherwise each would compute all of a short last batch."""
+        mesh = self.local_mesh if alone and self.mesh else self.mesh
+        if mesh is None or mesh.explicit_axes:
+            return batch
+        parts, sharding = self._parts(mesh), NamedSharding(mesh, self._batch_spec)
+
+        def divide(leaf: Any) -> Any:
+            is_uneven = isinstance(leaf, jax.Array) and leaf.ndim and leaf.shape[0] % parts
+            is_worth_it = is_uneven and leaf.shape[0] > parts
+            return jax.lax.with_sharding_constraint(leaf, sharding) if is_worth_it else leaf
+
+        return mapped(divide, batch)
 
     def _parts(self, mesh: Mesh) -> int:
         return math.prod(mesh.shape[axis] for axis in self._batch_axes)

@@ -38,7 +38,6 @@ class Run(NamedTuple):
                     self.state.metrics.pass_over()
             except BaseException as error:
                 self.state.engine.ranks.abandon()
-                _name_micro_batch(self.state, error)
                 _attach(hooks.fire_all("on_error", error) + hooks.fire_all("teardown"), error)
                 raise
             if failures := hooks.fire_all("teardown"):
@@ -62,15 +61,6 @@ def run_of(trainer: Any) -> Run:
     """For hookcore's own front ends. Hooks and users have the trainer's public names."""
     run: Run = trainer.__hookcore_run__()
     return run
-
-
-def _name_micro_batch(state: RunState, error: BaseException) -> None:
-    could_help = state.optimizers.options.micro_batch is None and state.hosting.host is None
-    if could_help and state.engine.tensors.is_out_of_memory(error):
-        error.add_note(
-            'If a batch is too large, BackwardHook(micro_batch="auto") computes it in parts that '
-            "fit, and makes the same update."
-        )
 
 
 def _attach(later_errors: list[Exception], error: BaseException) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,10 @@ from hookcore._state.optimizers import Optimizers
 
 Evaluator = Callable[[Any, int], tuple[dict[str, Any], Row]]
 
+_ADVICE = (
+    'If a batch is too large, BackwardHook(micro_batch="auto") computes it in parts that fit, and '
+    "makes the same update."
+)
 _BATCHES_OF_A_PASS = 2**22
 """A part's index lies beyond any batch's, so that it gets random draws of its own."""
 
@@ -25,6 +30,18 @@ class PartSizes:
     def __init__(self, engine: Engine, optimizers: Optimizers) -> None:
         self._engine, self._optimizers = engine, optimizers
         self._automatic = PartSize("auto", "evaluation")
+
+    @contextmanager
+    def advising(self) -> Iterator[None]:
+        """Around a whole call, since JAX may raise a lack of memory again in any clean-up."""
+        try:
+            yield
+        except Exception as error:
+            is_new = _ADVICE not in getattr(error, "__notes__", ())
+            could_help = is_new and self._optimizers.options.micro_batch is None
+            if could_help and self._engine.tensors.is_out_of_memory(error):
+                error.add_note(_ADVICE)
+            raise
 
     def in_parts(self, evaluate: Evaluator) -> Evaluator:
         option = self._optimizers.options.micro_batch

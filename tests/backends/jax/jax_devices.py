@@ -50,3 +50,14 @@ fused, kernel, trainer = train(sharding=by_column, fuse=2)
 close(fused, wanted, tolerance=1e-5)
 equal(kernel[...].addressable_shards[0].data.shape, (4, 4))
 print("fused")
+
+
+def memory_for(rows):
+    model = kit.mlp(layers(4, 4096, 2))
+    hooks = [BackwardHook(micro_batch="auto")]
+    trainer = kit.trainer(model, kit.optimizer(model, "sgd", 0.0), squared_error, hooks=hooks)
+    trainer.fit([samples(rows)], max_epochs=1)
+    return trainer._state.optimizers.main()._bytes_for([samples(rows)])
+
+
+assert memory_for(255) < 2 * memory_for(256), "each device computes all of an uneven batch"
