@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Paddle has no wheel for the newest Python.
+INSTALLED = torch $$($(BIN)/python -c "import sys; print('paddle' * (sys.version_info < (3, 14)))") jax
 
-.PHONY: env quick test test-floors soak lint demo conformance table api bench
+.PHONY: env quick test test-gpu test-floors soak lint demo conformance table api bench
 
 env: $(VENV)/.dev
 
@@ -19,6 +21,10 @@ quick: lint
 
 test: env
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+
+# With the interpreter that has the framework's build for the GPU, and hookcore's dependencies.
+test-gpu:
+	PYTHONPATH=core $(PYTHON) tests/on_gpu.py
 
 soak: env
 	$(BIN)/python tests/soak.py
@@ -39,8 +45,8 @@ lint: env
 	$(BIN)/mypy
 
 demo: $(VENV)/.demo
-	$(BIN)/python examples/digits.py torch paddle jax
-	$(BIN)/python examples/kill_and_resume.py torch paddle jax
+	$(BIN)/python examples/digits.py $(INSTALLED)
+	$(BIN)/python examples/kill_and_resume.py $(INSTALLED)
 
 conformance: env
 	$(BIN)/python -m hookcore.conformance

@@ -1,11 +1,13 @@
 """A small transformer with warm-up, clipping, EMA and TensorBoard, and a loop that does the same.
 
-Two layers of width 128 with four heads; batches of 8 sequences of 64 out of 256 tokens.
+Two layers of width 128 with four heads; batches of 8 sequences of 64 out of 256 tokens. With the
+argument "device" the loops take long turns, as an accelerator needs, and TensorBoard may be absent.
 """
 
 import contextlib
 import sys
 import tempfile
+from importlib.util import find_spec
 
 import numpy as np
 from small import flat_step
@@ -14,7 +16,9 @@ from timing import REPORT_EVERY, one_core, quiet, report, show, take_turns
 from hookcore.hooks import BackwardHook, LrHook, ModelEmaHook, TensorboardLogHook
 
 TOKENS = np.random.default_rng(0).integers(256, size=(8, 65))
+AUTOMATIC = 'hookcore, micro_batch="auto"'
 RATE, WARMUP, DECAY = 1e-4, 1000, 0.999
+HAS_BOARD = "device" not in sys.argv or find_spec("tensorboard") is not None
 
 
 def rate_at(step):
@@ -24,6 +28,9 @@ def rate_at(step):
 @contextlib.contextmanager
 def reporter():
     """What a plain loop does to put its loss on the console and into TensorBoard."""
+    if not HAS_BOARD:
+        yield lambda step, loss: step % REPORT_EVERY or print(float(loss), file=report)
+        return
     from tensorboard.summary import Writer
 
     def write(step, loss):
@@ -38,12 +45,19 @@ def reporter():
         writer.close()
 
 
-def with_hookcore(trainer_class, model, optimizer, loss_fn):
+def with_hookcore(trainer_class, model, optimizer, loss_fn, micro_batch=None):
     folder = tempfile.TemporaryDirectory()
-    hooks = [BackwardHook(clip_norm=1.0), LrHook(warmup=WARMUP), ModelEmaHook(DECAY)]
-    hooks.append(TensorboardLogHook(REPORT_EVERY, log_dir=folder.name))
+    backward = BackwardHook(clip_norm=1.0, micro_batch=micro_batch)
+    hooks = [backward, LrHook(warmup=WARMUP), ModelEmaHook(DECAY)]
+    hooks += [TensorboardLogHook(REPORT_EVERY, log_dir=folder.name)] * HAS_BOARD
     trainer = trainer_class(model, optimizer, loss_fn, hooks=hooks)
     return lambda batches, keep=folder: trainer.fit(batches, max_epochs=1)
+
+
+def torch_device():
+    import torch
+
+    return torch.accelerator.current_accelerator(check_available=True) or "cpu"
 
 
 def torch_parts():
@@ -52,7 +66,7 @@ def torch_parts():
 
     torch.manual_seed(0)
     blocks = [nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True) for _ in range(2)]
-    model = nn.Sequential(nn.Embedding(256, 128), *blocks, nn.Linear(128, 256))
+    model = nn.Sequential(nn.Embedding(256, 128), *blocks, nn.Linear(128, 256)).to(torch_device())
 
     def loss_fn(model, batch):
         return nn.functional.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten())
@@ -87,8 +101,9 @@ def on_torch():
 
     from hookcore.backends.torch import Trainer
 
-    batch = torch.tensor(TOKENS[:, :-1]), torch.tensor(TOKENS[:, 1:])
-    return batch, torch_plain(*torch_parts()), with_hookcore(Trainer, *torch_parts())
+    batch = tuple(torch.tensor(it).to(torch_device()) for it in (TOKENS[:, :-1], TOKENS[:, 1:]))
+    automatic = {AUTOMATIC: with_hookcore(Trainer, *torch_parts(), "auto")}
+    return batch, torch_plain(*torch_parts()), with_hookcore(Trainer, *torch_parts()), automatic
 
 
 def on_paddle():
@@ -125,7 +140,8 @@ def on_paddle():
                 write(step, loss)
 
     batch = paddle.to_tensor(TOKENS[:, :-1]), paddle.to_tensor(TOKENS[:, 1:])
-    return batch, plain, with_hookcore(Trainer, *make(), loss_fn)
+    automatic = {AUTOMATIC: with_hookcore(Trainer, *make(), loss_fn, "auto")}
+    return batch, plain, with_hookcore(Trainer, *make(), loss_fn), automatic
 
 
 def on_jax():
@@ -198,7 +214,9 @@ def on_jax():
 
     batch = jax.numpy.array(TOKENS[:, :-1]), jax.numpy.array(TOKENS[:, 1:])
     hookcore = with_hookcore(Trainer, make(), optax.adamw(RATE), loss_fn)
-    return batch, plain, hookcore, {"plain loop, EMA in its own call": with_ema_apart}
+    automatic = with_hookcore(Trainer, make(), optax.adamw(RATE), loss_fn, "auto")
+    others = {"plain loop, EMA in its own call": with_ema_apart, AUTOMATIC: automatic}
+    return batch, plain, hookcore, others
 
 
 def measure(batch, plain, hookcore, others=(), rounds=11, turn=1):
@@ -209,6 +227,8 @@ def measure(batch, plain, hookcore, others=(), rounds=11, turn=1):
 
 
 if __name__ == "__main__":
-    one_core()
-    results = measure(*globals()[f"on_{sys.argv[1]}"]())
+    pace = {"rounds": 5, "turn": REPORT_EVERY} if "device" in sys.argv else {}
+    if not pace:
+        one_core()
+    results = measure(*globals()[f"on_{sys.argv[1]}"](), **pace)
     show(f"The transformer on {sys.argv[1]}", results, "ms", digits=3)

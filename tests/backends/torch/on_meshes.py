@@ -1,6 +1,7 @@
 """What test_meshes.py runs on four ranks, and the plain loop that they must match."""
 
 import copy
+import runpy
 import warnings
 from pathlib import Path
 
@@ -176,3 +177,8 @@ def in_parts_of_unequal_number(kit, rank):
     data = PerRank([(X[rows], Y[rows], MASK[rows])])
     trainer.fit(data, data, max_epochs=1)
     return trainer.get_weights()
+
+
+def the_example(kit, rank, folder, iters):
+    example = Path(__file__).parents[3] / "examples" / "mesh_transformer.py"
+    return runpy.run_path(str(example))["main"](folder, iters)

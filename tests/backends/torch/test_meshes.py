@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from hookcore import HookcoreWarning
 from hookcore.conformance import load_kit
 from hookcore.conformance._expect import close, equal
 from hookcore.conformance._ranks import Ranks
@@ -124,3 +125,9 @@ def test_other_schemes_are_refused_before_any_weight_changes(meshes, on_four, sc
 def test_micro_batch_evens_out_the_passes_of_a_sharded_model(meshes, on_four):
     for found in on_four(meshes.in_parts_of_unequal_number):
         close(found, meshes.plain_loop(1)[0])
+
+
+def test_the_example_learns_and_goes_on_in_one_process(meshes, on_four, tmp_path):
+    on_four(meshes.the_example, tmp_path, 4)
+    with pytest.warns(HookcoreWarning, match="was 2 and is 1"):
+        assert meshes.the_example(None, 0, tmp_path, 30) > 0.95
