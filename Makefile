@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Paddle has no wheel for the newest Python.
 INSTALLED = torch $$($(BIN)/python -c "import sys; print('paddle' * (sys.version_info < (3, 14)))") jax
 
-.PHONY: env quick test test-gpu test-floors soak lint demo conformance table api bench
+.PHONY: env quick test test-gpu test-pythons test-floors soak lint demo conformance table api bench
 
 env: $(VENV)/.dev
 
@@ -37,6 +37,17 @@ test-floors:
 	$(PYTHON) -m venv .venv-floors/jax
 	.venv-floors/jax/bin/pip install --quiet --constraint floors.txt --editable ".[jax]"
 	.venv-floors/jax/bin/python -m hookcore.conformance --backend jax
+
+PYTHONS ?= python3.12 python3.13 python3.14
+
+test-pythons:
+	set -e; for python in $(PYTHONS); do \
+		own=.venv-floors/$$($$python -c "import sys; print(sys.implementation.cache_tag)"); \
+		$$python -m venv $$own; \
+		$$own/bin/pip install --quiet --constraint constraints.txt --editable ".[torch,plots,system,probes,tensorboard]" pytest pytest-timeout pytest-xdist hypothesis; \
+		$$own/bin/python -m pytest --backend torch tests/core; \
+		$$own/bin/python -m hookcore.conformance --backend torch; \
+	done
 
 lint: env
 	$(BIN)/ruff check .

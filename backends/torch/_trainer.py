@@ -131,7 +131,7 @@ class _OwnEngine(TorchEngine):
             layout = Layout(root, self.ranks)
             self.shared_samples = layout.shared_samples
             self._make_step = partial(MeshStep, layout=layout)
-            start_alike(root, layout, self.tensors.device)
+            start_alike(self.weights, layout, self.tensors.device)
 
     def check_layout(self, *, divides_data: bool, training: bool) -> None:
         if training:  # a pipeline may have been built after the trainer

@@ -24,7 +24,7 @@ class Layout:
     any other axis of a parameter's mesh divides the work on one sample. All ranks build it."""
 
     def __init__(self, model: torch.nn.Module, ranks: Communicator) -> None:
-        self._ranks = ranks
+        self._spans_the_data: dict[Any, bool] = {}
         self._averaged_over: dict[int, set[int]] = {}
         for module in model.modules():
             if hasattr(module, "set_requires_gradient_sync"):
@@ -48,9 +48,13 @@ class Layout:
         return frozenset(grid[tuple(block)].flatten().tolist())
 
     def is_averaged(self, parameter: Any) -> bool:
-        """Whether its gradient needs nothing more."""
-        is_only_copy = is_sharded(parameter) and not any(self._of_each)
-        return is_only_copy or id(parameter) in self._averaged_over
+        """Whether its gradient needs nothing more, since its mesh reaches every data rank."""
+        if not is_sharded(parameter):
+            return False
+        if (mesh := parameter.device_mesh) not in self._spans_the_data:
+            reached = {self._of_each[it] for it in _ranks_in(mesh)}
+            self._spans_the_data[mesh] = reached == set(self._of_each)
+        return self._spans_the_data[mesh]
 
     @cached_property
     def copies(self) -> Any:

@@ -39,7 +39,9 @@ class MeshStep(TorchStep):
     def average_gradients(self, parameters: list[Any]) -> None:
         # Plain ones over all ranks, which keeps them equal whatever a kernel rounds.
         super().average_gradients(parameters)
-        if parts := list(filter(is_sharded, parameters)):
+        if parts := [
+            it for it in parameters if is_sharded(it) and not self._layout.is_averaged(it)
+        ]:
             _complete(parts)
             average_over(self._layout.copies, parts, self.tensors.device)
 
@@ -52,10 +54,11 @@ class MeshStep(TorchStep):
             super().step_optimizers()
 
 
-def start_alike(model: torch.nn.Module, layout: Layout, device: torch.device) -> None:
+def start_alike(weights: TorchWeights, layout: Layout, device: torch.device) -> None:
     """Give the first data rank's values to all that `fully_shard` does not manage."""
-    own = [it for it in model.parameters() if not layout.is_averaged(it)]
-    for tensor in (it.detach() for it in (*own, *model.buffers())):
+    for tensor in weights.tensors().values():
+        if layout.is_averaged(tensor) or tensor.layout != torch.strided:
+            continue
         group = layout.copies if is_sharded(tensor) else None
         part = local(tensor)
         sent = part.to(device).contiguous()

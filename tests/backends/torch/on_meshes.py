@@ -182,3 +182,15 @@ def in_parts_of_unequal_number(kit, rank):
 def the_example(kit, rank, folder, iters):
     example = Path(__file__).parents[3] / "examples" / "mesh_transformer.py"
     return runpy.run_path(str(example))["main"](folder, iters)
+
+
+def with_a_sharded_head_outside_the_model(kit, rank):
+    dot_trainer(kit)
+    whole = network()
+    body, head = (fully_shard(it, mesh=mesh_of(4)) for it in (whole[:-1], whole[-1]))
+    hooks = [BackwardHook(clip_norm=CLIP)]
+    trainer = Trainer(
+        body, adam(whole), lambda it, batch: loss_fn(lambda x: head(it(x)), batch), hooks=hooks
+    )
+    trainer.fit(ArrayLoader((X, Y, MASK), 2), max_iters=2)
+    return trainer.to_numpy(dict(whole.state_dict()))

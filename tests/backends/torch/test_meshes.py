@@ -131,3 +131,8 @@ def test_the_example_learns_and_goes_on_in_one_process(meshes, on_four, tmp_path
     on_four(meshes.the_example, tmp_path, 4)
     with pytest.warns(HookcoreWarning, match="was 2 and is 1"):
         assert meshes.the_example(None, 0, tmp_path, 30) > 0.95
+
+
+def test_shards_outside_the_model_are_not_taken_for_copies(meshes, on_four):
+    for found in on_four(meshes.with_a_sharded_head_outside_the_model):
+        close(found, meshes.plain_loop(2)[0])
