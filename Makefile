@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Paddle has no wheel for the newest Python.
 INSTALLED = torch $$($(BIN)/python -c "import sys; print('paddle' * (sys.version_info < (3, 14)))") jax
 
-.PHONY: env quick test test-gpu test-pythons test-floors soak lint demo conformance table api bench
+.PHONY: env quick test test-gpu test-pythons test-floors test-deepspeed soak lint demo conformance table api bench
 
 env: $(VENV)/.dev
 
@@ -32,22 +32,29 @@ soak: env
 # JAX has an environment of its own, because it needs a newer NumPy than hookcore does.
 test-floors:
 	$(PYTHON) -m venv .venv-floors/eager
-	.venv-floors/eager/bin/pip install --quiet --constraint floors.txt --editable ".[torch,paddle]" numpy==1.26.0
-	.venv-floors/eager/bin/python -m hookcore.conformance --backend torch --backend paddle
+	.venv-floors/eager/bin/pip install --quiet --constraint floors.txt --editable ".[torch,paddle,lightning,transformers,plots]" numpy==1.26.0 pytest pytest-timeout pytest-xdist hypothesis
+	.venv-floors/eager/bin/python -m hookcore.conformance --backend torch --backend paddle --backend lightning --backend transformers
+	.venv-floors/eager/bin/python -m pytest tests/backends/torch/hosts --ignore tests/backends/torch/hosts/test_trl.py
 	$(PYTHON) -m venv .venv-floors/jax
 	.venv-floors/jax/bin/pip install --quiet --constraint floors.txt --editable ".[jax]"
 	.venv-floors/jax/bin/python -m hookcore.conformance --backend jax
 
 PYTHONS ?= python3.12 python3.13 python3.14
 
+# The file that is left out needs all three frameworks.
 test-pythons:
 	set -e; for python in $(PYTHONS); do \
 		own=.venv-floors/$$($$python -c "import sys; print(sys.implementation.cache_tag)"); \
 		$$python -m venv $$own; \
-		$$own/bin/pip install --quiet --constraint constraints.txt --editable ".[torch,plots,system,probes,tensorboard]" pytest pytest-timeout pytest-xdist hypothesis; \
-		$$own/bin/python -m pytest --backend torch tests/core; \
+		$$own/bin/pip install --quiet --constraint constraints.txt --editable ".[torch,plots,system,probes,tensorboard,optuna]" pytest pytest-timeout pytest-xdist hypothesis; \
+		$$own/bin/python -m pytest --backend torch tests/core --ignore tests/core/test_foreign_weights.py; \
 		$$own/bin/python -m hookcore.conformance --backend torch; \
 	done
+
+# DeepSpeed compiles a part of itself when it first runs, so it needs a C++ compiler.
+test-deepspeed: env
+	$(PIP) --no-deps --no-build-isolation --upgrade --target .venv-floors/deepspeed deepspeed einops hjson msgpack ninja py-cpuinfo
+	PYTHONPATH=$(CURDIR)/.venv-floors/deepspeed PATH=$(CURDIR)/.venv-floors/deepspeed/bin:$$PATH $(BIN)/python -m pytest tests/backends/torch/hosts/test_ranks.py -k deepspeed
 
 lint: env
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -20,6 +21,7 @@ import paddle  # after the backend, whose error for a missing framework says how
 
 class PaddleScript(Script):
     _eval_name = "test"
+    _given: dict[str, Any]
 
     def callback_for(self, **options: Any) -> HookCallback:
         """With other options than before, only a new one will do."""
@@ -56,7 +58,8 @@ class _Network(paddle.nn.Layer):  # type: ignore[misc]
     def __init__(self, script: Script) -> None:
         super().__init__()
         own = ("_parameters", "_buffers", "_sub_layers", "_non_persistable_buffer_names_set")
-        vars(self).update({it: vars(script.network)[it] for it in own}, script=script, step=None)
+        parts = {it: vars(script.network)[it] for it in own} | script.methods_of_the_network()
+        self.__dict__.update(parts, script=script, step=None)
         self.is_awaited = False
 
     def forward(self, first: Any) -> Any:
@@ -98,6 +101,10 @@ class _Outputs(paddle.metric.Metric):  # type: ignore[misc]
 
 
 class _ModelScript(PaddleScript):
+    _losses: list[Any]
+    _iter: tuple[int, int] | None
+    _done: int
+
     @cached_property
     def host(self) -> Any:
         optimizer, self._outputs = self.given_optimizer, _Outputs()
@@ -115,10 +122,8 @@ class _ModelScript(PaddleScript):
         trainer = self.trainer
         if trainer.mode == "train":  # a window's batches come in order
             self._done = self._done + 1 if self._iter == (trainer.epoch, trainer.inner_iter) else 0
-            self._iter, self._done = (
-                (trainer.epoch, trainer.inner_iter),
-                self._done % len(trainer.batches),
-            )
+            self._done %= len(trainer.batches)
+            self._iter = trainer.epoch, trainer.inner_iter
         outputs = self.outputs_on(
             trainer.batches[self._done * (trainer.mode == "train")], trainer.mode
         )
@@ -136,9 +141,12 @@ class _ModelScript(PaddleScript):
             raise NotTested("paddle.Model divides and pads a loader for an evaluation itself.")
         return data if self.plain.world_size == 1 else self.share_of(data)
 
-    def _call(self, task: str, *data: Any, step: Any = None, **options: Any) -> None:
+    def _stepping(self, step: Any) -> AbstractContextManager[object]:
         self._iter, self._done = None, 0
-        with patched(self.host.network, "step", step or self._step):
+        return patched(self.host.network, "step", step)
+
+    def _call(self, task: str, *data: Any, step: Any = None, **options: Any) -> None:
+        with self._stepping(step or self._step):
             getattr(self.host, task)(*data, verbose=0, callbacks=[self.callback], **options)
 
     def fit_in_host(self, train: Any, val: Any, epochs: Any, iters: Any, resume: Any) -> None:
@@ -157,7 +165,9 @@ class _ModelScript(PaddleScript):
         self._call("fit", train, self._for_a_pass(val), accumulate_grad_batches=window, **limits)
 
     def evaluate_in_host(self, data: Any, name: str) -> None:
-        if self.evaluates_in_host(data, name):
+        with self._stepping(self._step):
+            is_for_the_host = self.evaluates_in_host(data, name)
+        if is_for_the_host:
             self._call("evaluate", self._for_a_pass(data))
 
     def predict_in_host(self, data: Any, fn: Callable[[Any], Any]) -> None:

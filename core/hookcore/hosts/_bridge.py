@@ -12,7 +12,8 @@ from hookcore._contracts.errors import NonFiniteError
 from hookcore._contracts.host import Concern, Host
 from hookcore._contracts.options import UpdateOptions
 from hookcore._data.sizes import leading_size
-from hookcore._run.driver import Driver, Place
+from hookcore._run.driven import Place
+from hookcore._run.driver import Driver
 from hookcore._run.run import run_of
 from hookcore._state.optimizers import MAIN
 from hookcore._state.run_state import RunState
@@ -160,7 +161,9 @@ class Bridge:
         with self.patches:
             self.end_step()
             if error is None:
-                self._session.close()
+                with self._session:
+                    if self.is_open and self.trainer.is_paused and not self.run.is_over:
+                        self.run.boundary()  # leaving the block would finish the run
                 self.send_logs()
             else:
                 self._session.__exit__(type(error), error, error.__traceback__)
