@@ -2,7 +2,7 @@
 
 from hookcore._contracts.arguments import signature
 from hookcore._contracts.refusals import missing_framework
-from hookcore._data.batches import fields_of, map_batch
+from hookcore._data.batches import fields_of, leaves, map_batch
 from hookcore._data.parts import parts_of
 from hookcore._data.sizes import leading_size
 from hookcore._io.files import place_aside, replacing, sync
@@ -14,6 +14,7 @@ __all__ = [
     "cut_log",
     "fields_of",
     "leading_size",
+    "leaves",
     "map_batch",
     "missing_framework",
     "parts_of",

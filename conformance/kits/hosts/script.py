@@ -104,6 +104,11 @@ class Script(ABC):
             return partial(self._call_early, name)
         return getattr(self.trainer, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "profiler":  # a scenario watches it, before the host has built the trainer
+            self._early.calls.append(lambda trainer: setattr(trainer, name, value))
+        super().__setattr__(name, value)
+
     def _call_early(self, name: str, *arguments: Any, **options: Any) -> None:
         getattr(self.plain, name)(*arguments, **options)
         self._early.calls.append(lambda trainer: getattr(trainer, name)(*arguments, **options))

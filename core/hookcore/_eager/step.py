@@ -6,6 +6,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 from hookcore._contracts.errors import CheckpointError, ConfigError, UnsupportedError
@@ -336,6 +337,8 @@ class EagerStep(EagerGradients):
         if index >= own_count(batches):
             weight = 0
             self._rows[-1] = layout, [weight, *values]
+        if index == len(batches) - 1:
+            self.forward_ended_at = perf_counter()
         if sends:
             self.ranks.before_gradients()
         if not self._unit:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar
@@ -80,6 +80,10 @@ class Bridge:
     @property
     def in_epoch(self) -> bool:
         return self._progress.in_epoch
+
+    @property
+    def finished_epochs(self) -> int:
+        return self._progress.finished_epochs
 
     @property
     def evaluated_step(self) -> int | None:
@@ -170,8 +174,13 @@ class Bridge:
 
     # Training
 
+    def skip_to_epoch(self, epoch: int) -> None:
+        """The host has been told to begin with this one. A run that is further stays there."""
+        if not self.in_epoch and epoch > self._progress.finished_epochs:
+            self._progress.finished_epochs = self._progress.epoch = epoch
+
     def begin_epoch(self) -> None:
-        self._forget_used_rates()
+        self.forget_used_rates()
         self._state.phase.is_epochs_last = False
         self.run.begin_epoch()
 
@@ -180,7 +189,7 @@ class Bridge:
 
     def begin_iter(self, batches: list[Any]) -> None:
         """Afterwards `trainer.batches` has the batches to train on, which a hook may replace."""
-        self._forget_used_rates()
+        self.forget_used_rates()
         self.run.begin_iter(batches=batches)
 
     def take_back_iter(self, **limits: int | None) -> None:
@@ -219,7 +228,8 @@ class Bridge:
         if self._rates is not None:
             self._rates.end_step()
 
-    def _forget_used_rates(self) -> None:
+    def forget_used_rates(self) -> None:
+        """Before `run.next_iter`, if the host owns the schedule."""
         if self._rates is not None:
             self._rates.used = None
 
@@ -297,6 +307,10 @@ class Bridge:
             self.host.evaluate()
         self._undo_draws()
 
+    def keep_draws(self) -> None:
+        """Within `Host.evaluate`: the host alone would make this evaluation too."""
+        self._rng_before = None
+
     def _undo_draws(self) -> None:
         if self._rng_before is not None:
             self._state.random.set(self._rng_before)
@@ -316,6 +330,10 @@ class Bridge:
         """For each checkpoint that the host writes: `run.portable_state`."""
         self._undo_draws()  # the host may save from the end of an evaluation that a hook asked for
         return self.run.portable_state()
+
+    def saving(self) -> AbstractContextManager[None]:
+        """Surrounds the host's writing of a checkpoint, so that its time counts as that."""
+        return self._progress.spent.on("checkpoint")
 
     def after_checkpoint(self, path: str) -> None:
         """The host has written a checkpoint that has `state`."""

@@ -64,6 +64,8 @@ class Update(ABC):
     options = UpdateOptions()
     part_size: Any = None
     """With `micro_batch`, the `PartSize` that this update has come to."""
+    forward_ended_at = 0.0
+    """`perf_counter()` after the latest window's forward passes, if known. It finds a slow rank."""
 
     def configure(self, options: UpdateOptions) -> None:
         self.options = options
