@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Paddle has no wheel for the newest Python.
+INSTALLED = torch $$($(BIN)/python -c "import sys; print('paddle' * (sys.version_info < (3, 14)))") jax
 
-.PHONY: env quick test test-floors test-deepspeed soak lint demo conformance table api bench
+.PHONY: env quick test test-gpu test-pythons test-floors test-deepspeed soak lint demo conformance table api bench
 
 env: $(VENV)/.dev
 
@@ -20,6 +22,10 @@ quick: lint
 test: env
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
+# With the interpreter that has the framework's build for the GPU, and hookcore's dependencies.
+test-gpu:
+	PYTHONPATH=core $(PYTHON) tests/on_gpu.py
+
 soak: env
 	$(BIN)/python tests/soak.py
 
@@ -33,6 +39,18 @@ test-floors:
 	.venv-floors/jax/bin/pip install --quiet --constraint floors.txt --editable ".[jax]"
 	.venv-floors/jax/bin/python -m hookcore.conformance --backend jax
 
+PYTHONS ?= python3.12 python3.13 python3.14
+
+# The file that is left out needs all three frameworks.
+test-pythons:
+	set -e; for python in $(PYTHONS); do \
+		own=.venv-floors/$$($$python -c "import sys; print(sys.implementation.cache_tag)"); \
+		$$python -m venv $$own; \
+		$$own/bin/pip install --quiet --constraint constraints.txt --editable ".[torch,plots,system,probes,tensorboard,optuna]" pytest pytest-timeout pytest-xdist hypothesis; \
+		$$own/bin/python -m pytest --backend torch tests/core --ignore tests/core/test_foreign_weights.py; \
+		$$own/bin/python -m hookcore.conformance --backend torch; \
+	done
+
 # DeepSpeed compiles a part of itself when it first runs, so it needs a C++ compiler.
 test-deepspeed: env
 	$(PIP) --no-deps --no-build-isolation --upgrade --target .venv-floors/deepspeed deepspeed einops hjson msgpack ninja py-cpuinfo
@@ -45,8 +63,8 @@ lint: env
 	$(BIN)/mypy
 
 demo: $(VENV)/.demo
-	$(BIN)/python examples/digits.py torch paddle jax
-	$(BIN)/python examples/kill_and_resume.py torch paddle jax
+	$(BIN)/python examples/digits.py $(INSTALLED)
+	$(BIN)/python examples/kill_and_resume.py $(INSTALLED)
 
 conformance: env
 	$(BIN)/python -m hookcore.conformance

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import attrgetter
@@ -16,11 +17,14 @@ from xxhash import xxh3_64_intdigest
 from hookcore._contracts.digests import host_digest
 from hookcore._data.batches import map_batch
 from hookcore._data.outputs import host_scalar
+from hookcore._io.memory import free_host_memory
 from hookcore.backends.jax._model.structure import is_key
 from hookcore.backends.jax._sharding.placement import Placement, instead_of_set_mesh, whole
 from hookcore.engine import Tensors
 
 _SHARDED = "sharded"
+_NO_MEMORY = ("RESOURCE_EXHAUSTED", "Out of memory", "YNNPACK operation failed")
+"""The last is all that a CPU's kernel says when it cannot get its own scratch memory."""
 
 
 @jax.jit
@@ -43,12 +47,25 @@ def _digests(tensors: list[Any]) -> Any:
             tensor = tensor.astype(jnp.float32)
         kind = f"u{min(4, tensor.dtype.itemsize)}"
         words = jnp.atleast_1d(jax.lax.bitcast_convert_type(tensor, kind)).astype(jnp.uint32)
-        # Each row counts by its place, so that another order of the samples shows. A wrapping
-        # sum would lose the high bits, which are therefore mixed into the low ones.
-        places = jax.lax.broadcasted_iota(jnp.uint32, words.shape, 0)
-        return jnp.sum((words ^ words >> 15) * (2 * places + 1), dtype=jnp.uint32)
+        # By axes and not flattened, which would gather a sharded array.
+        places = sum(
+            jax.lax.broadcasted_iota(jnp.uint32, words.shape, axis)
+            * np.uint32(math.prod(words.shape[axis + 1 :]) % 2**32)
+            for axis in range(words.ndim)
+        )
+        # Each word has an odd factor that follows no line, so that another order shows. A
+        # wrapping sum would lose the high bits, which are therefore mixed into the low ones.
+        mixed = (places + 1) * np.uint32(0x9E3779B1)
+        mixed = (mixed ^ mixed >> 15) * np.uint32(0x85EBCA77)
+        return jnp.sum((words ^ words >> 15) * (mixed ^ mixed >> 13 | 1), dtype=jnp.uint32)
 
     return jnp.stack([digest(jax.random.key_data(it) if is_key(it) else it) for it in tensors])
+
+
+@jax.jit
+def _weighted_mean(values: list[Any], weights: list[Any]) -> Any:
+    numbers, shares = jnp.array(values, float), jnp.array(weights, float)
+    return jnp.where(shares > 0, numbers * shares, 0).sum() / shares.sum()
 
 
 def _host_digest(value: Any) -> int:
@@ -149,7 +166,7 @@ class JaxTensors(Tensors):
 
     @property
     def digest_method(self) -> str:
-        return super().digest_method if self._is_on_host else "sums in jax"
+        return super().digest_method if self._is_on_host else "sums by place in jax"
 
     def _own_part(self, tensor: Any) -> Any:
         return tensor if tensor.is_fully_addressable else tensor.addressable_data(0)
@@ -166,6 +183,29 @@ class JaxTensors(Tensors):
 
     def synchronize(self) -> None:
         jax.block_until_ready(self.waits_for())
+
+    def concat(self, tensors: Sequence[Any]) -> Any:
+        return jnp.concatenate(tensors)
+
+    def weighted_mean(self, values: Sequence[Any], weights: Sequence[Any]) -> Any:
+        with instead_of_set_mesh(None):
+            return _weighted_mean(list(values), list(weights))
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        is_told = isinstance(error, jax.errors.JaxRuntimeError) and any(
+            it in str(error) for it in _NO_MEMORY
+        )
+        return is_told or isinstance(error, MemoryError)
+
+    def raise_late_errors(self, results: Any) -> None:
+        jax.block_until_ready(results)
+
+    def free_memory(self) -> int | None:
+        """For each device, in bytes; None if that cannot be known."""
+        if "bytes_limit" in (stats := self._memory()):
+            return stats["bytes_limit"] - stats["bytes_in_use"]
+        free = free_host_memory() if self._is_on_cpu else None
+        return free and free // (len(self.where.mesh.local_devices) if self.where.mesh else 1)
 
     def peak_memory(self) -> int | None:
         return self._memory().get("peak_bytes_in_use")

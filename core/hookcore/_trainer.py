@@ -63,6 +63,8 @@ class BaseTrainer(TrainerView):
         device: "auto", or a device as the framework names it.
         precision: "fp32", "bf16" or "fp16"; the weights keep their own type.
         compile: Compile the loss function with the framework's compiler. JAX always does.
+        deterministic: Have an accelerator give the same bits in every run, at some cost in speed.
+            On PyTorch and Paddle this holds for the whole process from now on.
         time_hooks: Have `describe` show where the time goes. It waits for the device.
         step_fn: `step_fn(trainer)` replaces what an iteration does. It may call
             `trainer.update`, and may return metrics.
@@ -92,6 +94,7 @@ class BaseTrainer(TrainerView):
         device: Any = "auto",
         precision: str = "fp32",
         compile: bool = False,
+        deterministic: bool = False,
         time_hooks: bool = False,
         step_fn: Callable[[Any], Any] | None = None,
         trains: Any = None,
@@ -118,7 +121,7 @@ class BaseTrainer(TrainerView):
         folder = None if work_dir is None else Path(work_dir).expanduser().absolute()
         config = plain_config(config)
         fuse = 1 if fuse is None else whole_number("fuse", fuse)
-        options = EngineOptions(device, precision, compile, state, fuse)
+        options = EngineOptions(device, precision, compile, state, fuse, bool(deterministic))
         engine = (host or self).make_engine(model, options)
         owners = RunState(engine, seed, config, local_sgd=bool(local_sgd), host=host)
         owners.hosting.check_hooks(self.hooks)
@@ -179,7 +182,7 @@ class BaseTrainer(TrainerView):
         training.read_from(train_data, whole_number("prefetch", prefetch, minimum=0))
         evaluate, session = passes.validation(self._run, val_data), Session(self._run)
         training.save_if_reading_fails(session)
-        with session.open(resume, replays=True):
+        with self._state.part_sizes.advising(), session.open(resume, replays=True):
             training.loop(Boundary(self._state, session, evaluate))
         return self.history
 
@@ -231,7 +234,8 @@ class BaseTrainer(TrainerView):
         if host and is_usual and self.task == "fit" and (means := host.evaluate_for_hook()):
             return means
         evaluation = passes.evaluate_for_user(self._run, data, name, seed)
-        with self._call_unless_nested("evaluate"):
+        advising = nullcontext() if host else self._state.part_sizes.advising()
+        with advising, self._call_unless_nested("evaluate"):
             return evaluation()
 
     @needs_weights

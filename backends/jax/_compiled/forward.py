@@ -74,7 +74,7 @@ class Forward:
         if self._fn.is_stale():
             self._compiled.clear()
         if (key := (traced.__name__, is_joint)) not in self._compiled:
-            self._compiled[key] = jax.jit(
+            self._compiled[key] = where.jit(
                 partial(traced),  # a new object, or JAX would find the earlier traces
                 static_argnums=(0, 1),
                 out_shardings=where.everywhere if is_joint else None,
@@ -130,6 +130,7 @@ class Forward:
                 leaves[at] = jax.random.split(key, leaves[at].shape)
             else:
                 leaves[at] = jnp.zeros_like(leaves[at])
+        batch = self._tensors.where.divided(batch, alone=not self._weights.forward_communicates)
         return self._fn(structure, leaves, batch, _key(seeds, 0, None), values)
 
 

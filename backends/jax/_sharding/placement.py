@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from hookcore import ConfigError
-from hookcore.backends.jax._compiled.batches import is_numeric
+from hookcore.backends.jax._compiled.batches import is_numeric, mapped
 from hookcore.backends.jax._model.structure import is_key
 from hookcore.engine import Communicator
 
@@ -39,8 +39,14 @@ def instead_of_set_mesh(mesh: Mesh | None) -> AbstractContextManager[Any]:
 
 
 class Placement:
-    def __init__(self, wanted: Any, leaves: list[Any], ranks: Communicator) -> None:
+    def __init__(
+        self, wanted: Any, leaves: list[Any], ranks: Communicator, *, deterministic: bool = False
+    ) -> None:
         self.ranks = ranks
+        # Not through XLA_FLAGS, which has been read by the time that a model exists.
+        options = {"xla_gpu_deterministic_ops": True} if deterministic else None
+        self.jit: Callable[..., Any] = partial(jax.jit, compiler_options=options)
+        """For the outermost function of whatever runs the user's code."""
         self.mesh: Mesh | None = None
         self._default: Any = None
         self.everywhere: NamedSharding | None = None
@@ -122,6 +128,21 @@ class Placement:
         """Divided along the first axis where that comes out even, and copied where not."""
         divides = shape and shape[0] % self._parts(mesh) == 0
         return NamedSharding(mesh, self._batch_spec if divides else PartitionSpec())
+
+    def divided(self, batch: Any, *, alone: bool = False) -> Any:
+        """While tracing: divide the arrays that have been copied to each device, as only the
+        compiler can do unevenly. Otherwise each would compute all of a short last batch."""
+        mesh = self.local_mesh if alone and self.mesh else self.mesh
+        if mesh is None or mesh.explicit_axes:
+            return batch
+        parts, sharding = self._parts(mesh), NamedSharding(mesh, self._batch_spec)
+
+        def divide(leaf: Any) -> Any:
+            is_uneven = isinstance(leaf, jax.Array) and leaf.ndim and leaf.shape[0] % parts
+            is_worth_it = is_uneven and leaf.shape[0] > parts
+            return jax.lax.with_sharding_constraint(leaf, sharding) if is_worth_it else leaf
+
+        return mapped(divide, batch)
 
     def _parts(self, mesh: Mesh) -> int:
         return math.prod(mesh.shape[axis] for axis in self._batch_axes)

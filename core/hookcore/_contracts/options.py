@@ -11,6 +11,7 @@ class EngineOptions(NamedTuple):
     compile: bool = False
     state: Any = None
     fuse: int = 1
+    deterministic: bool = False
 
 
 class UpdateOptions(NamedTuple):
@@ -23,6 +24,7 @@ class UpdateOptions(NamedTuple):
     loss_scale: float = 65536.0
     loss_scale_growth: int | None = 2000
     global_batch: int | None = None
+    micro_batch: int | str | None = None
 
 
 class NotGiven(int):

@@ -18,6 +18,7 @@ from hookcore._state.identity import IDENTITY, Identity
 from hookcore._state.metrics import MetricRecorder
 from hookcore._state.optimizers import MAIN, Optimizers
 from hookcore._state.pace import Pace
+from hookcore._state.part_sizes import PartSizes
 from hookcore._state.phase import Phase
 from hookcore._state.progress import Progress
 from hookcore._state.rates import Rates
@@ -47,6 +48,7 @@ class RunState:
         self.hosting = Hosting(host)
         are_the_hosts = bool(self.hosting.owns & {Concern.SCHEDULE, Concern.CHECKPOINTS})
         self.optimizers = Optimizers(lambda: self.progress.step, are_the_hosts=are_the_hosts)
+        self.part_sizes = PartSizes(engine, self.optimizers)
         self.pace = Pace(engine.ranks, self.optimizers.steps)
         self.weights = ModelWeights(engine, may_drift=local_sgd)
         self.metrics, self.data = MetricRecorder(engine.tensors, self._has_weight), RunData(engine)
@@ -110,6 +112,7 @@ class RunState:
         registry.add(IDENTITY, Part(self.identity.state_dict, _ignore))
         registry.add("progress", _part(self.progress))
         registry.add("metrics", _part(self.metrics, per_rank=True))
+        registry.add("micro batch", _part(self.part_sizes, per_rank=True))
         registry.add("hooks", Group(hooks, "hook", "the state of hook {}"))
         label = "the state registered as {!r}"
         registry.add("registered", Group(self.registered.copy, "registered state", label))
@@ -158,8 +161,10 @@ class RunState:
 
     def seed_random_state(self, *, by_rank: bool = True) -> None:
         if self.seed is not None:
-            rank = self.engine.ranks.rank * by_rank
+            rank = self.engine.data_ranks.rank * by_rank
             self.random.seed(derive_seed(self.seed, rank) if rank else self.seed)
+        elif shared := self.engine.shared_samples:  # such ranks must draw the same masks
+            self.random.set(shared.all_gather(self.random.get())[shared.rank])
 
     def log(self, values: Mapping[str, Any]) -> list[tuple[str, Any]]:
         when = "epoch" if self.phase.is_epoch_ending else "train"

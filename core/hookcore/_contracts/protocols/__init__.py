@@ -2,7 +2,7 @@
 
 from hookcore._contracts.protocols.accumulator import Accumulator
 from hookcore._contracts.protocols.engine import Engine, Profiler
-from hookcore._contracts.protocols.ranks import Communicator
+from hookcore._contracts.protocols.ranks import Communicator, DataRanks
 from hookcore._contracts.protocols.source import Layout, Source, Stateful
 from hookcore._contracts.protocols.step import (
     Borrowed,
@@ -11,6 +11,7 @@ from hookcore._contracts.protocols.step import (
     Scheduler,
     Step,
     own_count,
+    repeated_in,
 )
 from hookcore._contracts.protocols.tensors import Random, Row, Tensors
 from hookcore._contracts.protocols.weights import Average, Weights
@@ -21,6 +22,7 @@ __all__ = [
     "Average",
     "Borrowed",
     "Communicator",
+    "DataRanks",
     "Engine",
     "Layout",
     "PendingWrite",
@@ -37,4 +39,5 @@ __all__ = [
     "Weights",
     "Writer",
     "own_count",
+    "repeated_in",
 ]
