@@ -64,6 +64,10 @@ class HostedEngine(TorchEngine):
         self.weights = HostedWeights(seen, self.tensors)
         self.weights.model = model
 
+    def check_layout(self, *, divides_data: bool, training: bool) -> None:
+        if self.shared_samples is None:
+            super().check_layout(divides_data=divides_data, training=training)
+
     def step(self, optimizer: Any, loss_fn: Any, trains: tuple[str, ...] | None) -> HostedStep:
         self.main_step = HostedStep(optimizer, self)
         return self.main_step

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from hookcore.backends.torch._hosts.engine import HostedEngine
-from hookcore.engine import Engine, EngineOptions
+from hookcore.engine import DataRanks, Engine, EngineOptions
 from hookcore.hosts import Concern, Host, Trainers, wrapped
 
 _ALWAYS = frozenset(Concern) - {Concern.SCHEDULE, Concern.WEIGHTS}
@@ -43,6 +43,13 @@ class TorchHost(Host):
 
     def make_engine(self, model: Any, options: EngineOptions) -> Engine:
         return HostedEngine(model, options, hides_weights=Concern.WEIGHTS in self.owns)
+
+    def share_samples(self, ranks_per_batch: int) -> None:
+        """So many neighbouring ranks get the same samples, as under tensor parallelism."""
+        ranks = self.engine.ranks
+        if ranks_per_batch > 1:
+            of_each = [rank // ranks_per_batch for rank in range(ranks.world_size)]
+            self.engine.shared_samples = DataRanks(ranks, of_each)
 
     def loss_scale(self) -> float | None:
         return None if self.scaler is None else float(self.scaler.get_scale())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 from contextlib import nullcontext
 from typing import Any
@@ -11,6 +10,7 @@ from hookcore.backends.torch._hosts.host import TorchHost
 from hookcore.backends.torch._hosts.state import on_host, stored_state
 from hookcore.backends.torch.lightning import _private as private
 from hookcore.hooks import LoggerHook
+from hookcore.tools import signature
 
 _OWN_WEIGHTS = "own weights"
 
@@ -25,7 +25,7 @@ class Checkpoints:
 
     def write(self, save: Any, *arguments: Any, **options: Any) -> None:
         host, trainer = self._host, self._host.trainer
-        given = inspect.signature(save).bind(*arguments, **options).arguments
+        given = signature(save).bind(*arguments, **options).arguments
         path, has_only_weights = os.fspath(given["filepath"]), bool(given.get("weights_only"))
         savers = (it for it in host.native.checkpoint_callbacks if getattr(it, "monitor", None))
         is_result = has_only_weights or any(

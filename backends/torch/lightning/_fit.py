@@ -6,7 +6,6 @@ optimizer's step. So for the length of the call this wraps a few methods of its 
 
 from __future__ import annotations
 
-import inspect
 import math
 from time import perf_counter
 from typing import Any
@@ -24,7 +23,7 @@ from hookcore.backends.torch.lightning._passes import LightningHost
 from hookcore.backends.torch.lightning._plateaus import Plateaus
 from hookcore.checks import warn
 from hookcore.hosts import Trainers
-from hookcore.tools import leading_size
+from hookcore.tools import leading_size, signature
 
 
 class LightningFit(LightningHost):
@@ -99,7 +98,7 @@ class LightningFit(LightningHost):
 
     def _refuse_what_cannot_work(self, val_data: Any) -> None:
         native, trainer, window = self.native, self.trainer, self._window
-        if "dataloader_iter" in inspect.signature(native.lightning_module.training_step).parameters:
+        if "dataloader_iter" in signature(native.lightning_module.training_step).parameters:
             raise UnsupportedError("Hooks need a training_step that takes a batch, no iterator.")
         if self.bridge.has_stage("before_update"):
             if not self._is_automatic:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import copy
@@ -18,7 +17,7 @@ from hookcore.backends.torch.lightning import _private as private
 from hookcore.backends.torch.lightning._names import named_sets, outputs_of, renamed
 from hookcore.hooks import PredictionWriterHook
 from hookcore.hosts import Trainers, patched, restoring_attributes, without_padding, wrapped
-from hookcore.tools import leading_size
+from hookcore.tools import leading_size, signature
 
 _WITH_WEIGHTS = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
 
@@ -54,7 +53,7 @@ class LightningHost(TorchHost):
         )
         if (mesh := getattr(strategy, "device_mesh", None)) is not None:
             is_split = "tensor_parallel" in (mesh.mesh_dim_names or ())
-            self.ranks_per_batch = mesh["tensor_parallel"].size() if is_split else 1
+            self.share_samples(mesh["tensor_parallel"].size() if is_split else 1)
         self._loop_patches = self.bridge.patches.enter_context(ExitStack())
         self._backlog: list[tuple[int, Mapping[str, Any]]] = []
         self._logged: dict[str, Any] = {}
@@ -212,7 +211,7 @@ class LightningHost(TorchHost):
         plugin = self.native.precision_plugin
         batch = model.on_before_batch_transfer(plugin.convert_input(batch), 0)
         batch = self.native.strategy.batch_to_device(batch)
-        parameters = inspect.signature(model.validation_step).parameters.values()
+        parameters = signature(model.validation_step).parameters.values()
         count = sum(it.kind is it.POSITIONAL_OR_KEYWORD for it in parameters)
         with patched(model, "log", log), plugin.val_step_context():
             result = model.validation_step(*(batch, 0, 0)[: count or 2])

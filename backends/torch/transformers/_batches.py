@@ -12,9 +12,9 @@ class Examples:
     """A batch's rows need not be its examples: DPO has two rows for each pair, a collator may
     pack all into one, and GRPO reads the prompts of several steps at once."""
 
-    def __init__(self, native: Any, loader: Any, ranks_per_batch: int, *, training: bool) -> None:
+    def __init__(self, native: Any, loader: Any, shares: int, *, training: bool) -> None:
         self._loaders = native.accelerator.gradient_state
-        self._shares = native.accelerator.num_processes // ranks_per_batch
+        self._shares = shares
         self._steps = getattr(native.args, "steps_per_generation", 1) if training else 1
         total = getattr(loader, "total_batch_size", None)
         self._size = total // self._shares if total else getattr(loader, "batch_size", None)

@@ -88,7 +88,9 @@ class TransformersFit(TransformersHost):
 
     def _measure(self, loader: Any) -> dict[str, Any]:
         state, arguments, length = self.native.state, self.native.args, length_of(loader)
-        self._examples_in = Examples(self.native, loader, self.ranks_per_batch, training=True)
+        self._examples_in = Examples(
+            self.native, loader, self.trainer.data_world_size, training=True
+        )
         self._per_epoch = length and -(-length // arguments.gradient_accumulation_steps)
         by_epochs = self._per_epoch and arguments.max_steps <= 0
         return {

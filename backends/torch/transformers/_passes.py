@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -59,8 +60,8 @@ class TransformersHost(TorchHost):
             is_scheduled=True,
             hides_weights=hides_weights(native),
         )
-        for kind in ("tp", "cp", "sp"):
-            self.ranks_per_batch *= getattr(native, f"get_{kind}_size", lambda: 1)()
+        sizes = (getattr(native, f"get_{kind}_size", lambda: 1)() for kind in ("tp", "cp", "sp"))
+        self.share_samples(math.prod(sizes))
         self._prediction_step = native.prediction_step
         self._wanted = {key for it in self.trainer.hooks for key in it.reads_outputs}
         self._unlogged: tuple[str, dict[str, Any]] | None = None
@@ -115,7 +116,7 @@ class TransformersHost(TorchHost):
         # Before weights are lent to the model, as the host's own call would move them.
         if callable(switch := getattr(native.optimizer, "eval", None)):
             switch()
-        self._examples = Examples(native, loader, self.ranks_per_batch, training=False)
+        self._examples = Examples(native, loader, self.trainer.data_world_size, training=False)
         self.bridge.begin_pass(mode, pass_name(prefix), length_of(loader))
         with wrapped(native, "prediction_step", self._predict):
             output = loop()
@@ -148,7 +149,7 @@ class TransformersHost(TorchHost):
         real = size
         if trainer.world_size > 1 and (rest := self._examples.rest()):
             # accelerate fills the ranks' last batches with samples from the start.
-            real = min(size, max(0, rest - trainer.rank // self.ranks_per_batch * size))
+            real = min(size, max(0, rest - trainer.data_rank * size))
         outputs = outputs if trainer.mode == "val" else result[1]
         self.bridge.record(without_padding(outputs, size, real) if rows == size else outputs, real)
         run.end_iter()

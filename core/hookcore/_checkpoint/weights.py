@@ -52,7 +52,9 @@ def read_weights(path: Path, engine: Engine, *, ema: bool, best: bool, strict: b
         raise CheckpointError(f"{path} {error}") from None
     if average and average.keys().isdisjoint(own.tensors()):
         raise CheckpointError(f"The average in {path} is another model's: {abridge(average)}.")
-    return Found(_tied(weights, own.aliases()) | _tied(average, own.aliases()), {}, covers=covers)
+    names = own.tensors().keys()  # on JAX a tied weight is there under one name alone
+    aliases = {alias: name for alias, name in own.aliases().items() if alias in names}
+    return Found(_tied(weights, aliases) | _tied(average, aliases), {}, covers=covers)
 
 
 def weights_as_stored(

@@ -41,6 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with redirect_stdout(_AsText(sys.stdout)):
             return int(options.run(options) or 0)
+    except BrokenPipeError:  # as in `hookcore inspect run | head`
+        return 1
     except (HookcoreError, OSError, ModuleNotFoundError) as error:
         print(printable(f"hookcore: {error}"), file=sys.stderr)
         return 1

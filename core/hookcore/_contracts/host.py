@@ -49,8 +49,6 @@ class Host(ABC):
     """What it fills batches of different lengths with when it joins them, if it does."""
     has_static_model = False
     """Whether the model only describes a static program, and so can be neither called nor saved."""
-    ranks_per_batch = 1
-    """How many neighbouring ranks get the same samples, as under tensor parallelism."""
 
     @abstractmethod
     def make_engine(self, model: Any, options: EngineOptions) -> Engine:

@@ -26,6 +26,8 @@ _SPEED = {
     "lr": "Learning rate",
     "time/samples_per_second": "Samples per second",
     "time/tokens_per_second": "Tokens per second",
+    "throughput/mfu": "Model FLOPs utilization",
+    "throughput/flops_per_step": "FLOPs per step",
     "time/step": "Seconds per step",
     "time/data": "Seconds waiting for data",
     "memory/peak_bytes": "Peak memory in bytes",

@@ -86,8 +86,7 @@ class Updater:
             doubts = (doubt_in(theirs) for (theirs, _), _ in everyone if theirs)
             names = names_with(totals, SizeCheck().add(doubts))
             numbers = [*(weight for _, weight in totals.values()), *map(mean_of, totals.values())]
-        host = self._state.hosting.host
-        shares = engine.data_ranks.world_size // (host.ranks_per_batch if host else 1)
+        shares = engine.data_ranks.world_size
         return (names, samples * shares if counts_samples else 0), numbers
 
     def _one_update(self, step: Step) -> Update:

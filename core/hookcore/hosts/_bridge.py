@@ -11,14 +11,12 @@ from typing import Any, TypeVar
 from hookcore._contracts.errors import NonFiniteError
 from hookcore._contracts.host import Concern, Host
 from hookcore._contracts.options import UpdateOptions
-from hookcore._data.sizes import leading_size
 from hookcore._run.driven import Place
 from hookcore._run.driver import Driver
 from hookcore._run.run import run_of
 from hookcore._state.optimizers import MAIN
 from hookcore._state.run_state import RunState
 from hookcore._trainer import BaseTrainer
-from hookcore.hosts._batches import without_padding
 from hookcore.hosts._checkpoints import RequestedCheckpoints
 
 T = TypeVar("T")
@@ -205,8 +203,6 @@ class Bridge:
 
     def record(self, outputs: Any, samples: int | None = None) -> None:
         """Report one batch, in training or in a pass, as to `run.record`."""
-        if self.trainer.rank % self.host.ranks_per_batch:  # another rank reports these samples
-            outputs = without_padding(outputs, leading_size(self.trainer.batch), 0)
         self.run.record(outputs, samples=samples)
 
     def before_update(self) -> bool:

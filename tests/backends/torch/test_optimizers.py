@@ -277,8 +277,7 @@ def test_what_cannot_work_is_said_before_the_first_update(tmp_path):
         return Trainer(model, optimizer, loss_fn, hooks=hooks, work_dir=tmp_path)
 
     with pytest.raises(CheckpointError, match="iterator in rates"):
-        (trainer := trainer_with(Cycling)).fit(DATA, max_epochs=1)
-    assert trainer.step == 0
+        trainer_with(Cycling)
     with pytest.raises(ConfigError, match="steps with a metric"):
         trainer_with(Plateau)
     trainer = line_trainer(work_dir=tmp_path)

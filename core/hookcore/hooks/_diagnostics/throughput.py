@@ -119,7 +119,7 @@ class ThroughputHook(PeriodicHook):
         if not (self.flops is None or callable(self.flops)):
             return self.flops * self._steps
         own = self._given + sum(self._estimate(it) * count for it, count in self._seen.items())
-        return sum(trainer.all_gather(own))
+        return sum(trainer.all_gather(own, by_data_rank=True))
 
     def _count_new_shapes(self, trainer: BaseTrainer) -> None:
         """Of the latest batch. All ranks count together, since a layer may talk to the others."""

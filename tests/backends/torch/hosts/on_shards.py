@@ -57,8 +57,6 @@ class ByHand(lightning.Callback):
 
 
 def model_parallel(layout, *, one_file):
-    saved_at = 4 if layout == "fully_shard" else 6
-
     def job(name, hooks, **options):
         sizes = (2, 1) if layout == "fully_shard" else (1, 2)
         run = LightningJob(
@@ -96,7 +94,7 @@ def model_parallel(layout, *, one_file):
             ModelEmaHook(0.5),
             On(before_update=lambda it: it.grad_norm()),
             MetricHook(len, "labels", name="count"),
-            at_step(saved_at, lambda it: it.request_checkpoint()),
+            at_step(4, lambda it: it.request_checkpoint()),
         ]
 
     by_hand = ByHand()
@@ -108,9 +106,9 @@ def model_parallel(layout, *, one_file):
     close(first[1].seen, by_hand.norms, "the gradients' norms")
     equal(run.trainer.history["val/count"], [6.0] * 3, "the evaluated samples")
 
-    data = {"shuffle": True} if layout == "fully_shard" else {"wrap": False}
+    data = {"shuffle": True}
     run = job("saved", first := hooks(), **data).fit()
-    resumed = job("resumed", second := hooks(), **data).fit(run.checkpoints()[saved_at])
+    resumed = job("resumed", second := hooks(), **data).fit(run.checkpoints()[4])
     equal(weights_of(resumed), weights_of(run), "the resumed weights")
     equal(resumed.trainer.history["val/loss"], run.trainer.history["val/loss"], "their losses")
     equal(
