@@ -52,7 +52,7 @@ class DataPosition:
     def state_dict(self) -> dict[str, Any] | None:
         if self.feed is None:
             return None
-        world_size = self._engine.ranks.world_size
+        world_size = self._engine.data_ranks.world_size
         return {"feed": self.feed.state(), "random": self._random.get(), "ranks": world_size}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
@@ -63,7 +63,7 @@ class DataPosition:
                     "and the random draws will differ from an unbroken run's."
                 )
             return
-        if state["ranks"] != self._engine.ranks.world_size:
+        if state["ranks"] != self._engine.data_ranks.world_size:
             warn("The world size has changed, so Lightning reads this epoch's data from its start.")
             return
         if differences := self.feed.differences(state["feed"], state["ranks"]):

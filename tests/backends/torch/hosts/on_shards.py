@@ -1,6 +1,7 @@
 """One of two processes with a sharded model: `python on_shards.py FOLDER KIND`."""
 
 import sys
+import warnings
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader
 
-from hookcore import UnsupportedError
+from hookcore import HookcoreWarning, UnsupportedError
 from hookcore.conformance._expect import close, equal
 from hookcore.conformance._fixtures import On, at_step
 from hookcore.hooks import EvalHook, LrHook, MetricHook, ModelEmaHook, SafetensorsHook
@@ -180,6 +181,7 @@ def deepspeed_in_transformers(name, hooks, **options):
     return TransformersJob(FOLDER / name, hooks, deepspeed=config, val=EVEN_VAL, **options)
 
 
+warnings.simplefilter("error", HookcoreWarning)
 torch.distributed.init_process_group("gloo")
 if KIND == "model-parallel":
     model_parallel("fully_shard", one_file=False)
