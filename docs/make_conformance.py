@@ -35,7 +35,8 @@ backends, on one process. A cell counts the scenarios that pass, and then:
 devices as a GPU does, but shows no races and runs no CUDA code.
 
 `make table` writes this page from a run on a CPU. `python -m hookcore.conformance` prints a row for
-each scenario, and takes `--backend NAME` and `-k TEXT`."""
+each scenario, with the reason if it does not pass, and takes `--backend NAME` and `-k TEXT`. The
+scenarios are in `conformance/scenarios/`, a file for each group."""
 PARTS = {
     "hook_contract": "What a hook may rely on in any loop",
     "own_loop": "What hookcore's own loop does",
@@ -63,21 +64,10 @@ def page(outcomes):
         groups = {}
         for it in all_scenarios():
             if it.part == part:
-                link = f"[{it.group}](../conformance/scenarios/{part}/{it.group}.py)"
-                groups.setdefault(link, set()).add(it.name)
+                groups.setdefault(f"`{it.group}`", set()).add(it.name)
         groups["**all**"] = set().union(*groups.values())
         rows = [[it, len(own), *(cell(own, kit) for kit in kits)] for it, own in groups.items()]
         lines += [f"\n## {title}\n", *table([["Group", "Scenarios", *kits], *rows])]
-    for status in ("refused", "not tested"):
-        rows = [
-            [kit, reason, len(names)]
-            for kit in kits
-            for reason, names in outcomes.get(kit, {}).get(status, {}).items()
-        ]
-        lines += [
-            f"\n## Why scenarios are {status}\n",
-            *table([["Where", "Reason", "Scenarios"], *rows]),
-        ]
     return "\n".join(lines) + "\n"
 
 

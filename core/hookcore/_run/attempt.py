@@ -95,10 +95,11 @@ class Attempt:
         """`is_from_outside` says that the stop, if there is one, only ends this call."""
         requests, step = self._state.requests, self._state.progress.step
         self._state.progress.spent.end_training()
-        if isinstance(error, Preempted | KeyboardInterrupt):
-            return self.write(
-                "paused", "Ctrl-C" if isinstance(error, KeyboardInterrupt) else "a signal"
-            )
+        if isinstance(error, KeyboardInterrupt):
+            return self.write("paused", "Ctrl-C")
+        # Lightning answers SIGTERM with an exit that has no code.
+        if isinstance(error, Preempted) or (isinstance(error, SystemExit) and not error.code):
+            return self.write("paused", "a signal or an exit")
         # A hook may pass the reason for a stop on as an exception, as for a pruned trial.
         if error is not None and not (requests.is_too_late and str(error) == requests.stop_reason):
             self._note_error(error, replays)
