@@ -4,13 +4,14 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Paddle has no wheel for the newest Python.
 INSTALLED = torch $$($(BIN)/python -c "import sys; print('paddle' * (sys.version_info < (3, 14)))") jax
+BUILD_SITE = $(BIN)/python docs/make_site.py && $(BIN)/zensical build --clean --strict
 
-.PHONY: env quick test test-gpu test-pythons test-floors test-deepspeed soak lint demo conformance table api bench
+.PHONY: env quick test test-gpu test-pythons test-floors test-deepspeed soak lint docs demo conformance table api bench
 
 env: $(VENV)/.dev
 
 # Each stamp stands for the extra of its name, so the demo does not wait for the tools of `dev`.
-$(VENV)/.dev $(VENV)/.demo: $(VENV)/.%: pyproject.toml setup.py constraints.txt
+$(VENV)/.dev $(VENV)/.demo $(VENV)/.docs: $(VENV)/.%: pyproject.toml setup.py constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade pip
 	$(PIP) --editable ".[$*]"
@@ -61,6 +62,10 @@ lint: env
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+	$(BUILD_SITE)
+
+docs: $(VENV)/.docs
+	$(BUILD_SITE)
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py $(INSTALLED)

@@ -35,6 +35,12 @@ def test_the_readme_lists_every_page():
     assert [it.name for it in PAGES[2:] if f"(docs/{it.name})" not in readme] == []
 
 
+def test_the_site_lists_every_page():
+    site = runpy.run_path(str(ROOT / "docs" / "make_site.py"))
+    pages = {name for name, _ in site["pages"]() if not name.startswith("examples/")}
+    assert set(re.findall(r"[\w./-]+\.md", (ROOT / "mkdocs.yml").read_text())) == pages
+
+
 def test_the_reference_is_current():
     reference = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["reference"]()
     assert reference == (ROOT / "docs" / "api.md").read_text(), "Run `make api`."
