@@ -17,18 +17,12 @@ import numpy as np
 from hookcore import ArrayLoader, Hook
 
 
-class StopWhenSettled(Hook):
-    """Logs how far each update moves the weights, and stops once that is little."""
-
-    def before_train_iter(self, trainer):
-        self.before = trainer.get_weights()
+class StopAtTarget(Hook):
+    """Stops once the mean loss of the latest steps is low enough."""
 
     def after_train_iter(self, trainer):
-        now = trainer.get_weights()
-        moved = max(abs(now[name] - it).max() for name, it in self.before.items())
-        trainer.log({"moved": moved})
-        if moved < 1e-3:
-            trainer.request_stop("the weights have settled")
+        if self.every_n_iters(trainer, 2) and trainer.metrics.window_mean("train/loss", 2) < 1e-3:
+            trainer.request_stop("the loss has reached its target")
 
 
 X = np.random.default_rng(0).normal(size=(64, 2)).astype("float32")
@@ -212,7 +206,7 @@ def main(loops):
         if name == "paddle-engine" and len(loops) > 1:  # its static mode is for a whole process
             subprocess.run([sys.executable, __file__, name], check=True)
             continue
-        trainer = LOOPS[name]([StopWhenSettled()])
+        trainer = LOOPS[name]([StopAtTarget()])
         [weights] = trainer.get_weights().values()
         line = ", ".join(f"{it:.4f}" for it in weights.ravel())
         print(f"{name:>13}: {trainer.stop_reason} at step {trainer.step}, on {line}", flush=True)

@@ -45,12 +45,12 @@ def test_one_hook_in_eight_loops(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     example = importlib.import_module("eight_loops")
     example.main(list(example.LOOPS))
-    w, step, moved = np.zeros((2, 1)), 0, 1.0
-    while moved >= 1e-3:
+    w, step, losses = np.zeros((2, 1)), 0, [1.0]
+    while step % 2 or np.mean(losses[-2:]) >= 1e-3:
         x, y = (np.split(it, 4)[step % 4] for it in (example.X, example.Y))
-        change = 0.1 * 2 * x.T @ (x @ w - y) / 16
-        w, step, moved = w - change, step + 1, np.abs(change).max()
-    found = re.findall(r"(\S+): the weights .* step (\d+), on (\S+), (\S+)", capfd.readouterr().out)
+        losses.append(np.mean((x @ w - y) ** 2))
+        w, step = w - 0.1 * 2 * x.T @ (x @ w - y) / 16, step + 1
+    found = re.findall(r"(\S+): the loss .* step (\d+), on (\S+), (\S+)", capfd.readouterr().out)
     assert len(found) == 8
     close(
         {it[0]: list(map(float, it[1:])) for it in found},
