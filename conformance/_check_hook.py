@@ -30,9 +30,9 @@ def check_hook(
 ) -> None:
     """Raise `AssertionError` unless the hook resumes exactly and cleans up after an error.
 
-    It goes through `fit`, `evaluate`, `predict`, an error, and a resume from every boundary
-    of three epochs of three iterations. The metrics are "loss" and "acc". Attributes that
-    differ between two unbroken runs, such as timers and paths, are not compared.
+    It goes through `fit`, `evaluate`, `predict`, an error, and a resume from every boundary of
+    three epochs of three iterations. The metrics are "loss" and "acc". Attributes that differ
+    between two uninterrupted runs, such as timers and paths, are not compared.
 
     Args:
         make_hook: Returns a new hook each time; a class will do.

@@ -52,7 +52,7 @@ class Trainer(BaseTrainer):
         return engine
 
     def describe(self) -> str:
-        """The hooks that run at each stage, in order; with `time_hooks`, their times too.
+        """List the hooks that run at each stage, in order; with `time_hooks`, also their times.
 
         With `fuse`, also what has made the queue run, the most frequent first.
         """

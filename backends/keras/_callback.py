@@ -25,7 +25,7 @@ class HookCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
         model.fit(x, y, epochs=20, callbacks=[HookCallback(hooks, work_dir="runs/a")])
 
-    With `work_dir`, `epochs` is a total, so a finished run goes on only when it is raised.
+    With `work_dir`, `epochs` is a total, so a finished run continues only when it is raised.
 
     Args:
         hooks: Hook instances.
@@ -33,8 +33,8 @@ class HookCallback(keras.callbacks.Callback):  # type: ignore[misc]
         resume: As in `Trainer.fit`.
         max_iters: A limit in steps, besides `fit`'s own.
         eval_name: The prefix of the metrics of `Model.evaluate`. In `fit` it is always "val".
-        leave_average: If the model was scored with an EMA, leave that in it after `fit`, to be
-            saved and used. The next `fit` goes on from the trained weights.
+        leave_average: If the model was evaluated with EMA weights, leave them in it after `fit`, to
+            be saved and used. The next `fit` continues from the trained weights.
         default_hooks: As in `Trainer`.
         time_hooks: As in `Trainer`.
         config: As in `Trainer`.
@@ -73,7 +73,7 @@ class HookCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     @property
     def trainer(self) -> BaseTrainer:
-        """What the hooks get, with `history`, `metrics` and `stop_reason`."""
+        """The hookcore trainer that hooks see, with `history`, `metrics` and `stop_reason`."""
         return self._trainers.latest()
 
     def on_train_begin(self, logs: Any = None) -> None:

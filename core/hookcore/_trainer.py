@@ -45,39 +45,41 @@ if TYPE_CHECKING:
 
 
 class BaseTrainer(TrainerView):
-    """Trains a native model with hooks. Use the `Trainer` of a backend.
+    """Trains a model with hooks. This is the base class: use a backend's `Trainer`.
 
     Args:
         model: The framework's own model.
-        optimizer: The framework's own optimizer, or a list of them for one backward pass; None
-            to evaluate and predict only.
-        loss_fn: `loss_fn(model, batch)` returns the batch's mean loss, or a dict with "loss"
-            and more. Scalars become metrics; "weight" replaces the batch's size as its weight.
-            It also gets `train` and `values`, and on JAX `state` and `key`, if it declares them.
+        optimizer: The framework's own optimizer, or a list of optimizers that share one backward
+            pass. Pass None to only evaluate and predict.
+        loss_fn: `loss_fn(model, batch)` returns the batch's mean loss, or a dict with "loss" and
+            other outputs. Scalars become metrics; "weight" replaces the batch size as the batch's
+            weight in means. The function also gets `train` and `values`, and on JAX `state` and
+            `key`, if it declares them.
         eval_fn: Like `loss_fn`, for evaluation. It defaults to `loss_fn`.
         hooks: Hook instances.
-        default_hooks: Add each default hook of whose class `hooks` has none.
+        default_hooks: Add the default hooks, except those whose class is already in `hooks`.
         work_dir: Where logs and checkpoints go. Without it nothing is written.
-        seed: Seeds Python, NumPy and the framework: alike on all ranks at once, and
-            differently on each when `fit` starts.
+        seed: Seeds Python, NumPy and the framework: with the same seed on all ranks when the
+            trainer is built, and with a different one on each rank when `fit` starts.
         device: "auto", or a device as the framework names it.
-        precision: "fp32", "bf16" or "fp16"; the weights keep their own type.
+        precision: "fp32", or "bf16" or "fp16" for mixed precision. The weights keep their dtype.
         compile: Compile the loss function with the framework's compiler. JAX always does.
-        deterministic: Have an accelerator give the same bits in every run, at some cost in speed.
-            On PyTorch and Paddle this holds for the whole process from now on.
+        deterministic: Make results on an accelerator bit-for-bit reproducible, at some cost in
+            speed. On PyTorch and Paddle this applies to the whole process from now on.
         time_hooks: Have `describe` show where the time goes. It waits for the device.
-        step_fn: `step_fn(trainer)` replaces what an iteration does. It may call
-            `trainer.update`, and may return metrics.
-        trains: The names of the parameters that `optimizer` trains, or of their parents. An
-            optax transformation has no other way of saying so.
+        step_fn: A custom training step: `step_fn(trainer)` replaces what an iteration does. It may
+            call `trainer.update`, and may return metrics.
+        trains: The names of the parameters that `optimizer` trains, or of modules that contain
+            them. An optax transformation has no other way of saying so.
         state: On JAX, the model's state that no gradient trains, such as `batch_stats`.
-        config: Plain data that says which experiment this is. It is saved and logged, with
-            secrets masked, and a checkpoint with another is not resumed unasked.
+        config: The experiment's hyperparameters, as plain data. They are saved and logged, with
+            secrets masked. A checkpoint with a different config is resumed only if you ask for it.
         fuse: On JAX, queue up to this many iterations and run them as one compiled call. Hooks
-            see each iteration as always. The other backends accept it, to no effect.
-        local_sgd: The ranks' weights are meant to differ, so they are not compared, and each
-            rank's weights and optimizer are saved.
-        host: For `hookcore.hosts`, which builds the trainer that hooks see in another trainer.
+            still see each iteration. The other backends accept this option and ignore it.
+        local_sgd: Set this if the weights are meant to differ between ranks. They are then not
+            compared, and each rank's weights and optimizer state are saved.
+        host: Used by `hookcore.hosts`, which builds the trainer that hooks see inside another
+            trainer, such as Lightning's.
     """
 
     def __init__(
@@ -152,7 +154,7 @@ class BaseTrainer(TrainerView):
         return self._run
 
     def make_engine(self, model: Any, options: EngineOptions) -> Engine:
-        """The one method that a backend's `Trainer` supplies."""
+        """Build the backend's `Engine`. It is the only method that a backend's `Trainer` adds."""
         raise NotImplementedError("Use the Trainer of a backend, such as hookcore.backends.torch.")
 
     def fit(
@@ -165,14 +167,22 @@ class BaseTrainer(TrainerView):
         resume: Resume = "auto",
         prefetch: int = 0,
     ) -> History:
-        """Train until a limit is reached or a hook stops the run.
+        """Train until a limit is reached or a hook stops the run, and return the `History`.
 
-        The limits are totals, so a finished run goes on when they are raised. `val_data` may
-        be a dict of sets, whose names are the prefixes of their metrics. `resume` is "auto" (the
-        newest good checkpoint, or else where this trainer is), "latest" (the same, even if it is
-        another experiment's), "best", the path of a checkpoint or of a run, "restart" (step 0, once
-        the folder's run has been moved aside), or False (step 0, in a folder without a run).
-        `prefetch` reads so many training batches ahead on a thread, and sends them to the device.
+        The limits are totals, so a finished run continues when they are raised.
+
+        Args:
+            train_data: The training batches.
+            val_data: The validation batches, or a dict of validation sets, whose names become the
+                prefixes of their metrics.
+            max_epochs: The total number of epochs.
+            max_iters: The total number of iterations.
+            resume: "auto" resumes from the newest good checkpoint, or else continues from this
+                trainer's current state. "latest" does the same, even if the checkpoint is from
+                another experiment. "best" resumes from the best checkpoint, and a path from that
+                checkpoint or run. "restart" moves the folder's run aside and starts at step 0.
+                False starts at step 0, in a folder that has no run.
+            prefetch: How many training batches to read ahead on a thread and send to the device.
         """
         self._check_can_train("fit")
         if max_epochs is None and max_iters is None:
@@ -203,7 +213,7 @@ class BaseTrainer(TrainerView):
         signals: bool = True,
         seeding: bool = True,
     ) -> Driver:
-        """Run the hooks from a loop that you keep. See `Driver`."""
+        """Run the hooks from your own training loop. See `Driver`."""
         return Driver(
             self,
             val_data,
@@ -225,10 +235,10 @@ class BaseTrainer(TrainerView):
     def evaluate(
         self, data: Any, *, name: str = "val", seed: int | None = None
     ) -> dict[str, float]:
-        """Return the weighted means over `data`, as `{name}/loss` and so on.
+        """Evaluate on `data`, and return the metrics' weighted means as `{name}/loss` and so on.
 
-        With them comes what hooks log under that prefix. A dict of sets gives each its own.
-        `seed` fixes the random draws. A hook may call this during `fit`, on all ranks.
+        The result includes what hooks log under that prefix. In a dict of sets, each set has its
+        own prefix. `seed` fixes the RNG state. A hook may call this during `fit`, on all ranks.
         """
         host, is_usual = self.host, data is self.val_data and (name, seed) == ("val", None)
         if host and is_usual and self.task == "fit" and (means := host.evaluate_for_hook()):
@@ -259,18 +269,18 @@ class BaseTrainer(TrainerView):
 
     @needs_weights
     def recompute_statistics(self, data: Any, *, max_batches: int | None = None) -> None:
-        """Make each running statistic, as of a batch normalisation, its plain mean over `data`.
+        """Recompute running statistics, such as BatchNorm's, as plain means over `data`.
 
-        The loss function runs as in training, without gradients or stages. A layer that is kept
-        in evaluation mode stays as it is, and a model without statistics reads nothing.
-        `max_batches` counts on each rank, and 0 only checks the call. All ranks make it.
+        The loss function runs as in training, but without gradients or hooks. A layer that is kept
+        in evaluation mode is not changed, and for a model without statistics no data is read.
+        `max_batches` counts on each rank, and 0 only checks the arguments. Call it on all ranks.
         """
         limit = None if max_batches is None else whole_number("max_batches", max_batches, minimum=0)
         statistics.recompute(self._state, self._forward_fn, data, limit)
 
     def count_flops(self, batch: Any) -> float:
-        """The FLOPs of the forward and backward passes on `batch`, for which the loss function is
-        called and nothing is changed. With None, it only raises if they cannot be counted."""
+        """Count the FLOPs of the forward and backward passes on `batch`. This calls the loss
+        function and changes nothing. With None, it only raises if they cannot be counted."""
         state = self._state
         if not self._can_train or self._run.updater.has_step_fn or len(state.optimizers.steps) > 1:
             raise UnsupportedError("FLOPs can be counted only where one loss_fn makes the step.")
@@ -285,16 +295,17 @@ class BaseTrainer(TrainerView):
     # Trials. Hooks with `skips_trials` do not run in them, and the others get a folder that goes.
 
     def dry_run(self, train_data: Any, val_data: Any = None) -> dict[str, float]:
-        """Make an epoch of two iterations, a short evaluation, a save and a load, and return the
-        metrics. Then all is as it was, so `fit` gives the same bits as without it."""
+        """Check the setup with two training iterations, a short evaluation, a save and a load, and
+        return the metrics. All state is then restored, so `fit` gives bit-for-bit the same results
+        as without it."""
         self._check_can_train("dry_run")
         return trials.dry_run(self, train_data, val_data)
 
     def find_lr(
         self, train_data: Any, *, start: float = 1e-7, end: float = 10.0, iters: int = 100
     ) -> LrRange:
-        """Train with a rate that grows from `start` to `end`, until the loss diverges. Then all is
-        as it was."""
+        """Run a learning-rate range test: train with a learning rate that grows from `start` to
+        `end`, until the loss diverges. All state is then restored."""
         self._check_can_train("find_lr")
         ratio = real_number("end", end, above=real_number("start", start, above=0)) / start
         last = whole_number("iters", iters, minimum=2) - 1
@@ -311,11 +322,11 @@ class BaseTrainer(TrainerView):
         max_epochs: int | None = None,
         max_iters: int | None = None,
     ) -> list[Any]:
-        """Return the batches of the iteration that ends with `step`, and leave the model and the
-        random state as they were just before its update. Nothing is written.
+        """Reproduce the iteration that ends with `step`: return its batches, and leave the model
+        and the RNG state as they were just before its update. Nothing is written.
 
-        It trains from the newest checkpoint before that step, under the limits saved there. With
-        none, a trainer that has not trained starts from its model.
+        It trains from the newest checkpoint before that step, under the limits saved there. If
+        there is none, a trainer that has not trained starts from its model.
         """
         self._check_can_train("replay")
         step = whole_number("step", step)
@@ -327,7 +338,7 @@ class BaseTrainer(TrainerView):
             raise ConfigError(f"{call} needs an optimizer and a loss_fn, or else a step_fn.")
 
     def describe(self) -> str:
-        """The hooks that run at each stage, in order; with `time_hooks`, their times too."""
+        """List the hooks that run at each stage, in order; with `time_hooks`, also their times."""
         return self._dispatcher.describe()
 
     # More than one loss and one optimizer
@@ -354,13 +365,14 @@ class BaseTrainer(TrainerView):
         self._optimizers.add(name, self._engine.step(optimizer, loss_fn, prefixes or None))
 
     def update(self, name: str = MAIN, batches: Sequence[Any] | None = None) -> dict[str, Any]:
-        """From a `step_fn`: make one update with an optimizer, and return its loss's outputs."""
+        """In a `step_fn`, make one update with the named optimizer, and return the outputs of its
+        loss function."""
         return self._run.updater.update(name, self.batches if batches is None else list(batches))
 
     def register_state(self, name: str, thing: Any, *, per_rank: bool = False) -> None:
-        """Save `thing` in checkpoints: a native model or optimizer, or any with a `state_dict`.
+        """Save `thing` in checkpoints: a model, an optimizer, or any object with a `state_dict`.
 
-        Unless `per_rank`, rank 0's state stands for all ranks.
+        Rank 0's state is used for all ranks, unless `per_rank` is set.
         """
         stateful = self._engine.stateful(thing) or thing
         if not (hasattr(stateful, "state_dict") and hasattr(stateful, "load_state_dict")):

@@ -23,7 +23,7 @@ __all__ = [
 
 
 class Schedule:
-    """A factor `curve(t, total)` that depends on the schedule's length."""
+    """A learning-rate factor `curve(t, total)` that depends on the schedule's length."""
 
     def __init__(self, curve: Callable[[int, int], float], total: int | None = None) -> None:
         self._curve = curve
@@ -43,24 +43,24 @@ class Schedule:
 
 
 def constant(factor: float = 1.0) -> Callable[[int], float]:
-    """The same factor throughout."""
+    """Keep the learning rate constant."""
     factor = real_number("factor", factor, minimum=0)
     return lambda t: factor
 
 
 def linear(total: int | None = None, *, final: float = 0.0) -> Schedule:
-    """A straight line from 1 to `final`."""
+    """Linear decay of the learning-rate factor from 1 to `final`."""
     return polynomial(total, power=1.0, final=final)
 
 
 def polynomial(total: int | None = None, *, power: float = 2.0, final: float = 0.0) -> Schedule:
-    """From 1 to `final`, along `(1 - t / total) ** power`."""
+    """Polynomial decay from 1 to `final`, along `(1 - t / total) ** power`."""
     power, final = real_number("power", power, above=0), real_number("final", final, minimum=0)
     return Schedule(lambda t, total: final + (1 - final) * (1 - t / total) ** power, total)
 
 
 def cosine(total: int | None = None, *, final: float = 0.0) -> Schedule:
-    """Half a cosine wave from 1 to `final`."""
+    """Cosine annealing: half a cosine wave from 1 to `final`."""
     final = real_number("final", final, minimum=0)
     return Schedule(
         lambda t, total: final + (1 - final) * (1 + math.cos(math.pi * t / total)) / 2, total
@@ -68,7 +68,7 @@ def cosine(total: int | None = None, *, final: float = 0.0) -> Schedule:
 
 
 def step(every: int | Sequence[int], gamma: float = 0.1) -> Callable[[int], float]:
-    """Multiply by `gamma` at each multiple of `every`, or at each of a list of milestones."""
+    """Step decay: multiply by `gamma` at each multiple of `every`, or at each listed milestone."""
     gamma = real_number("gamma", gamma, above=0)
     if isinstance(every, Sequence):
         milestones = sorted(whole_number("A milestone", at) for at in every)
@@ -80,7 +80,7 @@ def step(every: int | Sequence[int], gamma: float = 0.1) -> Callable[[int], floa
 def warmup_stable_decay(
     total: int | None = None, *, warmup: int, decay: int, final: float = 0.0
 ) -> Schedule:
-    """Rise to 1 over `warmup`, stay there, and fall in a line to `final` over the last `decay`."""
+    """Rise to 1 over `warmup`, stay there, and fall linearly to `final` over the last `decay`."""
     warmup, decay = whole_number("warmup", warmup, minimum=0), whole_number("decay", decay)
     final = real_number("final", final, minimum=0)
 
@@ -95,9 +95,9 @@ def warmup_stable_decay(
 
 
 class Warmup:
-    """How the rate rises at the start. It overlaps the schedule and does not delay it.
+    """Learning-rate warm-up. It overlaps the start of the schedule and does not delay it.
 
-    With `a = t / length`, the rate of each mode is:
+    With `a = t / length`, the learning rate in each mode is:
 
     - "linear": `scheduled(t) * (t + 1) / length`
     - "factor": `scheduled(t) * (factor * (1 - a) + a)`
@@ -108,7 +108,7 @@ class Warmup:
         length: How long it lasts.
         mode: "linear", "factor", "fix" or "auto".
         factor: The starting fraction, for "factor" and "auto".
-        init_lr: The starting rate, for "fix".
+        init_lr: The starting learning rate, for "fix".
         by: The unit of `length`: "iter" or "epoch".
     """
 

@@ -24,7 +24,7 @@ class HookCallback(Callback):  # type: ignore[misc]
 
         model.fit(train, val, epochs=20, callbacks=[HookCallback(hooks, work_dir="runs/a")])
 
-    `epochs` is a total, so a finished run goes on only when it is raised.
+    `epochs` is a total, so a finished run continues only when it is raised.
 
     Args:
         hooks: Hook instances.
@@ -65,7 +65,7 @@ class HookCallback(Callback):  # type: ignore[misc]
 
     @property
     def trainer(self) -> BaseTrainer:
-        """What the hooks get, with `history`, `metrics` and `stop_reason`."""
+        """The hookcore trainer that hooks see, with `history`, `metrics` and `stop_reason`."""
         return self._trainers.latest()
 
     def set_params(self, params: dict[str, Any]) -> None:

@@ -85,14 +85,14 @@ class HookCallback(_Callback):  # type: ignore[misc]
 
     @property
     def trainer(self) -> BaseTrainer:
-        """What the hooks get, with `history`, `metrics` and `stop_reason`."""
+        """The hookcore trainer that hooks see, with `history`, `metrics` and `stop_reason`."""
         return self._trainers.latest()
 
     def wrap(self, loader: Any) -> Any:
-        """The training loader, such that a resume is exact in the middle of an epoch too.
+        """Wrap the training loader, so that resuming is exact in the middle of an epoch too.
 
-        Its position and the global random state are then saved. On several processes it is
-        divided among them as in hookcore's own `Trainer`.
+        Its position and the global RNG state are then saved. On several processes it is divided
+        among them as in hookcore's own `Trainer`.
         """
         return WrappedLoader(loader, self._data_source, self._is_tuning)
 

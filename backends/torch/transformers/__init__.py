@@ -73,11 +73,12 @@ class HookCallback(TrainerCallback):  # type: ignore[misc]
 
     @property
     def trainer(self) -> BaseTrainer:
-        """What the hooks get, with `history`, `metrics` and `stop_reason`."""
+        """The hookcore trainer that hooks see, with `history`, `metrics` and `stop_reason`."""
         return self._trainers.latest()
 
     def attach(self, trainer: Any) -> Self:
-        """Join `trainer`, which gives a callback neither itself nor a batch. Returns this one."""
+        """Add this callback to `trainer`, and return the callback. This is needed because
+        transformers passes callbacks neither the trainer nor the batch."""
         if not hasattr(trainer, "callback_handler"):
             raise ConfigError(f"attach takes transformers' Trainer, not {type(trainer).__name__}.")
         callbacks = trainer.callback_handler.callbacks

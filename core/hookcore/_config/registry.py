@@ -19,7 +19,8 @@ _Class = TypeVar("_Class", bound=type | Hook)
 
 
 class Registry:
-    """The built-in hooks, the registered ones, and the entry points of "hookcore.hooks"."""
+    """The registry of hooks by name: the built-in ones, those that you register, and plugins with
+    an entry point in the group "hookcore.hooks"."""
 
     def __init__(self) -> None:
         self._registered: dict[str, type] = {}
@@ -27,7 +28,8 @@ class Registry:
     def register(
         self, name: str | None = None, *, replace: bool = False
     ) -> Callable[[_Class], _Class]:
-        """Decorates a class, or what `on` has made. Another hook's name needs `replace=True`."""
+        """A decorator that registers a hook class, or a hook made with `on`. Taking a name that is
+        already in use needs `replace=True`."""
         if name is not None and not (isinstance(name, str) and name.strip()):
             raise ConfigError(f'Write @HOOKS.register() or @HOOKS.register("Name"), not {name!r}.')
 
@@ -52,7 +54,8 @@ class Registry:
         return sorted({*_built_in(), *self._registered, *_plugins()})
 
     def get(self, name: str) -> type:
-        """The class of this name, in any letter case. A plugin is imported when it is named."""
+        """Return the hook class with this name, ignoring case. A plugin is imported on
+        first use."""
         own = _built_in() | self._registered
         plugins = _plugins()
         found = name if name in own else match(name, {*own, *plugins})

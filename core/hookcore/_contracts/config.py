@@ -75,7 +75,7 @@ def _names(paths: Iterable[Key]) -> dict[Key, str]:
 
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> Config:
-    """Nested settings under dotted names."""
+    """Flatten nested settings into dotted names."""
     settings = dict(_settings(config))
     return {prefix + name: settings[path] for path, name in _names(settings).items()}
 

@@ -43,7 +43,7 @@ class Preempted(SystemExit):
 
 
 class HookcoreWarning(UserWarning):
-    """The run goes on, but not quite as its author may expect."""
+    """The run continues, but may not behave as you expect."""
 
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -15,7 +15,7 @@ class EngineOptions(NamedTuple):
 
 
 class UpdateOptions(NamedTuple):
-    """How an update is made. `BackwardHook` explains each."""
+    """The options of the optimizer step. `BackwardHook` explains each of them."""
 
     accumulate: int = 1
     clip_norm: float | None = None
@@ -32,8 +32,9 @@ class NotGiven(int):
 
 
 class CheckpointPolicy(NamedTuple):
-    """`CheckpointHook` explains each. With `rolls_back`, `keep` counts only the checkpoints that
-    an unbroken run would have, since a rollback goes to those."""
+    """How checkpoints are kept. `CheckpointHook` explains the options. With `rolls_back`, `keep`
+    counts only the checkpoints that an uninterrupted run would have, since a rollback goes to
+    those."""
 
     keep: int | None = NotGiven(3)
     keep_best: int = NotGiven(1)

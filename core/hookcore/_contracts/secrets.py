@@ -56,7 +56,7 @@ def is_secret(name: object, value: object) -> bool:
 
 
 def without_secrets(value: Any, name: object = None) -> Any:
-    """A text, or plain data, with `***` in the place of each secret. `name` is the value's own."""
+    """Replace each secret in a string or in plain data with `***`. `name` is the value's key."""
     if is_secret(name, value):
         return MASK
     if isinstance(value, Mapping):

@@ -16,16 +16,16 @@ if TYPE_CHECKING:
 
 
 class ArrayLoader:
-    """Batches of `arrays`, the same on every backend.
+    """A data loader over in-memory arrays, which gives the same batches on every backend.
 
     The order depends only on `seed` and the epoch. With several processes, each rank gets
     `batch_size` samples of every combined batch.
 
     Args:
         arrays: An array, or arrays of one length nested in tuples, lists and dicts.
-        batch_size: Samples in a batch; the last may have fewer.
-        shuffle: Use another order in each epoch.
-        seed: Chooses the orders.
+        batch_size: The number of samples in a batch; the last batch may have fewer.
+        shuffle: Shuffle the samples differently in each epoch.
+        seed: The seed for shuffling.
         drop_last: Leave out a short last batch.
     """
 
@@ -49,7 +49,8 @@ class ArrayLoader:
         self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order of the next pass. Without it, each pass takes the next epoch's."""
+        """Set the epoch, which decides the shuffle order of the next pass over the data. Without
+        it, each pass counts as the next epoch."""
         self._epoch = epoch
 
     def __len__(self) -> int:

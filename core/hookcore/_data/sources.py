@@ -29,7 +29,8 @@ _TO_SAMPLES = ("dataset", "datasets", "loader", "parents", "_source", "_data_sou
 
 
 class PerRank:
-    """Marks `data` as this rank's own share, to be neither divided nor checked for copies."""
+    """Marks `data` as this rank's own shard, so that it is neither split between ranks nor checked
+    for duplicates."""
 
     def __init__(self, data: Iterable[Any]) -> None:
         self.data = data

@@ -102,18 +102,19 @@ class Hook:
     # Once for each trainer
 
     def after_init(self, trainer: BaseTrainer) -> None:
-        """The trainer has been built. The place to configure it, or to refuse it."""
+        """The trainer has been built. Configure it here, or raise if the hook cannot use it."""
 
     # Around each call of fit, evaluate and predict
 
     def before_run(self, trainer: BaseTrainer) -> None:
-        """A call starts; `trainer.task` names it. Saved state is restored afterwards."""
+        """`fit`, `evaluate` or `predict` starts; see `trainer.task`. State is restored
+        afterwards."""
 
     def after_resume(self, trainer: BaseTrainer) -> None:
         """Everything has been restored to `trainer.resume_step`."""
 
     def after_run(self, trainer: BaseTrainer) -> None:
-        """The call has ended normally."""
+        """`fit`, `evaluate` or `predict` has ended normally."""
 
     def on_error(self, trainer: BaseTrainer, error: BaseException) -> None:
         """The call is ending with `error`, which is raised once every hook has seen it."""
@@ -127,7 +128,8 @@ class Hook:
         """Gradients are complete and unscaled, and not yet clipped."""
 
     def before_checkpoint(self, trainer: BaseTrainer, folder: Path) -> None:
-        """What is written into `folder` becomes part of this checkpoint. All ranks get the same."""
+        """Files written into `folder` become part of this checkpoint. All ranks share the
+        folder."""
 
     def after_checkpoint(self, trainer: BaseTrainer, path: Path) -> None:
         """The checkpoint at `path` is committed. If a host wrote to a URL, `path` is that text."""
@@ -141,10 +143,10 @@ class Hook:
     # Generic stages, reached in every mode unless the mode's own stage is overridden
 
     def before_epoch(self, trainer: BaseTrainer) -> None:
-        """A pass over the data starts."""
+        """A training epoch, an evaluation or a prediction starts."""
 
     def after_epoch(self, trainer: BaseTrainer) -> None:
-        """A pass over the data is complete."""
+        """A training epoch, an evaluation or a prediction is complete."""
 
     def before_iter(self, trainer: BaseTrainer) -> None:
         """`trainer.batch` has been fetched."""
@@ -221,7 +223,7 @@ class Hook:
         return n > 0 and (trainer.inner_iter + 1) % n == 0
 
     def end_of_epoch(self, trainer: BaseTrainer) -> bool:
-        """Whether the current pass has no further batch. A stream is read one batch ahead."""
+        """Whether the epoch or evaluation has no more batches. A stream is read one batch ahead."""
         return trainer.data_exhausted()
 
     def is_last_inner_iter(self, trainer: BaseTrainer) -> bool:

@@ -54,14 +54,14 @@ class Every:
             self.n = whole_number(f"The interval every={given!r}", count)
 
     def due_after_iter(self, trainer: BaseTrainer) -> bool:
-        """Whether the interval has come round; for `after_train_iter`."""
+        """Whether the interval is due. Call it in `after_train_iter`."""
         if self.unit == "second":
             clock = trainer.clock
             return clock.elapsed // self.n > clock.elapsed_before // self.n
         return self.unit == "iter" and trainer.step % self.n == 0
 
     def due_after_epoch(self, trainer: BaseTrainer) -> bool:
-        """Whether the interval has come round; for `after_train_epoch`."""
+        """Whether the interval is due. Call it in `after_train_epoch`."""
         return self.unit == "epoch" and (trainer.epoch + 1) % self.n == 0
 
     def __eq__(self, other: object) -> bool:
@@ -88,7 +88,7 @@ def _parse(text: str, default_unit: str) -> tuple[float, str]:
 
 
 class PeriodicHook(Hook):
-    """A hook that calls `on_interval` at an interval of training; never if `every` is None."""
+    """A hook that calls `on_interval` periodically in training, or never if `every` is None."""
 
     every: Every | None
 
@@ -106,7 +106,7 @@ class PeriodicHook(Hook):
             raise ConfigError(f"{self.name}: {error}") from None
 
     def on_interval(self, trainer: BaseTrainer) -> None:
-        """The interval has come round."""
+        """Called each time the interval is due."""
         raise NotImplementedError(f"{self.name} must define on_interval(self, trainer).")
 
     def after_train_iter(self, trainer: BaseTrainer) -> None:

@@ -15,17 +15,18 @@ if TYPE_CHECKING:
 
 
 class MonitorHook(Hook):
-    """A hook whose `on_value` gets each new value of a metric once, the same on all ranks.
+    """The base class for hooks that monitor a metric, as early stopping does. `on_value` gets each
+    new value once, the same on all ranks.
 
-    It looks after each evaluation and each epoch; a training metric counts as its mean over
-    the epoch. Of what a host logs by itself, each value counts. A subclass that overrides
-    a stage or the state calls `super()`.
+    It checks the metric after each evaluation and each epoch; a training metric counts as its mean
+    over the epoch. Every value that a host, such as Lightning, logs by itself counts. A subclass
+    that overrides a stage or the state methods must call `super()`.
 
     Args:
         monitor: The metric's full name, such as "val/loss". With None it does nothing.
         mode: "min" or "max". It is never guessed from the name.
-        min_delta: By how much a value must beat the best.
-        strict: Raise as soon as the metric should have appeared and has not. Turn it off for
+        min_delta: By how much a value must beat the best to count as an improvement.
+        strict: Raise an error as soon as the metric is missing when it is expected. Turn it off for
             a metric that is logged only now and then; it must still appear before the end.
     """
 
@@ -57,7 +58,7 @@ class MonitorHook(Hook):
         self._data_version = 0
 
     def on_value(self, trainer: BaseTrainer, value: float, improved: bool) -> None:
-        """There is a new value; `best` and `wait` already count it."""
+        """Called with each new value. `best` and `wait` have already been updated for it."""
         raise NotImplementedError(f"{self.name} must define on_value.")
 
     def is_better(self, value: float, than: float | None) -> bool:

@@ -8,7 +8,7 @@ from hookcore._contracts.errors import ConfigError
 
 
 class Priority(enum.IntEnum):
-    """Named priorities. Lower runs first, and any number will do."""
+    """Named priorities. Hooks with lower values run first, and any number is allowed."""
 
     HIGHEST = 0
     VERY_HIGH = 10

@@ -52,8 +52,9 @@ def needs_weights(tool: Tool) -> Tool:
 
 
 class Steering:
-    """A `pattern` is a name, a parent's name, an fnmatch pattern for either, or a list of those.
-    One that matches nothing is an error."""
+    """Access to the weights and gradients. A `pattern` is a parameter's name, the name of a module
+    that contains it, an fnmatch pattern for either, or a list of those. A pattern that matches
+    nothing is an error."""
 
     work_dir: Path | None
 
@@ -64,16 +65,18 @@ class Steering:
 
     @needs_weights
     def parameters(self) -> dict[str, Parameter]:
-        """Each one's `shape`, `dtype`, `trainable` and `saved`, by name. Nothing is copied."""
+        """Each parameter's `shape`, `dtype`, `trainable` and `saved`, by name. Nothing is
+        copied."""
         return self._state.weights.parameters()
 
     def summary(self, depth: int | None = None) -> str:
-        """The trainable and frozen parameters of each layer, down to `depth` parts of a name."""
+        """A table of each layer's trainable and frozen parameters, down to `depth` levels
+        of names."""
         return summary_of(self.parameters(), depth and whole_number("depth", depth))
 
     @needs_weights
     def digests(self) -> Digests:
-        """What makes small digests of weights, batches and generators, for `FingerprintHook`."""
+        """An object that checksums weights, batches and RNG states, for `FingerprintHook`."""
         return Digests(self._engine, self._optimizers.steps.values(), self._loss_row, self._lrs)
 
     def _lrs(self) -> tuple[float | None, ...]:
@@ -94,7 +97,7 @@ class Steering:
     ) -> dict[str, NDArray[Any]]:
         """NumPy copies of the parameters and buffers, by name.
 
-        `saved_only` passes over what `CheckpointHook(save_frozen=False)` leaves out.
+        `saved_only` skips the parameters that `CheckpointHook(save_frozen=False)` leaves out.
         """
         weights = self._state.weights
         with weights.as_trained():
@@ -103,8 +106,8 @@ class Steering:
             return {name: self.to_numpy(it) for name, it in chosen.items() if name not in left_out}
 
     def base_weights(self) -> dict[str, NDArray[Any]]:
-        """For each parameter that `CheckpointHook(save_frozen=False)` has left out and that has
-        since been thawed or overwritten, the values that it had until then."""
+        """The original values of each parameter that `CheckpointHook(save_frozen=False)` has left
+        out and that has since been unfrozen or overwritten."""
         return self._state.weights.left_out.originals()
 
     @needs_weights
@@ -119,7 +122,8 @@ class Steering:
 
     @needs_weights
     def set_trainable(self, pattern: Pattern, flag: bool) -> None:
-        """Freeze or thaw parameters from the next update on. Call it alike on all ranks."""
+        """Freeze or unfreeze parameters from the next update on. Make the same call on all
+        ranks."""
         weights, aliases = self._engine.weights, self._engine.weights.aliases()
         if flag not in (True, False):
             raise ConfigError(f"set_trainable takes True or False, not {flag!r}.")
@@ -135,7 +139,8 @@ class Steering:
 
     @needs_weights
     def evaluate_with(self, weights: Mapping[str, Any], *, owner: Hook | None = None) -> None:
-        """From `before_val_epoch` or `before_predict_epoch`: use `weights` for this pass only.
+        """Use `weights` for this evaluation or prediction only. Call it in `before_val_epoch` or
+        `before_predict_epoch`.
 
         `best=True` finds them in a checkpoint if `owner`'s state has them as "averaged weights".
         """
@@ -148,9 +153,10 @@ class Steering:
     def evaluating(
         self, weights: Mapping[str, Any] | None = None, *, seed: int | None = None
     ) -> Iterator[Any]:
-        """Gives the model in evaluation mode, with `weights` in the place of its own.
+        """A context manager that gives the model in evaluation mode, with `weights` instead of its
+        own.
 
-        No stage runs. Random draws start from `seed`. Afterwards all is as training has left it.
+        No hooks run. The RNG is seeded with `seed`. Afterwards everything is as training left it.
         """
         state, own = self._state, self._engine.weights
         with state.random.forked(seed), state.apart_from_training(), own.evaluating():
@@ -161,14 +167,14 @@ class Steering:
 
     @needs_weights
     def average_weights(self, *, include_buffers: bool = False) -> Average:
-        """Start a float32 moving average at the current weights, on the device."""
+        """Start a float32 moving average (EMA) at the current weights, on the device."""
         return self._engine.weights.average(include_buffers=include_buffers)
 
     @needs_weights
     def save_weights(
         self, path: str | os.PathLike[str], weights: Mapping[str, Any] | None = None
     ) -> None:
-        """Write the model's or the given native weights as safetensors. All ranks call it."""
+        """Write the model's weights, or the given ones, as safetensors. Call it on all ranks."""
         from hookcore._checkpoint.weights import write_weights
 
         engine, state = self._engine, self._state
@@ -194,13 +200,13 @@ class Steering:
         ema: bool = False,
         best: bool = False,
     ) -> None:
-        """Take the weights, and nothing else, from a checkpoint, a run or a safetensors file.
+        """Load only the weights from a checkpoint, a run or a safetensors file.
 
         It also reads a Hugging Face folder, a peft adapter, a checkpoint of transformers or
-        Lightning, and what cpu, modelscope, scepter and `paddle.Model.save` have written.
-        Without `strict`, weights that are missing or of another shape are left as they are,
-        with a warning. `ema` takes those of the run's `ModelEmaHook`. `best` takes those that
-        earned the run's best score, so the average if that was what was evaluated.
+        Lightning, and what cpu, modelscope, scepter and `paddle.Model.save` have written. Without
+        `strict`, weights that are missing or of another shape are left as they are, with a warning.
+        `ema` loads the EMA weights of the run's `ModelEmaHook`. `best` loads the weights that had
+        the run's best score, which are the EMA weights if those were evaluated.
         """
         from hookcore._checkpoint.weights import read_weights
 
@@ -255,7 +261,8 @@ class Steering:
         return self.to_numpy(self._gradients("gradients", pattern))  # type: ignore[no-any-return]
 
     def map_gradients(self, fn: Callable[[str, Any], Any], pattern: Pattern = None) -> None:
-        """Replace each gradient with `fn(name, gradient)`, which takes and gives a native one."""
+        """Replace each gradient with `fn(name, gradient)`, which takes and returns a native
+        tensor."""
 
         def checked(name: str, gradient: Any) -> Any:
             new = fn(name, gradient)
@@ -270,11 +277,12 @@ class Steering:
         self._optimizers.in_update("map_gradients").map_gradients(checked, names)
 
     def grad_norm(self) -> float:
-        """The L2 norm over all gradients."""
+        """The global L2 norm of the gradients."""
         return self._optimizers.in_update("grad_norm").grad_norm()
 
     def skip_update(self) -> None:
-        """Leave the weights and the optimizer as they are in this iteration, on all ranks."""
+        """Skip this iteration's optimizer step on all ranks: weights and optimizer do not
+        change."""
         self._optimizers.in_update("skip_update")
         self._optimizers.skip_requested = True
 
@@ -290,12 +298,12 @@ class Steering:
 
     @property
     def values(self) -> Mapping[str, float]:
-        """What `set_value` has set."""
+        """The numbers that `set_value` has set, by name."""
         return self._state.values.view
 
     def set_value(self, name: str, number: float) -> None:
-        """Set a number that functions with the parameter `values` read. It is saved and logged,
-        and changing it compiles nothing."""
+        """Set a number, such as a loss weight, for functions that have a parameter named `values`.
+        It is saved and logged, and changing it causes no recompilation."""
         self._state.values.set(name, number)
 
     def to_numpy(self, value: Any) -> Any:

@@ -43,45 +43,57 @@ def _view(path: str, doc: str) -> Any:
 
 
 class TrainerView(Steering):
-    """The part of every `Trainer` that is meant for hooks. Counters are for reading."""
+    """The part of every `Trainer` that is meant for hooks. The counters are read-only."""
 
     hooks: tuple[Hook, ...]
     """The hooks, default ones included, in the order in which they run."""
 
-    step: int = _view("progress.step", "The number of finished iterations.")
+    step: int = _view("progress.step", "The number of completed iterations.")
     iter: int = _view("progress.iter", "The index of the current iteration, from 0.")
     epoch: int = _view("progress.epoch", "The index of the current epoch, from 0.")
     finished_epochs: int = _view("progress.finished_epochs", "The number of completed epochs.")
-    epoch_start_step: int = _view("progress.epoch_start_step", "`step` when this epoch began.")
-    resume_step: int | None = _view("progress.resume_step", "Where this `fit` went on from.")
+    epoch_start_step: int = _view(
+        "progress.epoch_start_step", "The value of `step` when this epoch began."
+    )
+    resume_step: int | None = _view(
+        "progress.resume_step", "The step from which this `fit` resumed, if it did."
+    )
     has_new_course: bool = _view(
-        "progress.has_new_course", "Whether the script has changed what follows `resume_step`."
+        "progress.has_new_course", "Whether the run resumed with changed settings or weights."
     )
     eval_batches: int | None = _view(
-        "phase.length", "How many batches this evaluation or prediction has here, if it is known."
+        "phase.length", "This rank's number of batches in this evaluation or prediction, if known."
     )
-    max_epochs: int | None = _view("progress.max_epochs", "As given to `fit`.")
-    max_iters: int | None = _view("progress.max_iters", "As given to `fit`.")
+    max_epochs: int | None = _view("progress.max_epochs", "The limit on epochs given to `fit`.")
+    max_iters: int | None = _view("progress.max_iters", "The limit on iterations given to `fit`.")
     clock: Clock = _view("progress.clock", "The time that the run has taken.")
     task: str | None = _view("phase.task", 'The running call: "fit", "evaluate" or "predict".')
-    mode: str = _view("phase.mode", 'What the current pass does: "train", "val" or "predict".')
+    mode: str = _view("phase.mode", 'What is running now: "train", "val" or "predict".')
     eval_name: str = _view("phase.eval_name", "The prefix of the current evaluation's metrics.")
     is_trial: bool = _view("phase.is_trial", "True in `dry_run`, `find_lr` and `replay`.")
     stop_reason: str | None = _view("requests.stop_reason", "Why a hook has stopped the run.")
-    is_paused: bool = _view("requests.is_paused", "Whether that stop ends only this call.")
+    is_paused: bool = _view(
+        "requests.is_paused", "Whether the stop is a pause, which the next `fit` continues."
+    )
     rollback_before: int | None = _view(
-        "requests.rollback_before", "The rollback that has been asked for."
+        "requests.rollback_before", "The `before_step` of a requested rollback, if there is one."
     )
     rolled_back_from: int | None = _view(
         "requests.rolled_back_from", "While a rollback restores the run, the step it had reached."
     )
-    train_data: Any = _view("data.train", "As given to `fit`.")
-    val_data: Any = _view("data.val", "As given to `fit`.")
+    train_data: Any = _view("data.train", "The training data given to `fit`.")
+    val_data: Any = _view("data.val", "The validation data given to `fit`.")
     weights_version: int = _view("weights.version", "How often the weights have been overwritten.")
-    config: dict[str, Any] | None = _view("config", "As plain data, with secrets masked.")
-    run_id: str | None = _view("identity.run_id", "Made at step 0, and kept by every resume.")
-    seed: int | None = _view("seed", "As given to the trainer.")
-    host: Host | None = _view("hosting.host", "The other trainer in which the hooks run, if any.")
+    config: dict[str, Any] | None = _view(
+        "config", "The trainer's `config` as plain data, with secrets masked."
+    )
+    run_id: str | None = _view(
+        "identity.run_id", "The run's ID. It is made at step 0, and kept by every resume."
+    )
+    seed: int | None = _view("seed", "The seed given to the trainer.")
+    host: Host | None = _view(
+        "hosting.host", "The trainer that the hooks run inside, such as Lightning, if any."
+    )
 
     def __init__(self, state: RunState, work_dir: Path | None, *, time_hooks: bool) -> None:
         super().__init__(state)
@@ -96,13 +108,14 @@ class TrainerView(Steering):
 
     @property
     def inner_iter(self) -> int:
-        """The index of the iteration in its epoch, or of the batch in its pass."""
+        """The index of the iteration in its epoch, or of the batch in an evaluation or
+        prediction."""
         phase = self._state.phase
         return self._state.progress.inner_iter if phase.mode == "train" else phase.index
 
     @property
     def history(self) -> History:
-        """What `fit` returns, so far."""
+        """The `History` that `fit` will return, as recorded so far."""
         return self._state.progress.history
 
     @history.setter
@@ -111,7 +124,8 @@ class TrainerView(Steering):
 
     @property
     def iters_per_epoch(self) -> int | None:
-        """None if it is not known. A loop that reads its own data may set it for each epoch."""
+        """The number of iterations in an epoch, or None if it is not known. A loop that reads its
+        own data may set it for each epoch."""
         return self._state.progress.iters_per_epoch
 
     @iters_per_epoch.setter
@@ -119,7 +133,8 @@ class TrainerView(Steering):
         self._state.progress.iters_per_epoch = count
 
     def host_owns(self, concern: str) -> bool:
-        """Whether a host keeps this job for itself: "checkpoints", "data", "schedule" and so on."""
+        """Whether the trainer that the hooks run inside, such as Lightning's, does this job itself:
+        "checkpoints", "data", "schedule" and so on."""
         return Concern(one_of("The concern", concern, tuple(Concern))) in self._state.hosting.owns
 
     # What the run is working on
@@ -135,11 +150,12 @@ class TrainerView(Steering):
 
     @property
     def optimizer(self) -> Any:
+        """The framework's own optimizer."""
         return self._optimizers.steps[MAIN].optimizer if MAIN in self._optimizers.steps else None
 
     @property
     def batches(self) -> list[Any]:
-        """This iteration's, perhaps not yet on the device."""
+        """All batches of this iteration, which may not be on the device yet."""
         self._phase.was_window_read = True
         return self._phase.batches
 
@@ -149,7 +165,7 @@ class TrainerView(Steering):
 
     @property
     def batch(self) -> Any:
-        """The current batch on the device; with accumulation, the last of `batches`.
+        """The current batch, on the device. With gradient accumulation, the last of `batches`.
 
         A hook may replace it before the iteration.
         """
@@ -165,7 +181,7 @@ class TrainerView(Steering):
 
     @property
     def outputs(self) -> Any:
-        """What was returned for `batch`: a dict of native values, or any prediction."""
+        """What the model step returned for `batch`: a dict of native values, or any prediction."""
         step = self._optimizers.updating or self._optimizers.steps.get(MAIN)
         own = self._state.phase.outputs
         if self.mode != "train" or step is None:
@@ -174,7 +190,7 @@ class TrainerView(Steering):
 
     @property
     def all_outputs(self) -> list[Any]:
-        """`outputs` for each of `batches`, given `keep_all_outputs`. No rank has another's."""
+        """The `outputs` for each of this rank's `batches`. It needs `keep_all_outputs`."""
         step, reported = self._optimizers.steps.get(MAIN), self._phase.reported
         if self.mode != "train" or reported is None:
             return [self.outputs]
@@ -186,14 +202,14 @@ class TrainerView(Steering):
         )
 
     def keep_all_outputs(self) -> None:
-        """From `after_init`: keep each batch's outputs when several make one update."""
+        """Keep every batch's outputs during gradient accumulation. Call it in `after_init`."""
         self._phase.reported, self._optimizers.keeps_outputs = [], True
         for step in self._optimizers.steps.values():
             step.keep_window_outputs()
 
     @property
     def updates(self) -> int:
-        """Finished iterations, without those whose update was skipped."""
+        """The number of completed iterations, not counting those whose update was skipped."""
         return self.step - self._optimizers.skipped()
 
     @property
@@ -203,16 +219,17 @@ class TrainerView(Steering):
 
     @property
     def lr(self) -> float | None:
-        """The first group's learning rate in this iteration; None if the optimizer hides it."""
+        """The first parameter group's current learning rate; None if the optimizer hides it."""
         return self._optimizers.rates[MAIN].lr() if MAIN in self._optimizers.rates else None
 
     @property
     def loss_scale(self) -> float:
-        """What the loss is multiplied by in fp16, and 1 at other precisions."""
+        """The current loss scale in fp16 mixed precision, and 1 at other precisions."""
         return (self.host and self.host.loss_scale()) or self._optimizers.main().loss_scale()
 
     def data_exhausted(self, *, train: bool = False) -> bool:
-        """Whether the current pass, or with `train` the training epoch, has no further batch."""
+        """Whether the current epoch, evaluation or prediction has no more batches. With `train`,
+        whether the training epoch has none."""
         if self.mode != "train" and not train:
             return self._state.phase.is_last_batch()
         return self._state.is_epoch_exhausted()
@@ -220,23 +237,23 @@ class TrainerView(Steering):
     # Requests, which the loop serves at the next boundary, on all ranks alike
 
     def request_eval(self) -> None:
-        """Evaluate `val_data`, unless this step has been evaluated."""
+        """Ask for an evaluation on `val_data`, unless this step has already had one."""
         self._note_request("request_eval")
         self._requests.evaluation = True
 
     def request_checkpoint(self, *, planned: bool = True) -> None:
-        """Save this step. Pass `planned=False` if the unbroken run would not ask, as before a
-        time limit: a rollback then passes over that checkpoint."""
+        """Ask for a checkpoint of this step. Pass `planned=False` if an uninterrupted run would not
+        save here, as before a time limit: a rollback then skips that checkpoint."""
         self._note_request("request_checkpoint")
         if not self._requests.is_too_late:
             self._requests.checkpoint = True
             self._requests.is_planned |= bool(planned)
 
     def request_stop(self, reason: str = "a hook asked for it", *, pause: bool = False) -> None:
-        """End the run normally. The first reason given becomes `stop_reason`.
+        """Ask the run to end normally. The first reason given becomes `stop_reason`.
 
-        `pause` ends only this call. It saves without a last evaluation, so that the next call
-        goes on as the unbroken run would.
+        `pause` ends only this call of `fit`. It saves without a last evaluation, so that the next
+        call continues as if the run had not been interrupted.
         """
         self._note_request("request_stop")
         self._requests.stop(str(reason) or "a hook asked for it", pause=bool(pause))
@@ -261,7 +278,7 @@ class TrainerView(Steering):
             self._requests.too_late = tool
 
     def exclude_iteration(self, epoch: int, inner_iter: int) -> None:
-        """Leave out the batches of one iteration, for the rest of this call of `fit`."""
+        """Skip the batches of one iteration, for the rest of this call of `fit`."""
         self._state.hosting.refuse("rollback")
         epoch = whole_number("exclude_iteration's epoch", epoch, minimum=0)
         inner_iter = whole_number("exclude_iteration's inner_iter", inner_iter, minimum=0)
@@ -285,8 +302,8 @@ class TrainerView(Steering):
         self._state.progress.score = score | self._state.weights.lender()
 
     def data_version(self, metric: str) -> int:
-        """How often the run has gone on with other validation data for `metric`. Its values
-        compare only within one version."""
+        """How many times the run has continued with different validation data for `metric`. The
+        metric's values are comparable only within one version."""
         return self._state.identity.data_version(metric)
 
     @property
@@ -305,7 +322,7 @@ class TrainerView(Steering):
         return [] if self.work_dir is None else Store(self.work_dir / "checkpoints").steps()
 
     def wait_for_checkpoint(self) -> None:
-        """Wait until a save that is under way has been committed. All ranks call it."""
+        """Wait until a checkpoint that is being written is complete. Call it on all ranks."""
         self._state.join_write()
         self.barrier()
 
@@ -324,7 +341,8 @@ class TrainerView(Steering):
     # Configuration
 
     def configure_update(self, options: UpdateOptions) -> None:
-        """From `after_init`: set how updates are made, as `BackwardHook` does."""
+        """Set the options of the optimizer step, as `BackwardHook` does. Call it in
+        `after_init`."""
         if self.task is not None:
             raise ConfigError("configure_update belongs in after_init, before any run.")
         if options != UpdateOptions():
@@ -332,7 +350,7 @@ class TrainerView(Steering):
         self._optimizers.configure(self._merged("the update", self._optimizers.options, options))
 
     def configure_checkpoints(self, policy: CheckpointPolicy) -> None:
-        """From `after_init`: set how checkpoints are kept, as `CheckpointHook` does."""
+        """Set how checkpoints are kept, as `CheckpointHook` does. Call it in `after_init`."""
         state = self._state
         if policy.rolls_back:
             state.hosting.refuse("rollback")
@@ -341,8 +359,8 @@ class TrainerView(Steering):
         state.checkpoint_policy = self._merged("the checkpoints", state.checkpoint_policy, policy)
 
     def configure_evaluation(self, *, max_batches: int | None) -> None:
-        """From `after_init`: have `fit` evaluate only the first batches of each validation set,
-        counted over all ranks, as `EvalHook` does."""
+        """Limit `fit`'s evaluations to the first batches of each validation set, counted over all
+        ranks, as `EvalHook` does. Call it in `after_init`."""
         if self.task is not None:
             raise ConfigError("configure_evaluation belongs in after_init, before any run.")
         limit = None if max_batches is None else whole_number("max_batches", max_batches)
@@ -363,9 +381,10 @@ class TrainerView(Steering):
     # Learning rates
 
     def set_lr_factor(self, owner: Hook, factor: float | Sequence[float] | None) -> None:
-        """Set `owner`'s factor on the learning rate, or None. The factors of all hooks multiply.
+        """Set `owner`'s factor on the learning rate; None removes it. All hooks' factors multiply.
 
-        One number applies to every optimizer; a list has one for each group of the main one.
+        One number applies to every optimizer; a list has one for each parameter group of the main
+        optimizer.
         """
         key = self._dispatcher.keys.get(id(owner), owner.name)
         what = f"{key}'s factor on the learning rate"
@@ -380,10 +399,12 @@ class TrainerView(Steering):
             rates.set_factor(key, number)
 
     def get_base_lrs(self) -> list[float]:
-        """Each group's rate before any factor; empty if the optimizer hides it."""
+        """Each parameter group's learning rate before any factor; empty if the optimizer
+        hides it."""
         return self._optimizers.main_rates().base()
 
     def set_base_lrs(self, rates: float | Sequence[float]) -> None:
+        """Set each parameter group's learning rate before any factor."""
         now = self.get_base_lrs()
         if (list(rates) if isinstance(rates, Sequence) else [rates] * len(now)) != now:
             self._state.hosting.refuse("base learning rate")
@@ -392,7 +413,8 @@ class TrainerView(Steering):
     def adapt_scheduler(
         self, scheduler: Any = None, *, saves_only: bool = False
     ) -> Scheduler | None:
-        """Wrap a native scheduler, or else the optimizer's own, to work on the base rates.
+        """Wrap a native scheduler, or else the optimizer's own, so that it sets the base learning
+        rates.
 
         `saves_only` is for one that the caller steps itself; None if it is not the framework's.
         """
@@ -409,11 +431,11 @@ class TrainerView(Steering):
     # The device
 
     def synchronize(self) -> None:
-        """Wait until the device has done all that it was given."""
+        """Wait until the device has finished all queued work."""
         self._engine.tensors.synchronize()
 
     def peak_memory(self) -> int | None:
-        """The most bytes ever in use on this rank's accelerator; None on a CPU."""
+        """The peak memory use of this rank's accelerator, in bytes; None on a CPU."""
         return self._engine.tensors.peak_memory()
 
     def accelerator_use(self) -> dict[str, float]:
@@ -427,13 +449,15 @@ class TrainerView(Steering):
     # Other ranks: each of these must be called on all of them
 
     def all_gather(self, value: T, *, by_data_rank: bool = False) -> list[T]:
-        """Every rank's `value`, in the order of the ranks. It must be picklable. `by_data_rank`
-        gives one for all ranks that work on the same samples, so that none counts twice."""
+        """Return every rank's `value`, in rank order. It must be picklable. With `by_data_rank`,
+        ranks that work on the same samples give one value between them, so that no sample counts
+        twice."""
         return (self._engine.data_ranks if by_data_rank else self._engine.ranks).all_gather(value)
 
     def broadcast(self, value: T) -> T:
-        """Rank 0's `value`."""
+        """Return rank 0's `value` on every rank."""
         return self._engine.ranks.broadcast(value)
 
     def barrier(self) -> None:
+        """Wait until all ranks have reached this call."""
         self._engine.ranks.maximum([0.0])

@@ -53,7 +53,7 @@ class Driver:
         val_data: What the trainer's `eval_fn` is run on when a hook asks for an evaluation.
         train_data: What `next_iter` reads. Its position is saved in checkpoints.
         max_epochs: A total, as in `fit`. Without a limit the run ends when you leave the block.
-        max_iters: Likewise.
+        max_iters: A total too.
         iters_per_epoch: For a loop without `train_data`, so that hooks know an epoch's end.
         resume: As in `fit`. With `save`, also a saved state, or for a host's checkpoint that has
             none, `{"position": (step, finished epochs, iterations done in this epoch)}`.
@@ -66,8 +66,8 @@ class Driver:
         before_checkpoint: With `save`: promises a call of `before_checkpoint` for each checkpoint.
             Without it, hooks that use that stage are refused.
         signals: False leaves SIGTERM and Ctrl-C to the host.
-        seeding: False leaves the global random state to the host: it is not seeded, saved or
-            restored, and the draws of your passes are not undone.
+        seeding: False leaves the global RNG state to the host: it is not seeded, saved or restored,
+            and it is not reset after your evaluations and predictions.
     """
 
     def __init__(
@@ -181,15 +181,15 @@ class Driver:
                 self._boundary.serve(is_last=True)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's state but for the model and the optimizer: plain data, arrays and live
-        tensors. It is for a host's own checkpoint, between two iterations."""
+        """This rank's state without the model and the optimizer: plain data, arrays and live
+        tensors. Call it between two iterations, to put it in a host's own checkpoint."""
         self._check_training("state_dict")
         return self._session.state_for_host().merged()
 
     def portable_state(self) -> dict[str, Any]:
-        """The same in two halves, "shared" by all ranks and this rank's "own". Each has a "json"
-        text and flat dicts of "arrays" and live "tensors". It can be had at any time, also after
-        the run; an iteration that is under way counts as not begun."""
+        """The same state as `state_dict` in two parts: "shared" by all ranks and this rank's "own".
+        Each has a "json" text and flat dicts of "arrays" and live "tensors". You can call it at any
+        time, also after the run; an iteration that is under way counts as not begun."""
         contents = self._session.state_for_host()
         contents.shared["progress"]["windows"] = self.finished_iters
         return packed(contents, self._state.engine.tensors)
@@ -212,11 +212,12 @@ class Driver:
 
     @property
     def finished_iters(self) -> int:
-        """How many iterations of the current epoch are done."""
+        """The number of completed iterations in the current epoch."""
         return self._progress.windows - (self.place is Place.ITERATION)
 
     def begin_epoch(self) -> bool:
-        """Start an epoch, or go on with the one that was resumed. False if the run is over."""
+        """Start an epoch, or continue the one that was resumed. Returns False if the run is
+        over."""
         self._check_training("begin_epoch")
         self._epoch_is_left = self.is_over
         if not (self.is_over or self._progress.in_epoch):
@@ -226,7 +227,8 @@ class Driver:
         return not self.is_over
 
     def end_epoch(self, *, boundary: bool = True) -> bool:
-        """End the epoch. False if a stop or a rollback has cut it short, which is no end.
+        """End the epoch. Returns False if a stop or a rollback has cut it short, in which case it
+        does not count as completed.
 
         Pass `boundary=False` if something of your own must come before the evaluation and the
         checkpoint, and then call `boundary`.
@@ -245,7 +247,8 @@ class Driver:
         return self._is_due or self._requests.attention
 
     def boundary(self) -> bool:
-        """Serve the hooks' requests now. False if the run is over."""
+        """Carry out the hooks' requests now, such as to evaluate, save or stop. Returns False if
+        the run is over."""
         self._check_training("boundary")
         rollbacks, self._is_due = self._boundary.rollbacks, False
         self.is_over = self._boundary.serve()
@@ -257,7 +260,8 @@ class Driver:
     def next_iter(self) -> list[Any]:
         """Start an iteration on the data's next batches, and return them, on the device.
 
-        There are `accumulate` of them, or one in a pass; none if the epoch or the pass is over.
+        There are `accumulate` of them in training, one in an evaluation or prediction, and none
+        when the data has run out.
         """
         if self._pass is not None and self._pass.batches is not None:
             batches = self._pass.next_batches()
@@ -280,8 +284,8 @@ class Driver:
         return list(batches)
 
     def begin_iter(self, batch: Any = None, *, batches: list[Any] | None = None) -> None:
-        """Start an iteration on a batch that you have read, or on a window of `batches`. A hook
-        may replace `trainer.batch`."""
+        """Start an iteration on a batch that you have read, or on several `batches` with gradient
+        accumulation. A hook may replace `trainer.batch`."""
         if self._pass is None:
             self._check_training("begin_iter", in_epoch=True)
             if self._state.data.feed is not None:
@@ -311,7 +315,8 @@ class Driver:
     def record(self, outputs: Any, *, samples: int | None = None) -> None:
         """Report one batch: its mean loss, a dict as from a `loss_fn`, or a prediction.
 
-        Call it for each batch of a window. `samples` defaults to the batch's leading size.
+        With gradient accumulation, call it for each batch. `samples` defaults to the batch's
+        leading size.
         """
         phase, tensors = self._state.phase, self._state.engine.tensors
         if not self._in_iter:
@@ -327,8 +332,8 @@ class Driver:
         self._rows.append(self._run.updater.own_row(named, samples, counts_samples=True))
 
     def before_update(self, gradients: Any = None) -> bool:
-        """Your gradients are complete, unscaled and not yet clipped. False if you are to skip
-        this update. On JAX pass them, in a tree like the model's."""
+        """Call this when your gradients are complete, unscaled and not yet clipped. Returns False
+        if you must skip this update. On JAX, pass the gradients in a tree like the model's."""
         if not self._owes_gradients:
             raise ConfigError(
                 "before_update() belongs once in each training iteration of "
@@ -346,8 +351,8 @@ class Driver:
         return goes_ahead
 
     def note_skipped_update(self) -> None:
-        """You leave out this iteration's update by yourself, as a loss scaler does. It is not
-        among `trainer.updates`, and its loss need not be finite."""
+        """Report that you are skipping this iteration's update, as a gradient scaler does. It does
+        not count in `trainer.updates`, and its loss need not be finite."""
         self._state.optimizers.main()
         self._state.optimizers.count_skipped(True)
         self._state.metrics.excuse(self._progress.step + 1)
@@ -357,8 +362,8 @@ class Driver:
     ) -> bool:
         """End the iteration, with `record`'s arguments unless you have called that.
 
-        False if the epoch cannot go on, because the run is over or has rolled back. After
-        `boundary=False`, call `boundary` before the next iteration if `is_boundary_due`.
+        Returns False if the epoch cannot continue, because the run is over or has rolled back.
+        After `boundary=False`, call `boundary` before the next iteration if `is_boundary_due`.
         """
         if outputs is not None or not self._in_iter:
             self.record(outputs, samples=samples)
@@ -379,7 +384,8 @@ class Driver:
         return self._pass is not None or not self._epoch_is_left
 
     def abandon(self) -> None:
-        """After an error that you have caught: the iteration or the pass counts as not begun."""
+        """Call this after catching an error. The current iteration, evaluation or prediction then
+        counts as not started."""
         self._progress.windows = self.finished_iters
         self._pass, self.place, self._owes_gradients = None, Place.BETWEEN_ITERATIONS, False
         self._apart.close()
@@ -391,8 +397,8 @@ class Driver:
     ) -> None:
         """Start an evaluation or, with `mode="predict"`, a prediction.
 
-        The model is in evaluation mode until `end_pass`, and random draws are undone then.
-        `data` is what `next_iter` reads; `length` is the number of batches if you read them.
+        The model is in evaluation mode until `end_pass`, which also restores the RNG state. `data`
+        is what `next_iter` reads; `length` is the number of batches if you read them.
         """
         state, source = self._state, None
         self.place.check_between_iterations("begin_pass")
@@ -410,7 +416,7 @@ class Driver:
         self._pass.begin(source, length)
 
     def end_pass(self, results: Mapping[str, float] | None = None) -> dict[str, float]:
-        """End the pass and return its means, among which `results` are put as they are."""
+        """End the evaluation or prediction, and return its mean metrics with `results` added."""
         phase = self._state.phase
         if self._pass is None or self.place is not Place.PASS:
             raise ConfigError("end_pass() belongs after begin_pass() and the last end_iter().")

@@ -12,7 +12,7 @@ _SPAN = 4
 
 
 class LrRange:
-    """The training loss at each rate, up to the one at which it diverged."""
+    """The result of `find_lr`: the training loss at each learning rate, until it diverged."""
 
     def __init__(self) -> None:
         self.lrs: list[float] = []
@@ -20,7 +20,7 @@ class LrRange:
         self._smooth: list[float] = []
 
     def add(self, lr: float, loss: float) -> bool:
-        """False once the loss has diverged."""
+        """Record the loss at one learning rate. Returns False once the loss has diverged."""
         if not math.isfinite(loss):
             return False
         smooth = self._smooth
@@ -31,7 +31,8 @@ class LrRange:
 
     @property
     def suggestion(self) -> float | None:
-        """Where the smoothed loss falls fastest before its lowest point; None if it never falls."""
+        """The learning rate at which the smoothed loss falls fastest before its lowest point; None
+        if it never falls."""
         smooth = self._smooth
         lowest = smooth.index(min(smooth)) if smooth else 0
         falls = [before - after for before, after in pairwise(smooth[: lowest + 1])]
@@ -43,7 +44,8 @@ class LrRange:
         return self.lrs[max(0, best - _SPAN // 2)]
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Draw it into an image file. This needs the extra "plots"."""
+        """Plot the loss against the learning rate into an image file. It needs the extra
+        "plots"."""
         try:
             from matplotlib.figure import Figure
         except ModuleNotFoundError as error:

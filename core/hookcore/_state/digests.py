@@ -9,7 +9,8 @@ from hookcore._data.random_state import digests_of_generators
 
 
 class Digests:
-    """What `trainer.digests()` gives. Those of tensors stay on the device until `read`."""
+    """Makes checksums (digests) of the training state. `trainer.digests()` returns one. The digests
+    of tensors stay on the device until `read`."""
 
     def __init__(
         self,
@@ -25,20 +26,20 @@ class Digests:
 
     @property
     def names(self) -> Sequence[str]:
-        """The parameters, as they were when this object was made."""
+        """The names of the parameters, as they were when this object was made."""
         return self._names
 
     @property
     def method(self) -> str:
-        """It differs between a CPU and an accelerator, whose digests cannot be compared."""
+        """How digests are computed. Those from a CPU and an accelerator cannot be compared."""
         return self._tensors.digest_method
 
     def of_weights(self) -> Any:
-        """One for each of `names`, of this rank's own part."""
+        """A digest of this rank's part of each parameter in `names`."""
         return self._of_parameters()
 
     def of_batches(self, batches: list[Any]) -> Any:
-        """One for each leaf."""
+        """A digest of each leaf of the batches."""
         batch = batches[0] if len(batches) == 1 else batches
         is_flat = type(batch) in (tuple, list) and self._array_types.issuperset(map(type, batch))
         return self._tensors.digests(
@@ -51,11 +52,12 @@ class Digests:
         return type(value) in self._array_types
 
     def of_generators(self) -> tuple[int, int, int]:
-        """Of Python's, NumPy's and the framework's global one. These are plain numbers at once."""
+        """Digests of the global RNG states of Python, NumPy and the framework. These are plain
+        numbers, and need no `read`."""
         return digests_of_generators(self._random)
 
     def of_keys(self) -> Any:
-        """Of JAX's PRNG keys in the model and for the loss, for `read_keys`."""
+        """Digests of JAX's PRNG keys in the model and for the loss function, for `read_keys`."""
         return self._keys and self._keys.take()
 
     def of_rates(self) -> tuple[float | None, ...]:
@@ -67,14 +69,15 @@ class Digests:
         return self._loss()
 
     def read(self, digests: Sequence[Any]) -> list[list[int]]:
-        """Bring results of `of_weights` and `of_batches` to the host."""
+        """Copy the results of `of_weights` and `of_batches` from the device."""
         return self._tensors.read_digests(digests)
 
     def read_keys(self, keys: Sequence[Any]) -> Sequence[int | None]:
-        """Each is None on a backend that has no such keys."""
+        """Read the results of `of_keys`. Each is None on a backend without PRNG keys."""
         return [None] * len(keys) if self._keys is None else self._keys.read(keys)
 
     def read_losses(self, losses: Sequence[Any]) -> list[float]:
+        """Read the results of `of_loss`."""
         rows = self._tensors.read([row for row, _ in losses])
         return [row[at] for row, (_, at) in zip(rows, losses, strict=True)]
 

@@ -24,6 +24,7 @@ class History(dict[str, list[float]]):
         """For each metric, the step at which each of its values was taken."""
 
     def add(self, step: int, values: dict[str, float]) -> None:
+        """Record the metrics of one step."""
         for name, value in values.items():
             self.setdefault(name, []).append(value)
             self.steps.setdefault(name, []).append(step)

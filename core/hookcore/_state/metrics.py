@@ -106,7 +106,7 @@ class _Series:
 
 
 class Metrics:
-    """The run's numbers: `train/...` from the loss function, `val/...`, and what hooks log.
+    """The run's metrics: `train/...` from the loss function, `val/...`, and what hooks log.
 
     Reading waits for the device, but never for another rank: training and evaluation
     metrics already cover all ranks, and logged values are this rank's own.
@@ -162,13 +162,14 @@ class Metrics:
         return self._tokens
 
     def already_read(self) -> dict[str, float]:
-        """The latest values that are on the host, without waiting for the device."""
+        """The latest values that have been copied from the device. It never waits for the
+        device."""
         return {
             name: series.values[-1] for name, series in self._series.copy().items() if series.values
         }
 
     def last_finite_step(self) -> int:
-        """The latest step that has been read, or else the one before the loss has diverged."""
+        """The latest step whose metrics have been read, or the last before the loss diverged."""
         step = getattr(self._divergence, "step", None)
         return self._read_steps if step is None else int(step) - 1
 
@@ -177,12 +178,12 @@ class Metrics:
         self._readers.setdefault(reader, {})
 
     def take(self, reader: str, *, mode: str | None = None, clear: bool = True) -> dict[str, float]:
-        """Return what was recorded since `reader` last took, and start again unless not `clear`.
+        """Return what was recorded since `reader`'s last call, and reset it if `clear` is set.
 
-        The loss function's metrics come as weighted means, all others as their latest value.
-        `mode` keeps to those last recorded during training ("train"), at an epoch's end
-        ("epoch"), in an evaluation ("val") or by a host between two iterations ("host"). What has
-        not been taken is saved in checkpoints.
+        The loss function's metrics come as weighted means, all others as their latest value. `mode`
+        selects those last recorded during training ("train"), at an epoch's end ("epoch"), in an
+        evaluation ("val") or by a host between two iterations ("host"). What has not been taken is
+        saved in checkpoints.
         """
         self.read()
         fresh, taken = self._readers.setdefault(reader, {}), {}
@@ -195,7 +196,7 @@ class Metrics:
         return taken
 
     def read(self) -> None:
-        """Bring all values to the host. Raises `NonFiniteError` if the loss has diverged."""
+        """Copy all values from the device. Raises `NonFiniteError` if the loss has diverged."""
         if self._logged:
             self._read_logged()
         if self._unread:

@@ -13,7 +13,7 @@ from hookcore._state.registry import Misfit
 
 
 class Parameter(NamedTuple):
-    """What `trainer.parameters()` tells of one."""
+    """The description of one parameter, from `trainer.parameters()`."""
 
     shape: tuple[int, ...]
     dtype: Any

@@ -6,7 +6,7 @@ from hookcore._data.batches import map_batch
 
 
 def length_of(loader: Any) -> int | None:
-    """Its number of batches, or None for a stream."""
+    """The number of batches in the data, or None for a stream."""
     try:
         return len(loader)
     except (TypeError, ValueError, RuntimeError):  # Paddle raises the last two

@@ -140,7 +140,7 @@ class Bridge:
         self._session.enter_context(self.run)  # which may evaluate and save already
 
     def settle(self, *, is_evaluation_due: bool = False) -> None:
-        """After `open_fit` from a host's checkpoint: make the evaluation that its step had not had.
+        """After `open_fit` from a host's checkpoint, run the evaluation that its step still lacks.
 
         `is_evaluation_due` says that the host saved just before one of its own, and skips that.
         """
@@ -225,7 +225,8 @@ class Bridge:
             self._rates.end_step()
 
     def forget_used_rates(self) -> None:
-        """Before `run.next_iter`, if the host owns the schedule."""
+        """Forget the learning rates of the last update. Call it before `run.next_iter` if the host
+        owns the schedule."""
         if self._rates is not None:
             self._rates.used = None
 
@@ -244,8 +245,8 @@ class Bridge:
         self.run.end_iter(boundary=False)
 
     def boundary(self, *, always: bool = False) -> None:
-        """Serve the hooks' requests, once the host has made its own evaluation and checkpoint of
-        this step. Pass `always` at an epoch's end, where a limit may have been reached."""
+        """Carry out the hooks' requests, once the host has made its own evaluation and checkpoint
+        of this step. Pass `always` at an epoch's end, where a limit may have been reached."""
         is_due = (always or self.run.is_boundary_due) and not self.run.is_over
         if is_due and not self.run.boundary() and self.trainer.stop_reason is not None:
             self.host.stop()
@@ -304,7 +305,8 @@ class Bridge:
         self._undo_draws()
 
     def keep_draws(self) -> None:
-        """Within `Host.evaluate`: the host alone would make this evaluation too."""
+        """Keep the RNG state that this evaluation leaves. Call it within `Host.evaluate` if the
+        host would also evaluate here without hooks."""
         self._rng_before = None
 
     def _undo_draws(self) -> None:

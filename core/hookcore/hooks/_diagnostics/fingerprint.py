@@ -22,13 +22,21 @@ _MOST_UNREAD = 256
 
 
 class FingerprintHook(Hook):
-    """Writes small digests of each step, by which `hookcore diff` finds where two runs part.
+    """Records checksums of each step, so that `hookcore diff` can find where two runs start to
+    differ.
 
-    They cover the batch, the random state, the rates, the loss and each parameter, and go to
-    `fingerprints.jsonl`, or from other ranks to `fingerprints-rank-N.jsonl`.
+    They cover the batch, the RNG state, the learning rates, the loss and each parameter. They are
+    written to `fingerprints.jsonl`, and by ranks other than 0 to `fingerprints-rank-N.jsonl`.
 
     Args:
-        every: The steps between two fingerprints.
+        every: The number of steps between two fingerprints.
+
+    Example:
+        ```python
+        hook = FingerprintHook()  # afterwards: hookcore diff runs/a runs/b
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     priority = Priority.HIGHEST  # it sees what the update has made, before a hook can edit that
@@ -67,7 +75,7 @@ class FingerprintHook(Hook):
         self._digests = digests
 
     def look_before_the_update(self, trainer: BaseTrainer) -> None:
-        """So that an edit of the weights is not taken for the update's doing."""
+        """Checksum the weights now, so that an edit by a hook is not blamed on the optimizer."""
         if self._file is not None and (trainer.step + 1) % self.every == 0:
             self._before = self._digests.of_weights()
 

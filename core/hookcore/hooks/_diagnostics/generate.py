@@ -15,18 +15,29 @@ _LENGTHS = ("max_length", "max_new_tokens", "min_length", "min_new_tokens")
 
 
 class GenerateHook(PeriodicHook):
-    """Has the model continue some prompts, and logs the texts as the probe "generated".
+    """Generates text from fixed prompts during training. The texts are logged as the probe
+    "generated".
 
-    The model is as in an evaluation, so the average under a `ModelEmaHook`, and training's random
-    state is not touched. The texts go to `train_probe/step-N`, with or without a `ProbeDataHook`.
+    The model is in the same state as in an evaluation, so with a `ModelEmaHook` it has the EMA
+    weights. Training's RNG state is not affected. The texts are written to `train_probe/step-N`,
+    with or without a `ProbeDataHook`.
 
     Args:
-        prompts: Texts, or chats as lists of messages for the tokenizer's template.
+        prompts: Strings, or chats as lists of messages for the tokenizer's chat template.
         tokenizer: It is called on each prompt, and its `decode` on each result.
         every: How often to generate.
-        seed: Sampling starts from it each time, so that the texts differ only by the weights.
+        seed: The seed for sampling. It is the same each time, so that only the weights change the
+            texts.
         name: The probe's name, if not "generated".
-        options: For the model's `generate`, such as `max_new_tokens` and `do_sample`.
+        options: Keyword arguments for the model's `generate`, such as `max_new_tokens` and
+            `do_sample`.
+
+    Example:
+        ```python
+        hook = GenerateHook(["Once upon a time"], tokenizer, max_new_tokens=20)
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     needs_weights = True

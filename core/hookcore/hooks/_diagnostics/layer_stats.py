@@ -9,16 +9,25 @@ from hookcore.checks import warn
 
 
 class LayerStatsHook(Hook):
-    """Logs `weight_norm/NAME`, `grad_norm/NAME` and `update_ratio/NAME` for each parameter, and
-    names the first tensor that is not finite.
+    """Logs each parameter's weight norm, gradient norm and update ratio. It also names the first
+    tensor that has a NaN or an infinity.
 
-    These are L2 norms: of the weights after the update, of the gradient before clipping, and of
-    the update over that of the weights before it. An iteration that is measured waits for the
-    device, and holds two more copies of the trained parameters.
+    `weight_norm/NAME` is the L2 norm of the weights after the update, and `grad_norm/NAME` that of
+    the gradient before clipping. `update_ratio/NAME` is the norm of the update divided by that of
+    the weights before it. An iteration that is measured waits for the device, and holds two more
+    copies of the trained parameters.
 
     Args:
         every: How often to measure.
-        pattern: Only these parameters: a name, a parent's name, an fnmatch pattern, or a list.
+        pattern: Measure only these parameters: a name, the name of a module that contains them, an
+            fnmatch pattern, or a list of those.
+
+    Example:
+        ```python
+        hook = LayerStatsHook(every=10, pattern="head")
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     # It does not skip trials, since JAX may round otherwise without a `before_update`.

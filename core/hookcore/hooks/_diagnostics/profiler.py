@@ -22,18 +22,27 @@ class _Mark(NamedTuple):
 
 
 class ProfilerHook(Hook):
-    """Runs the framework's own profiler over a window of iterations, and times the window.
+    """Profiles a few iterations with the framework's own profiler, and times them.
 
-    The trace goes to `profile/step-{start}/`, and the times to the log and to `timings`.
+    The trace is written to `profile/step-{start}/`. The times go to the log and to the attribute
+    `timings`.
 
     Args:
         start: The first step to profile, counted from 1. Leave room for warm-up and compilation.
-        iters: How many iterations a window has.
-        timer_only: Measure reader cost, batch cost and samples a second, without a trace.
-        repeat: How many windows; None for no end.
-        gap: How many iterations lie between two windows.
+        iters: How many consecutive iterations to profile.
+        timer_only: Only measure the data-loading time (reader cost), the time per batch (batch
+            cost) and the samples per second, without a trace.
+        repeat: How many times to profile; None repeats until the run ends.
+        gap: How many iterations to leave between two repeats.
         all_ranks: Have every rank write a trace, and not only rank 0.
         folder: Where to write, relative to the trainer's work_dir.
+
+    Example:
+        ```python
+        hook = ProfilerHook(start=5, iters=3)  # writes runs/a/profile/step-5/
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     priority = Priority.LOWEST  # so that a window's last iteration includes the other hooks

@@ -9,12 +9,19 @@ from hookcore.tools import missing_framework
 
 
 class SystemStatsHook(PeriodicHook):
-    """Logs the use of memory, CPU, disk and accelerator under `system/`. It needs psutil.
+    """Logs memory, CPU, disk and GPU usage under `system/`. It needs psutil.
 
     Loggers write rank 0's figures. It never waits for the device.
 
     Args:
-        every: How often to measure. The CPU figures are means since the time before.
+        every: How often to measure. The CPU figures are means since the previous measurement.
+
+    Example:
+        ```python
+        hook = SystemStatsHook(every=10)
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     skips_trials = True

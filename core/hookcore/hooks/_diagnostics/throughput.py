@@ -35,16 +35,24 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 class ThroughputHook(PeriodicHook):
-    """Logs `throughput/flops_per_step` and the model FLOPs utilization, `throughput/mfu`.
+    """Logs the FLOPs per step and the model FLOPs utilization (MFU). They are named
+    `throughput/flops_per_step` and `throughput/mfu`.
 
-    The FLOPs are those of the matrix products, convolutions and attention of the forward and
-    backward passes, over all ranks. What activation checkpointing recomputes is not among them.
+    It counts the matrix products, convolutions and attention of the forward and backward passes,
+    over all ranks. What activation checkpointing recomputes is not counted.
 
     Args:
-        flops: Those of one step over all ranks, or a function that gives those of one batch.
-            By default the loss function is called once more, and its operations are counted.
-        peak_flops: What one device can do in a second. It is known for the usual accelerators.
-        every: How often to log. The figures are means since the time before.
+        flops: The FLOPs of one step over all ranks, or a function that returns the FLOPs of one
+            batch. By default the loss function is called once more, and its operations are counted.
+        peak_flops: The peak FLOPs per second of one device. It is known for common accelerators.
+        every: How often to log. The figures are means since they were last logged.
+
+    Example:
+        ```python
+        hook = ThroughputHook(peak_flops=312e12, every=10)
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     skips_trials = True

@@ -23,14 +23,22 @@ _WATCHED = [
 
 
 class WatchdogHook(Hook):
-    """When no stage has run for a while, writes where the run is and every thread's stack.
+    """Detects a hung run, and reports where it is stuck, with every thread's stack trace. A run
+    counts as hung when no stage has run for a while.
 
     The report goes to stderr and to `watchdog-rank-N.txt` in the `work_dir`.
 
     Args:
-        after: How long, as a text such as "10 min" or in seconds. Leave room for compilation,
-            a resume and the longest save.
-        abort: Then end the process with exit code 1, so that the launcher restarts it.
+        after: How long to wait, in seconds or as a duration such as "10 min". Allow for
+            compilation, a resume and the longest save.
+        abort: After the report, end the process with exit code 1, so that the launcher restarts it.
+
+    Example:
+        ```python
+        hook = WatchdogHook(after="10 min", abort=True)
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     priority = Priority.HIGHEST

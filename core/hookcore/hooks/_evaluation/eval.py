@@ -5,13 +5,22 @@ from hookcore.checks import whole_number
 
 
 class EvalHook(PeriodicHook):
-    """Asks for evaluations of `val_data`. A run that ends normally always has a last one.
+    """Runs validation on `val_data` at an interval. A run that ends normally always ends with an
+    evaluation.
 
     Args:
-        every: How often to evaluate; None for only at the end.
-        max_batches: Every evaluation of `fit` takes only so many batches from the start of each
-            set, counted over all ranks.
-        at_start: Also evaluate at step 0. Monitors take that as the score to beat.
+        every: How often to evaluate. None evaluates only at the end.
+        max_batches: Limit every evaluation in `fit` to this many batches from the start of each
+            validation set, counted over all ranks.
+        at_start: Also evaluate at step 0. Hooks that monitor a metric take that value as the score
+            to beat.
+
+    Example:
+        ```python
+        hook = EvalHook(every=200, max_batches=50, at_start=True)
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook])
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     def __init__(

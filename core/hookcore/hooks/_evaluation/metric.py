@@ -10,19 +10,32 @@ from hookcore.hooks._evaluation.metric_kinds import Batch, Tally, tally_for
 
 
 class MetricHook(Hook):
-    """Computes a metric over a whole evaluation or epoch, such as an F1 or an AUC.
+    """Computes a metric such as F1 or AUC over a whole evaluation or epoch.
 
-    It logs `val/NAME`, or the evaluation's own prefix, before any monitor reads it. A dict
-    result gives `val/NAME/KEY`. Each sample counts once over all ranks.
+    It logs `val/NAME`, or uses the evaluation's own prefix, before any hook that monitors the
+    metric reads it. A result that is a dict is logged as `val/NAME/KEY`. Each sample counts once
+    over all ranks.
 
     Args:
-        metric: A function of whole NumPy arrays, or a torchmetrics, `paddle.metric` or
-            `nnx.metrics` object. Each pass works on a copy of the object.
+        metric: A function that takes NumPy arrays of all samples, or a torchmetrics,
+            `paddle.metric` or `nnx.metrics` object. Each evaluation or epoch works on a copy of the
+            object.
         inputs: Keys of the dict that the loss function returns, in the order of the metric's
             arguments; or a dict from an argument's name to its key.
         name: The metric's name.
-        modes: "val", "train" or both. Training's inputs are read from the device at each
+        modes: "val", "train" or both. In training, the inputs are read from the device at each
             iteration, and are saved in checkpoints until the epoch ends.
+
+    Example:
+        ```python
+        def accuracy(logits, labels):  # loss_fn returns "loss", "logits" and "labels"
+            return (logits.argmax(-1) == labels).mean()
+
+        hook = MetricHook(accuracy, ["logits", "labels"], name="accuracy")
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook])
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        print(trainer.metrics.latest("val/accuracy"))
+        ```
     """
 
     priority = Priority.HIGHEST

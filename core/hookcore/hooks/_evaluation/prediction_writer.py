@@ -16,14 +16,22 @@ _DONE = "done.json"
 
 
 class PredictionWriterHook(Hook):
-    """Writes each batch's predictions as they come, to `batch-N.npz`, and `done.json` at the end.
+    """Writes predictions to disk batch by batch. Each batch goes to `batch-N.npz`, and `done.json`
+    is written at the end.
 
-    The files' names sort in the order of the results, over all ranks. With
-    `trainer.predict(data, keep=False)` no more than one batch is held in memory.
+    The file names sort in the order of the results, over all ranks. With
+    `trainer.predict(data, keep=False)`, no more than one batch is held in memory.
 
     Args:
-        folder: Where the files go. An earlier prediction's are moved to `set-aside/` there. One
-            that a hook makes during another call goes to `step-N/`.
+        folder: Where the files go. Those of an earlier prediction are moved to `set-aside/` in it.
+            A prediction that a hook makes during another call, such as `fit`, goes to `step-N/`.
+
+    Example:
+        ```python
+        hook = PredictionWriterHook("predictions")
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook])
+        trainer.predict(val_loader, keep=False)
+        ```
     """
 
     priority = Priority.LOW

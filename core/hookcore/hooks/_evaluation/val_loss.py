@@ -22,21 +22,28 @@ _MOST_IN_LEGEND = 20
 
 
 class ValLossHook(PeriodicHook):
-    """Follows the loss on fixed data with fixed noise, overall and by group.
+    """Tracks a validation loss on fixed data with fixed noise, overall and by group.
 
     It logs `val_loss/loss` and `val_loss/loss/{field}={label}`, and writes
     `val_loss/history.json` and curves. It also runs at the end of training.
 
     Args:
         data: Batches for the trainer's `eval_fn`.
-        every: How often to evaluate; None for only at the end.
-        seed: Fixes the random draws of each pass.
+        every: How often to evaluate. None evaluates only at the end.
+        seed: The random seed that every evaluation starts from.
         group_by: A key or index of the batch, a list of them, or a function of the batch as
             NumPy arrays. Each gives a label for each sample, or one for the whole batch.
-        max_batches: Use only the start of `data`.
+        max_batches: Use only this many batches from the start of `data`.
         at_start: Also evaluate before the first update.
-        curves: Whether to draw curves; None for if matplotlib is installed.
+        curves: Whether to plot the curves. None plots them if matplotlib is installed.
         label: The prefix of the metrics, and the name of the folder.
+
+    Example:
+        ```python
+        hook = ValLossHook(val_loader, every=100, group_by=1)  # by the labels in batch[1]
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, max_epochs=3)
+        ```
     """
 
     same_on_all_ranks = True

@@ -21,11 +21,18 @@ _CELL_START = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"'=+\-@\uff1d\uff0b\uff0d\
 
 
 class CsvLogHook(LoggerHook):
-    """Writes metrics as a table with one header, which grows when a new metric appears.
+    """Writes metrics to a CSV file. Its one header gains a column when a new metric appears.
 
     Args:
         every: How often to report training metrics. Evaluations are always reported.
         path: The file; by default `work_dir/metrics.csv`.
+
+    Example:
+        ```python
+        hook = CsvLogHook(every=10)  # writes runs/a/metrics.csv
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     def __init__(

@@ -9,9 +9,17 @@ _LONG = 64
 
 
 class HistoryHook(Hook):
-    """Keeps the `History` that `fit` returns.
+    """Records each epoch's and each evaluation's metrics in the `History` that `fit` returns.
 
-    If the run ends within an epoch, the last training mean covers that part of it.
+    It is a default hook. If the run ends in the middle of an epoch, the last training mean covers
+    the part that has run.
+
+    Example:
+        ```python
+        trainer = Trainer(model, optimizer, loss_fn)  # it has a HistoryHook by default
+        history = trainer.fit(train_loader, val_loader, max_epochs=3)
+        print(history["val/loss"])
+        ```
     """
 
     priority = Priority.LOWEST

@@ -16,13 +16,21 @@ _log = logging.getLogger("hookcore")
 
 
 class LogHook(LoggerHook):
-    """Prints progress, and writes `metrics.jsonl` and `events.jsonl` in the `work_dir`.
+    """Prints metrics to the console, and writes them to `metrics.jsonl`. That file and
+    `events.jsonl` are in the `work_dir`.
 
-    Lines go through the logger "hookcore", and to stderr if logging is not set up. Each
-    training metric shows its mean since the line before, then its mean over the run.
+    Lines go through the logger "hookcore", or to stderr if logging is not configured. Each training
+    metric shows its mean since the previous line, and then its mean over the run.
 
     Args:
         every: How often to report training metrics. Evaluations are always reported.
+
+    Example:
+        ```python
+        hook = LogHook(every=10)
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     _file: BinaryIO | None = None

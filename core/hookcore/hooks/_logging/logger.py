@@ -16,15 +16,28 @@ NOT_SHOWN = ("weight_norm/", "grad_norm/", "update_ratio/", "system/")
 
 
 class LoggerHook(PeriodicHook):
-    """The base of hooks that send metrics somewhere. It gives `write` one row for each step.
+    """The base class for loggers and experiment trackers. It calls `write` with one row of metrics
+    for each logged step.
 
-    A row has the training means since the row before, the latest of what hooks have logged,
-    the step's evaluation, `epoch`, `lr`, `values`, and `time/...` and `memory/...` figures. It is
-    written once its step is over, and only on rank 0. A subclass defines `write`, and `open`
-    and `close` if it needs them; one that overrides a stage calls `super()`.
+    A row has the means of the training metrics since the previous row, the latest values that hooks
+    have logged, the step's validation metrics, `epoch`, `lr`, `values`, and the `time/...` and
+    `memory/...` figures. It is written once its step is over, and only on rank 0. A subclass
+    defines `write`, and `open` and `close` if it needs them. If it overrides a stage, it must call
+    `super()`.
 
     Args:
         every: How often to report training metrics. Evaluations are always reported.
+
+    Example:
+        ```python
+        class PrintRows(LoggerHook):
+            def write(self, trainer, step, row):
+                print(step, row)
+
+        hook = PrintRows(every=10)
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook])
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     priority = Priority.LOWEST

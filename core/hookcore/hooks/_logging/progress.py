@@ -17,13 +17,21 @@ _MOST_METRICS = 4
 
 
 class ProgressHook(Hook):
-    """Shows a tqdm bar in a terminal or a notebook, and costs nothing elsewhere.
+    """Shows a tqdm progress bar in a terminal or a notebook. Elsewhere it costs nothing.
 
-    It shows the first step's metrics, and then those that have been read anyway, which happens
-    every few seconds. In a notebook it also draws the curves as they grow, if it has matplotlib.
+    The bar shows the first step's metrics, and after that the values that have already been read
+    from the device, which happens every few seconds. In a notebook it also plots live curves, if
+    matplotlib is installed.
 
     Args:
-        enabled: True or False to decide yourself whether there is a bar.
+        enabled: True or False turns the bar on or off, wherever the output goes.
+
+    Example:
+        ```python
+        hook = ProgressHook(enabled=True)  # also when the output goes to a file
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook])
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     priority = Priority.LOWEST

@@ -20,7 +20,7 @@ _DEEPEST = 8
 
 
 class TensorboardLogHook(LoggerHook):
-    """Writes metrics, and the images and text given to `trainer.probe`, for TensorBoard.
+    """Logs metrics, images and text to TensorBoard. Images and text come from `trainer.probe`.
 
     It needs the "tensorboard" extra, but neither PyTorch nor TensorFlow. A probe stays on
     the device until a report is due; then the latest value under each name is written.
@@ -28,6 +28,13 @@ class TensorboardLogHook(LoggerHook):
     Args:
         every: How often to report training metrics. Evaluations are always reported.
         log_dir: The folder for this run's event files; by default `work_dir/tensorboard`.
+
+    Example:
+        ```python
+        hook = TensorboardLogHook(every=10)  # tensorboard --logdir runs/a/tensorboard
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     def __init__(

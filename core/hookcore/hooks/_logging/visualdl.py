@@ -17,11 +17,18 @@ _LENGTH = struct.Struct("<Q")
 
 
 class VisualDLHook(LoggerHook):
-    """Writes metrics for VisualDL. It needs the "visualdl" extra, but not Paddle.
+    """Logs metrics to VisualDL. It needs the "visualdl" extra, but not Paddle.
 
     Args:
         every: How often to report training metrics. Evaluations are always reported.
         log_dir: The folder for this run's log; by default `work_dir/visualdl`.
+
+    Example:
+        ```python
+        hook = VisualDLHook(every=10)  # writes runs/a/visualdl/
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     def __init__(

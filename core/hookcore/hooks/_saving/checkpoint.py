@@ -18,24 +18,33 @@ _USUAL = CheckpointPolicy()
 
 
 class CheckpointHook(PeriodicHook, MonitorHook):
-    """Asks for checkpoints, and sets which are kept. A run that ends normally always saves.
+    """Saves checkpoints at an interval, and keeps the newest and the best. A run that ends normally
+    always saves one.
 
     Args:
-        every: How often to save; None for only at the end and on a signal.
-        keep: How many of the newest to keep; None for all. Unless it is given, a resumed run
-            keeps as many as it has kept so far.
-        monitor: A metric by which the best are kept too. A step whose value is among the
-            best is saved even if the interval has not come round.
-        mode: "min" or "max": which direction is better.
-        keep_best: How many of the best to keep.
-        background: Write on another thread, from a snapshot.
-        remote: An fsspec URL to which committed checkpoints are mirrored.
+        every: How often to save. None saves only at the end and on a signal.
+        keep: How many of the newest checkpoints to keep; None keeps all. If it is not given, a
+            resumed run keeps as many as it did before.
+        monitor: A metric by which the best checkpoints are kept too. A step whose value is among
+            the best is saved even if no checkpoint is due.
+        mode: "min" or "max": whether a lower or a higher value is better.
+        keep_best: How many of the best checkpoints to keep.
+        background: Save asynchronously: take a snapshot, and write it on another thread.
+        remote: An fsspec URL, such as an S3 bucket's, to which finished checkpoints are mirrored.
         storage_options: Options for the remote's file system, such as an endpoint.
         remote_timeout: When the run ends, stop waiting for uploads after this many seconds
             without progress.
         save_frozen: False stores only a checksum of each parameter that has never been
             trainable. The checkpoint then loads only onto the same base model.
-        strict: Raise as soon as the monitored metric should have appeared and has not.
+        strict: Raise an error as soon as the monitored metric is missing when it is expected.
+
+    Example:
+        ```python
+        hook = CheckpointHook(every=500, keep=2, monitor="val/loss", mode="min")
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        print(trainer.best_checkpoint)
+        ```
     """
 
     priority = Priority.VERY_LOW

@@ -15,15 +15,23 @@ _OF_THE_RUN = ("checkpoints", "set-aside", "safetensors", "tensorboard", "wandb"
 
 
 class SavePretrainedHook(Hook):
-    """At the end of training, calls `save_pretrained` of the model that was scored.
+    """Saves a Hugging Face model or a LoRA adapter with `save_pretrained` when training ends.
 
-    That is the average under a `ModelEmaHook`, and the best weights after `restore_best` or
-    transformers' `load_best_model_at_end`. A peft model gives its adapter alone. The folder appears
-    whole, and what was there is set aside.
+    It saves the weights that were evaluated: the EMA weights with a `ModelEmaHook`, and the best
+    weights after `restore_best` or transformers' `load_best_model_at_end`. A peft model saves only
+    its adapter. The folder is never seen half written, and an existing one is moved aside.
 
     Args:
-        extras: Other things with a `save_pretrained`, such as a tokenizer, for the same folder.
+        extras: Other objects with a `save_pretrained`, such as a tokenizer, to save in the same
+            folder.
         folder: Where to write, inside the `work_dir`.
+
+    Example:
+        ```python
+        hook = SavePretrainedHook(tokenizer)  # writes runs/a/pretrained/
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     priority = Priority.VERY_LOW  # after the hooks that give the model its final weights

@@ -10,13 +10,21 @@ from hookcore.tools import place_aside
 
 
 class SafetensorsHook(PeriodicHook):
-    """Writes the weights alone as `safetensors/step-N.safetensors`, and once more at the end.
+    """Exports the weights as safetensors files, at an interval and at the end. Each is named
+    `safetensors/step-N.safetensors`, and has nothing but the weights.
 
     Args:
         every: How often to write; None for only at the end.
         keep: How many of the newest files to keep; None for all.
-        ema: Write the average of the trainer's `ModelEmaHook`.
+        ema: Write the EMA weights of the trainer's `ModelEmaHook`.
         prefix: The start of the files' names.
+
+    Example:
+        ```python
+        hook = SafetensorsHook(every="1 epoch", keep=2)
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     priority = Priority.BELOW_NORMAL  # at the end, before EarlyStopHook restores older weights

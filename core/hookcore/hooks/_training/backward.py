@@ -5,21 +5,33 @@ from hookcore.checks import one_of, real_number, whole_number
 
 
 class BackwardHook(Hook):
-    """Sets how the backend makes an update. It costs nothing in the loop.
+    """Sets up gradient accumulation, gradient clipping and loss scaling. It adds no work of its own
+    to the training loop.
+
+    Mixed precision itself is turned on with `Trainer(precision=...)`.
 
     Args:
-        accumulate: Batches for each update. The gradient is their weighted mean.
-        clip_norm: Scale the gradients down to this global L2 norm.
-        clip_value: Then clamp each element to this size.
-        skip_nonfinite: Skip an update whose loss or gradient is NaN or infinite, instead of
-            ending the run. To know, PyTorch and Paddle wait for the device in each iteration.
-        global_batch: Samples for each update over all ranks, instead of `accumulate`. The same
-            samples then make each update at any world size and batch size.
-        micro_batch: Compute each batch in parts of at most so many samples, in training and
-            evaluation. "auto" starts with whole batches, and halves when memory runs out.
-        loss_scale: What the loss is first multiplied by in fp16. It halves at each overflow.
-        loss_scale_growth: Updates without an overflow after which the scale doubles.
-            None keeps the scale fixed.
+        accumulate: Gradient accumulation: the number of batches in each optimizer step. The
+            gradient is their weighted mean.
+        clip_norm: Clip the gradients to this global L2 norm.
+        clip_value: After that, clamp each element of the gradients to this absolute value.
+        skip_nonfinite: Skip an update whose loss or gradient is NaN or infinite, instead of ending
+            the run. To check, PyTorch and Paddle wait for the device in each iteration.
+        global_batch: The effective batch size over all ranks, instead of `accumulate`. Each update
+            then uses the same samples at any world size and batch size.
+        micro_batch: Split each batch into micro-batches of at most this many samples, in training
+            and evaluation. "auto" starts with whole batches, and halves the size when the device is
+            out of memory.
+        loss_scale: The initial loss scale in fp16 mixed precision. It halves at each overflow.
+        loss_scale_growth: The number of updates without an overflow after which the loss scale
+            doubles. None keeps it fixed.
+
+    Example:
+        ```python
+        hook = BackwardHook(accumulate=4, clip_norm=1.0)
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook])
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     priority = Priority.HIGHEST

@@ -5,7 +5,18 @@ from hookcore.tools import parts_of
 
 
 class DistSamplerHook(Hook):
-    """Gives the epoch to the training loader and its samplers and datasets, by `set_epoch`."""
+    """Calls `set_epoch` on the training loader and its samplers and datasets, so that each epoch is
+    shuffled differently.
+
+    It is a default hook, so you need to add it only with `default_hooks=False`.
+
+    Example:
+        ```python
+        hooks = [DistSamplerHook()]
+        trainer = Trainer(model, optimizer, loss_fn, hooks=hooks, default_hooks=False)
+        trainer.fit(train_loader, max_epochs=3)
+        ```
+    """
 
     priority = Priority.VERY_HIGH
 

@@ -7,17 +7,25 @@ from hookcore.checks import whole_number
 
 
 class EarlyStopHook(MonitorHook):
-    """Stops the run when a metric stops improving. It stays stopped when resumed.
+    """Early stopping: ends the run when a metric stops improving. A stopped run stays stopped when
+    it is resumed.
 
     Args:
         monitor: The metric, such as "val/loss".
-        mode: "min" or "max": which direction is better.
-        patience: Values in a row without improvement that stop the run. Raising it lets a
-            stopped run go on.
-        min_delta: By how much a value must beat the best.
-        restore_best: Give the model the weights that scored best, however the run ends
-            normally. The last checkpoint keeps the last weights.
-        strict: Raise as soon as the metric should have appeared and has not.
+        mode: "min" or "max": whether a lower or a higher value is better.
+        patience: Stop after this many values in a row without improvement. Raising it lets a
+            stopped run continue.
+        min_delta: By how much a value must beat the best to count as an improvement.
+        restore_best: Load the best weights into the model whenever the run ends normally, with or
+            without an early stop. The last checkpoint keeps the last weights.
+        strict: Raise an error as soon as the metric is missing when it is expected.
+
+    Example:
+        ```python
+        hook = EarlyStopHook("val/loss", "min", patience=3, restore_best=True)
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook])
+        trainer.fit(train_loader, val_loader, max_epochs=20)
+        ```
     """
 
     same_on_all_ranks = True

@@ -11,17 +11,28 @@ if TYPE_CHECKING:
 
 
 class ModelEmaHook(Hook):
-    """Keeps an exponential moving average of the weights, in float32 on the device.
+    """Keeps an exponential moving average (EMA) of the weights. It is held in float32 on the
+    device.
 
-    It starts at the initial weights and moves after each update that was not skipped. It
-    keeps no copy of a parameter that has been frozen all along.
+    The average starts at the initial weights, and is updated after each optimizer step that was not
+    skipped. It keeps no copy of a parameter that has always been frozen.
 
     Args:
-        decay: The share of the average that each update leaves in place.
-        warmup: Use `min(decay, (1 + n) / (10 + n))` at update `n`, to forget the start sooner.
-        buffers: "copy" or "average" running statistics. Integers are always copied.
-        evaluate: Evaluate and predict with the average. After `fit` this lasts until the
-            weights are overwritten, as by `restore_best` or `load_weights`.
+        decay: The EMA decay: each update sets `ema = decay * ema + (1 - decay) * weights`.
+        warmup: Use the decay `min(decay, (1 + n) / (10 + n))` at update `n`, so that the initial
+            weights fade sooner.
+        buffers: Whether to "copy" or "average" buffers, such as BatchNorm's running statistics.
+            Integer buffers are always copied.
+        evaluate: Evaluate and predict with the EMA weights. After `fit` this lasts until the
+            weights are overwritten, for example by `restore_best` or `load_weights`.
+
+    Example:
+        ```python
+        hook = ModelEmaHook(decay=0.999, warmup=True)
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook])
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        trainer.save_weights("ema.safetensors", hook.weights())
+        ```
     """
 
     priority = Priority.HIGH
@@ -48,13 +59,13 @@ class ModelEmaHook(Hook):
         self._weights_version: int | None = None
 
     def weights(self) -> dict[str, Any]:
-        """The average as native tensors by name, valid until the next update."""
+        """Return the EMA weights as native tensors by name, valid until the next update."""
         if self._average is None:
             raise ConfigError(f"{self.name} has no average yet: fit has not started.")
         return self._average.tensors()
 
     def evaluated_weights(self, trainer: BaseTrainer) -> dict[str, Any]:
-        """The part of the average that an evaluation would use now; empty if it would use none."""
+        """Return the EMA weights that an evaluation would use now; empty if it would use none."""
         is_current = self._weights_version in (None, trainer.weights_version)
         return self._average.own_tensors() if self.evaluate and self._average and is_current else {}
 

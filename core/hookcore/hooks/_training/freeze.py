@@ -8,12 +8,22 @@ from hookcore.hooks._training.point import has_passed, point
 
 
 class FreezeHook(Hook):
-    """Keeps parameters frozen from the start of `fit`. Running statistics still move.
+    """Freezes parameters from the start of `fit`, and can unfreeze them later. Running statistics,
+    such as BatchNorm's, are still updated.
 
     Args:
-        pattern: A name, a parent's name or an fnmatch pattern, or a list of those.
-        until: Thaw after so many iterations, or a text such as "2 epochs"; None for never. What
-            was frozen beforehand stays so, unless that is all that the pattern matches.
+        pattern: A parameter's name, the name of a module that contains it, an fnmatch pattern, or a
+            list of those.
+        until: Unfreeze after this many iterations, or after a duration such as "2 epochs". None
+            never unfreezes. Parameters that were already frozen stay frozen, unless the pattern
+            matches no others.
+
+    Example:
+        ```python
+        hook = FreezeHook("backbone", until="2 epochs")
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook])
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     priority = Priority.VERY_HIGH  # before an average copies what is trainable

@@ -18,19 +18,29 @@ _SCHEDULING_STAGES = ("before_train_epoch", "before_train_iter")
 
 
 class LrHook(Hook):
-    """Sets the learning rate before each update. Skipped updates do not advance it.
+    """Applies a learning-rate schedule and warm-up. It sets the learning rate before each update,
+    and skipped updates do not advance the schedule.
 
-    Without options it steps the scheduler that a Paddle optimizer owns, if there is one.
+    Without options, it steps a Paddle optimizer's own scheduler, if there is one.
 
     Args:
-        factor: `factor(t)` multiplies each group's base rate. `hookcore.schedules` has the
-            usual ones.
-        scheduler: One of the framework's own schedulers, instead of `factor`; or a list of
-            them, for a list of optimizers.
-        by: What `t` counts, and when `scheduler` steps: "iter" or "epoch". With "manual" it
-            is only held and saved, and another hook steps it.
-        warmup: A number of updates over which the rate rises in a line, or a `Warmup`.
-        base_lr: Use this base rate instead of the optimizer's, also after a resume.
+        factor: A function `factor(t)` that multiplies each parameter group's base learning rate.
+            `hookcore.schedules` has the usual ones.
+        scheduler: One of the framework's own learning-rate schedulers, instead of `factor`; or a
+            list of them, for a list of optimizers.
+        by: What `t` counts, and when `scheduler` steps: "iter" or "epoch". With "manual" the
+            scheduler is only saved and restored, and another hook must step it.
+        warmup: The number of updates over which the learning rate rises linearly, or a `Warmup`.
+        base_lr: Use this base learning rate instead of the optimizer's, also after a resume.
+
+    Example:
+        ```python
+        from hookcore.schedules import cosine
+
+        hook = LrHook(factor=cosine(), warmup=10)
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook])
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     priority = Priority.VERY_HIGH

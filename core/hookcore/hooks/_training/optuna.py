@@ -10,15 +10,30 @@ from hookcore.tools import missing_framework
 
 
 class OptunaHook(MonitorHook):
-    """Reports each value of a metric to an Optuna trial, and ends the run if that is pruned.
+    """Reports a metric to an Optuna trial, and stops the run if the trial is pruned.
 
-    The run stops on all ranks at one step, as at an early stop, and then `optuna.TrialPruned` is
-    raised. Values are reported as steps 0, 1, 2, ..., so that trials compare at any batch size.
+    All ranks stop at the same step, as in early stopping, and then `optuna.TrialPruned` is raised.
+    Values are reported as steps 0, 1, 2, ..., so that trials with different batch sizes can be
+    compared.
 
     Args:
-        trial: What Optuna has given the objective. Only rank 0 needs it; others may pass None.
+        trial: The trial that Optuna has passed to the objective. Only rank 0 needs it; other ranks
+            may pass None.
         monitor: The metric, such as "val/loss". The study says which direction is better.
-        strict: Raise as soon as the metric should have appeared and has not.
+        strict: Raise an error as soon as the metric is missing when it is expected.
+
+    Example:
+        ```python
+        import optuna
+
+        def objective(trial):
+            model, optimizer = build(lr=trial.suggest_float("lr", 1e-4, 1e-1, log=True))
+            hook = OptunaHook(trial, "val/loss")
+            trainer = Trainer(model, optimizer, loss_fn, hooks=[hook])
+            return trainer.fit(train_loader, val_loader, max_epochs=3)["val/loss"][-1]
+
+        optuna.create_study(direction="minimize").optimize(objective, n_trials=3)
+        ```
     """
 
     same_on_all_ranks = True

@@ -10,17 +10,25 @@ _log = logging.getLogger("hookcore")
 
 
 class ReduceLrOnPlateauHook(MonitorHook):
-    """Lowers the learning rate when a metric stops improving. It multiplies any schedule.
+    """Reduces the learning rate when a metric stops improving. The reduction multiplies any
+    learning-rate schedule.
 
     Args:
         monitor: The metric, such as "val/loss".
-        mode: "min" or "max": which direction is better.
-        factor: What each reduction multiplies the rate by.
-        patience: Values in a row without improvement that cause a reduction.
-        min_delta: By how much a value must beat the best.
-        cooldown: Values after a reduction that do not count against the patience.
-        min_lr: No reduction takes the first group's base rate below this.
-        strict: Raise as soon as the metric should have appeared and has not.
+        mode: "min" or "max": whether a lower or a higher value is better.
+        factor: What each reduction multiplies the learning rate by.
+        patience: Reduce after this many values in a row without improvement.
+        min_delta: By how much a value must beat the best to count as an improvement.
+        cooldown: How many values after a reduction do not count against the patience.
+        min_lr: No reduction takes the first parameter group's base learning rate below this.
+        strict: Raise an error as soon as the metric is missing when it is expected.
+
+    Example:
+        ```python
+        hook = ReduceLrOnPlateauHook("val/loss", "min", factor=0.5, patience=2)
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook])
+        trainer.fit(train_loader, val_loader, max_epochs=10)
+        ```
     """
 
     def __init__(

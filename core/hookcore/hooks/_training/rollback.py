@@ -15,14 +15,15 @@ _FEWEST_TO_JUDGE = 5
 
 
 class RollbackHook(Hook):
-    """Recovers from a diverged loss: goes back to a checkpoint, and leaves out the batches.
+    """Recovers from a NaN loss or a loss spike by going back to a checkpoint. It then skips the
+    batches that caused it.
 
-    If the trouble returns at once, an earlier update caused it, so it goes further back and
-    leaves out four times as many. It reads the loss, and so waits for the device, in each
+    If the loss diverges again at once, an earlier update was the cause, so it goes further back and
+    skips four times as many batches. It reads the loss, and so waits for the device, in each
     iteration. It needs a `work_dir`.
 
     Args:
-        max_rollbacks: How many the run may have before it ends with `NonFiniteError`.
+        max_rollbacks: How many rollbacks are allowed before the run ends with `NonFiniteError`.
             None allows five in each epoch.
         spike_factor: A loss is a spike if it rises above the recent median by this many times
             the recent losses' range. None reacts only to NaN and infinity.
@@ -30,6 +31,13 @@ class RollbackHook(Hook):
         window: How many recent losses are compared.
         lr_factor: What each rollback multiplies the learning rate by.
         metric: The loss to follow.
+
+    Example:
+        ```python
+        hooks = [RollbackHook(max_rollbacks=3, lr_factor=0.5), CheckpointHook(every=100)]
+        trainer = Trainer(model, optimizer, loss_fn, hooks=hooks, work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     priority = Priority.HIGHEST  # before any other hook reads the loss and raises

@@ -17,17 +17,26 @@ if TYPE_CHECKING:
 
 
 class SwaHook(PeriodicHook):
-    """Keeps an equal-weight average of the parameters, and gives it to the model at the end.
+    """Stochastic weight averaging (SWA): gives the model an equal-weight average of its parameters
+    when training ends.
 
-    Running statistics are then recomputed, and the result is written to `swa.safetensors` in the
-    `work_dir`. Evaluations during `fit` and checkpoints have the weights that are trained.
+    Running statistics, such as BatchNorm's, are then recomputed, and the result is written to
+    `swa.safetensors` in the `work_dir`. Evaluations during `fit`, and checkpoints, use the weights
+    that are being trained and not the average.
 
     Args:
-        start: The first step that may be averaged, or a text such as "8 epochs".
-        every: From then on, the weights are added whenever this interval comes round.
-        data: For the running statistics, in place of `train_data`.
-        max_batches: Use only so many of its batches on each rank. 0 keeps the statistics that
-            training has left.
+        start: The first step that may be averaged, or a duration such as "8 epochs".
+        every: From then on, how often the weights are added to the average.
+        data: The data on which running statistics are recomputed, instead of `train_data`.
+        max_batches: Use only this many of its batches on each rank. 0 keeps the statistics from
+            training.
+
+    Example:
+        ```python
+        hook = SwaHook(start="8 epochs", every="1 epoch")
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=10)
+        ```
     """
 
     priority = Priority.LOW  # at the end, after the hooks that write the trained weights

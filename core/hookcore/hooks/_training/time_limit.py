@@ -7,15 +7,25 @@ from hookcore import BaseTrainer, ConfigError, Every, Hook, Priority
 
 
 class TimeLimitHook(Hook):
-    """Saves and ends this call of `fit` in time. The next call goes on as the unbroken run would.
+    """Saves a checkpoint and ends `fit` before a time limit, such as a SLURM job's. The next call
+    of `fit` continues as if the run had not been interrupted.
 
-    It leaves room for the longest iteration, evaluation and save that this call has seen, and
-    always makes one iteration.
+    It leaves time for the longest iteration, evaluation and save that this call has seen, and
+    always runs at least one iteration.
 
     Args:
-        limit: Seconds from the start of `fit`, or a text such as "8 h".
-        margin: Further room for what it has not seen, such as a first evaluation or the last
-            upload. By default it is 2% of the limit.
+        limit: Seconds from the start of `fit`, or a duration such as "8 h".
+        margin: Extra time for what it has not yet seen, such as a first evaluation or the last
+            upload. It defaults to 2% of the limit.
+
+    Example:
+        ```python
+        hook = TimeLimitHook("8 h", margin="10 min")
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        if trainer.is_paused:
+            print("Out of time. Run the script again to continue.")
+        ```
     """
 
     priority = Priority.HIGHEST

@@ -26,10 +26,12 @@ _KINDS: dict[str, dict[str, Any]] = {
 
 
 class ProbeDataHook(PeriodicHook):
-    """Writes probes as `{mode}_probe/{prefix}-{step}/meta.json` and media.
+    """Saves images, videos and arrays from the run for you to inspect. They go to
+    `{mode}_probe/{prefix}-{step}/`, with a `meta.json`.
 
-    Probes are what is given to `trainer.probe`, and the loss function's non-scalar outputs.
-    They are written at an interval in training, and after each evaluation and prediction.
+    These values, called probes, are whatever is passed to `trainer.probe`, and the loss function's
+    non-scalar outputs. They are written at an interval during training, and after each evaluation
+    and prediction.
 
     Args:
         every: How often to write in training; None for never.
@@ -40,6 +42,13 @@ class ProbeDataHook(PeriodicHook):
         image_format: "png", "jpg", "jpeg", "webp", "gif" or "bmp".
         video_format: "mp4", "webm" or "gif".
         modes: Which of "train", "val" and "predict" to write in.
+
+    Example:
+        ```python
+        hook = ProbeDataHook(every=100, outputs={"logits": "array"})
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     priority = 1000  # after every hook that may offer a probe

@@ -24,17 +24,24 @@ _STATUS = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 
 
 class MlflowHook(TrackerHook):
-    """Sends metrics to MLflow. A resumed run continues the same tracked run.
+    """Logs metrics to MLflow. A resumed run continues the same MLflow run.
 
     Args:
         every: How often to report training metrics. Evaluations are always reported.
-        tracking_uri: The server or database. By default the one that MLflow has been set to,
-            or else `work_dir/mlflow.db`.
-        experiment: The experiment's name. By default the one that MLflow has been set to, by
-            `mlflow.set_experiment` or its variables, or else "Default".
+        tracking_uri: The server or database. It defaults to the one that MLflow is configured with,
+            or else to `work_dir/mlflow.db`.
+        experiment: The experiment's name. It defaults to the one chosen with
+            `mlflow.set_experiment` or MLflow's environment variables, or else to "Default".
         run_name: The name shown for the run; by default that of the `work_dir`.
         params: Hyperparameters to record when the run is created, beside the trainer's `config`.
         tags: Tags to set when the run is created.
+
+    Example:
+        ```python
+        hook = MlflowHook(experiment="baselines", params={"batch_size": 32})
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     def __init__(

@@ -24,16 +24,23 @@ _SET_BY_THE_HOOK = ("id", "resume", "resume_from", "fork_from", "reinit")
 
 
 class WandbHook(TrackerHook):
-    """Sends metrics to Weights & Biases. A resumed run continues the same tracked run.
+    """Logs metrics to Weights & Biases. A resumed run continues the same W&B run.
 
     Args:
         every: How often to report training metrics. Evaluations are always reported.
-        project: The project; by default as W&B is set up.
+        project: The W&B project. It defaults to W&B's own setting.
         run_name: The name shown for the run; by default that of the `work_dir`.
         config: Hyperparameters to record, beside the trainer's `config`.
-        mode: "online", "offline" or "disabled"; by default as W&B is set up.
+        mode: "online", "offline" or "disabled". It defaults to W&B's own setting.
         log_dir: Where W&B makes its folder `wandb`; by default the `work_dir`.
         options: Further arguments of `wandb.init`, such as `entity`, `group` and `tags`.
+
+    Example:
+        ```python
+        hook = WandbHook(project="baselines", mode="offline")
+        trainer = Trainer(model, optimizer, loss_fn, hooks=[hook], work_dir="runs/a")
+        trainer.fit(train_loader, val_loader, max_epochs=3)
+        ```
     """
 
     def __init__(
