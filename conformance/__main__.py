@@ -12,9 +12,17 @@ from hookcore.conformance import Kit, Outcome, all_scenarios, kit_names, load_ki
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m hookcore.conformance", description=__doc__)
     parser.add_argument(
-        "--backend", action="append", metavar="NAME", help="default: all that are installed"
+        "--backend",
+        action="append",
+        metavar="NAME",
+        help="a backend or host to test, which can be repeated; default: all that are installed",
     )
-    parser.add_argument("-k", default="", metavar="TEXT", help="only scenarios named with this")
+    parser.add_argument(
+        "-k",
+        default="",
+        metavar="TEXT",
+        help="run only the scenarios whose names contain this text",
+    )
     options = parser.parse_args(arguments)
     try:
         kits = _load(options.backend)

@@ -117,8 +117,9 @@ class _Check:
             for effect in ("the weights", "the learning rate"):
                 expect(
                     first_difference(one.effects[effect], other.effects[effect]) is None,
-                    f"{self._name} is not deterministic: in two unbroken runs, {effect} differed "
-                    f"at step {one.step}. Seed its generator, or draw from the global ones.",
+                    f"{self._name} is not deterministic: in two uninterrupted runs, {effect} "
+                    f"differed at step {one.step}. Seed its generator, or draw from the global "
+                    "ones.",
                 )
             self.ignored.update(_differing(*(it.effects["the metrics"] for it in (one, other))))
 

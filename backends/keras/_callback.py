@@ -21,9 +21,11 @@ from hookcore.hosts import Trainers
 
 
 class HookCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Runs hooks inside `fit`, `evaluate` and `predict` of a Keras model, on JAX or PyTorch::
+    """Runs hooks inside `fit`, `evaluate` and `predict` of a Keras model, on JAX or PyTorch.
 
-        model.fit(x, y, epochs=20, callbacks=[HookCallback(hooks, work_dir="runs/a")])
+    ```python
+    model.fit(x, y, epochs=20, callbacks=[HookCallback(hooks, work_dir="runs/a")])
+    ```
 
     With `work_dir`, `epochs` is a total, so a finished run continues only when it is raised.
 

@@ -282,8 +282,8 @@ class Epochs(Source):
         self._go_to(reading["begun"])
         if fingerprint(next(batches, None), self._engine.tensors) != reading["first batch"]:
             warn(
-                "The resumed run will differ from an unbroken one: the data does not start with "
-                "the batch that it did before."
+                "The resumed run will differ from an uninterrupted one: the data does not start "
+                "with the batch that it did before."
             )
         elif self.may_draw and not (is_generator or self._steps):
             self.random_after_first = self._random.get()

@@ -20,9 +20,11 @@ from hookcore.hosts import Trainers
 
 
 class HookCallback(Callback):  # type: ignore[misc]
-    """Runs hooks inside `fit`, `evaluate` and `predict` of a `paddle.Model` or an `Engine`::
+    """Runs hooks inside `fit`, `evaluate` and `predict` of a `paddle.Model` or an `Engine`.
 
-        model.fit(train, val, epochs=20, callbacks=[HookCallback(hooks, work_dir="runs/a")])
+    ```python
+    model.fit(train, val, epochs=20, callbacks=[HookCallback(hooks, work_dir="runs/a")])
+    ```
 
     `epochs` is a total, so a finished run continues only when it is raised.
 

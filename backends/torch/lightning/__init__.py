@@ -40,9 +40,11 @@ _Callback: Any = type("Callback", tuple(_callback_classes()), {"__module__": __n
 
 
 class HookCallback(_Callback):  # type: ignore[misc]
-    """Runs hooks inside `fit`, `validate`, `test` and `predict` of Lightning's `Trainer`::
+    """Runs hooks inside `fit`, `validate`, `test` and `predict` of Lightning's `Trainer`.
 
-        L.Trainer(callbacks=[HookCallback([EarlyStopHook("val/loss", "min")])]).fit(module, ...)
+    ```python
+    L.Trainer(callbacks=[HookCallback([EarlyStopHook("val/loss", "min")])]).fit(module, ...)
+    ```
 
     Their state is in Lightning's checkpoints, and comes back with `ckpt_path=`.
 

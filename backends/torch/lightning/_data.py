@@ -60,18 +60,20 @@ class DataPosition:
             if state is not None or self.feed is not None:
                 warn(
                     "Only one of the saved run and this one has a wrapped loader, so the data "
-                    "and the random draws will differ from an unbroken run's."
+                    "and the RNG state will differ from an uninterrupted run's."
                 )
             return
         if state["ranks"] != self._engine.data_ranks.world_size:
             warn("The world size has changed, so Lightning reads this epoch's data from its start.")
             return
         if differences := self.feed.differences(state["feed"], state["ranks"]):
-            warn(f"The resumed run will differ from an unbroken one: {'; '.join(differences)}.")
+            warn(
+                f"The resumed run will differ from an uninterrupted one: {'; '.join(differences)}."
+            )
         self._tell_samplers(self.feed, state["feed"]["epoch"])
         self._random.set(state["random"])
         if fault := self.feed.load(state["feed"], state["ranks"]):
-            raise CheckpointError(f"The run cannot go on from this checkpoint: {fault}.")
+            raise CheckpointError(f"The run cannot resume from this checkpoint: {fault}.")
         self.was_restored = True
 
 

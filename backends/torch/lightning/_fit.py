@@ -57,7 +57,7 @@ class LightningFit(LightningHost):
         if saved is not None and saved["is torn"]:
             warn(
                 "The checkpoint was saved in the middle of an update, whose first batches are "
-                "lost, so the run will differ from an unbroken one."
+                "lost, so the run will differ from an uninterrupted one."
             )
         self.checkpoints.take_own_weights(saved)
         epochs, batches = private.position(native)

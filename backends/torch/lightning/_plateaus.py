@@ -51,6 +51,6 @@ class Plateaus:
             elif config.strict:
                 warn(
                     f"The checkpoint was saved before {config.monitor} was known, so "
-                    "ReduceLROnPlateau misses one value, and the run may differ from an unbroken "
-                    "one. Save at the end of an epoch, or with CheckpointHook."
+                    "ReduceLROnPlateau misses one value, and the run may differ from an "
+                    "uninterrupted one. Save at the end of an epoch, or with CheckpointHook."
                 )

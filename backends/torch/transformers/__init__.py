@@ -29,10 +29,12 @@ __all__ = ["HookCallback"]
 
 
 class HookCallback(TrainerCallback):  # type: ignore[misc]
-    """Runs hooks inside `train`, `evaluate` and `predict` of transformers' `Trainer`::
+    """Runs hooks inside `train`, `evaluate` and `predict` of transformers' `Trainer`.
 
-        callback = HookCallback([EarlyStopHook("val/loss", "min")]).attach(hf_trainer)
-        hf_trainer.train()
+    ```python
+    callback = HookCallback([EarlyStopHook("val/loss", "min")]).attach(hf_trainer)
+    hf_trainer.train()
+    ```
 
     Their state is in the host's checkpoints, and comes back with `resume_from_checkpoint=`.
 

@@ -146,7 +146,7 @@ class Mirror:
             if is_unseen and entry not in self._store.superseded():
                 raise _Conflict(
                     f"The mirror {self._remote.name} has step {entry['step']} of this run, which "
-                    "was not to be seen when fit started. Call fit again to go on from there."
+                    "was not visible when fit started. Call fit again to resume from there."
                 )
 
     def _put(self, manifest: Manifest, held: dict[str, Any]) -> None:

@@ -118,7 +118,7 @@ class RunFolder:
             self._cleanup.enter_context(locked(self._work_dir))
             warn(
                 f"The work_dir {self._work_dir} has been removed or replaced during the run. "
-                "Checkpoints go on in a new one, but its logs are lost until the next fit."
+                "Checkpoints continue in a new one, but its logs are lost until the next fit."
             )
 
     def note_config(self, config: dict[str, Any] | None, *, is_new_run: bool) -> None:

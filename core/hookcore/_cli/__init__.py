@@ -28,7 +28,10 @@ class _AsText(io.TextIOBase):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="hookcore", description="Work with runs and hooks.")
+    parser = argparse.ArgumentParser(
+        prog="hookcore",
+        description="Inspect, compare and control training runs, and list the available hooks.",
+    )
     parser.add_argument("--version", action="version", version=f"hookcore {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 

@@ -14,7 +14,7 @@ _RUN = "a run's work_dir, or one checkpoint"
 
 
 def add_commands(add: Any) -> None:
-    parser = add("verify", "Check every file of a run's checkpoints.")
+    parser = add("verify", "Check every file of a run's checkpoints for corruption.")
     parser.add_argument("path", type=Path, metavar="RUN", help=_RUN)
     parser.set_defaults(run=_verify)
 
@@ -23,12 +23,13 @@ def add_commands(add: Any) -> None:
         "path",
         type=Path,
         metavar="CHECKPOINT",
-        help="a checkpoint, a run for its newest, a Hugging Face folder, or a host's checkpoint",
+        help="a checkpoint of hookcore or of a trainer such as Lightning, a run's work_dir for "
+        "its newest checkpoint, or a Hugging Face folder",
     )
     parser.add_argument("out", type=Path, metavar="OUT.safetensors", help="the file to write")
-    parser.add_argument("--ema", action="store_true", help="take ModelEmaHook's average")
+    parser.add_argument("--ema", action="store_true", help="export ModelEmaHook's EMA weights")
     parser.add_argument(
-        "--best", action="store_true", help="take the weights that earned the run's best score"
+        "--best", action="store_true", help="export the weights that had the run's best score"
     )
     parser.set_defaults(run=_export)
 

@@ -9,7 +9,9 @@ from hookcore import HookcoreError
 
 
 def add_commands(add: Any) -> None:
-    parser = add("diff", "Find the first step at which two runs differ, and exit with 1 if any.")
+    parser = add(
+        "diff", "Find the first step at which two runs differ, and exit with 1 if they do."
+    )
     parser.add_argument("runs", nargs=2, type=Path, metavar="RUN", help="a run's work_dir")
     parser.set_defaults(run=_diff)
 

@@ -9,7 +9,7 @@ from hookcore._config.signatures import summary_of
 
 
 def add_commands(add: Any) -> None:
-    parser = add("hooks", "List the hooks, or print one's YAML template.")
+    parser = add("hooks", "List the available hooks, or print a hook's YAML template.")
     parser.add_argument("name", nargs="?", metavar="NAME", help="the hook to print a template for")
     parser.set_defaults(run=_run)
 

@@ -29,11 +29,14 @@ def add_commands(add: Any) -> None:
     parser.add_argument(
         "paths", nargs="+", type=Path, metavar="RUN", help="a run's work_dir, or one checkpoint"
     )
-    parser.add_argument("--json", action="store_true", help="print a list, with an object a run")
+    parser.add_argument(
+        "--json", action="store_true", help="print JSON: a list with one object for each run"
+    )
     parser.add_argument(
         "--sort",
         metavar="METRIC[:max]",
-        help="rank several runs by this metric, lowest first unless :max; default: their score",
+        help="sort several runs by this metric, lowest first, or highest first with :max; "
+        "default: their score",
     )
     parser.set_defaults(run=_inspect)
 

@@ -13,9 +13,9 @@ from hookcore import HookcoreError
 from hookcore._checkpoint.live import answer_path, request_path, status_of
 
 _HELP = {
-    "stop": "Have a live run evaluate, save and end.",
-    "save": "Have a live run save a checkpoint.",
-    "eval": "Have a live run evaluate.",
+    "stop": "Ask a running job to evaluate, save a checkpoint and stop.",
+    "save": "Ask a running job to save a checkpoint.",
+    "eval": "Ask a running job to evaluate on its validation data.",
 }
 
 
@@ -28,7 +28,7 @@ def add_commands(add: Any) -> None:
             type=float,
             default=3600,
             metavar="SECONDS",
-            help="how long to wait for its answer; default: %(default)g",
+            help="how long to wait for the job's answer; default: %(default)g",
         )
         parser.set_defaults(run=partial(_ask, command))
 

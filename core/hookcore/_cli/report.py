@@ -8,7 +8,7 @@ from hookcore._report import watch_report, write_report
 
 
 def add_commands(add: Any) -> None:
-    parser = add("report", "Draw one or more runs on a self-contained HTML page.")
+    parser = add("report", "Write a self-contained HTML report of one or more runs.")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's work_dir")
     parser.add_argument(
         "-o",
@@ -16,17 +16,19 @@ def add_commands(add: Any) -> None:
         type=Path,
         default="report.html",
         metavar="FILE",
-        help="the page; default: %(default)s",
+        help="the HTML file to write; default: %(default)s",
     )
     parser.add_argument(
         "--media-mb",
         type=float,
         default=16.0,
         metavar="MB",
-        help="the most that probes may add to the page; default: %(default)g",
+        help="the size limit for probes, such as images, in the report; default: %(default)g",
     )
     parser.add_argument(
-        "--watch", action="store_true", help="write it again as the runs go on, until Ctrl-C"
+        "--watch",
+        action="store_true",
+        help="keep updating the report during training, until Ctrl-C",
     )
     parser.set_defaults(run=_report)
 

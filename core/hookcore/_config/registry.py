@@ -54,8 +54,7 @@ class Registry:
         return sorted({*_built_in(), *self._registered, *_plugins()})
 
     def get(self, name: str) -> type:
-        """Return the hook class with this name, ignoring case. A plugin is imported on
-        first use."""
+        """Return the hook class with this name, ignoring case. A plugin is imported only now."""
         own = _built_in() | self._registered
         plugins = _plugins()
         found = name if name in own else match(name, {*own, *plugins})

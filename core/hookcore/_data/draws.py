@@ -66,8 +66,9 @@ class Draws:
             what = self._shared.get(name, f"a generator ({name.partition('.')[2]})")
             self.refusal = ConfigError(
                 f"prefetch cannot read this {self._kind} ahead: it draws from {what}, which "
-                "training shares, so the draws would depend on the timing of two threads. Give "
-                "the data a generator of its own, or worker processes; or leave out prefetch."
+                "training shares, so the random numbers would depend on the timing of two "
+                "threads. Give the data a random generator of its own, or worker processes; or "
+                "leave out prefetch."
             )
 
     def _moved(self) -> set[str]:

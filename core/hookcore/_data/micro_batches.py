@@ -28,7 +28,7 @@ class PartSize:
             return False
         self.most = -(-largest // 2)
         _log.warning(
-            "Memory is too small for %d samples at once, so %s goes on with micro_batch=%d.",
+            "Memory is too small for %d samples at once, so %s continues with micro_batch=%d.",
             *(largest, self._work, self.most),
         )
         return True

@@ -107,7 +107,7 @@ class Prefetcher:
             if thread.is_alive():
                 warn(
                     f"A batch that prefetch asked for has not come in {_PATIENCE_SECONDS:.0f} "
-                    "seconds. Its read goes on, and may disturb the next use of the loader."
+                    "seconds. Its read continues, and may disturb the next use of the loader."
                 )
 
     # On the reading thread

@@ -188,7 +188,7 @@ class StreamSource(Source):
             if self._training:
                 raise ConfigError(
                     f"Every rank's {type(self._data).__name__} starts with the same batch, so all "
-                    "would train on the same data. Give each rank its own share (trainer.rank, "
+                    "would train on the same data. Give each rank its own shard (trainer.rank, "
                     "trainer.world_size), or wrap it in hookcore.PerRank if this is intended."
                 )
             return islice(
@@ -272,8 +272,8 @@ class StreamSource(Source):
         first = fingerprint(list(islice(batches, 1)), self._engine.tensors)
         if self._first_batch not in (None, first):
             warn(
-                f"The resumed run will differ from an unbroken one: the data ({name}) does not "
-                "start this epoch with the batch that it did before."
+                f"The resumed run will differ from an uninterrupted one: the data ({name}) does "
+                "not start this epoch with the batch that it did before."
             )
         else:
             self.random_after_first = RandomState(self._engine.random).get()

@@ -31,6 +31,6 @@ def refuse_partial_overlap(parts: Iterable[Any], what: str, engine: Engine) -> N
             raise ConfigError(
                 f"The ranks have different subsets of one dataset as {what}, with {most} samples "
                 "in common. If it was split at random, one rank trains on what another "
-                "evaluates: seed the split alike on all ranks. If this is meant, wrap it in "
-                "hookcore.PerRank."
+                "evaluates: seed the split the same way on all ranks. If this is intended, wrap "
+                "it in hookcore.PerRank."
             )

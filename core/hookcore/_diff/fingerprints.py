@@ -15,7 +15,9 @@ _UNLIKE = (
     " From step {} on, their digests were made in different ways, as on a CPU and on a GPU, so "
     "batches and weights are not compared."
 )
-_SAME = " As far as fingerprints see, the batch, the random state and the rates are the same."
+_SAME = (
+    " According to the fingerprints, the batch, the RNG state and the learning rates are the same."
+)
 _GENERATORS = ("Python's", "NumPy's", "the framework's")
 _KEYS = len(_GENERATORS)
 
@@ -101,7 +103,9 @@ def _difference(cause: str, a: Row, b: Row, used: list[int]) -> str | None:
     if cause == "random":
         return _random_difference(a, b, used)
     if cause == "lr" and a["lr"] == b["lr"] and a.get("lrs") != b.get("lrs"):
-        return "The first rate is the same, and that of another group or optimizer differs."
+        return (
+            "The first learning rate is the same, and that of another group or optimizer differs."
+        )
     if a[cause] == b[cause]:
         return None
     if cause == "batch":

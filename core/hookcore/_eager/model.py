@@ -376,7 +376,7 @@ class EagerEngine(Engine):
         if others := [name for name in names if name not in known]:
             raise ConfigError(
                 f"The function takes {others[0]!r}, which only the JAX backend gives. Here the "
-                "model keeps its own state, and draws from the global generator."
+                "model keeps its own state, and uses the global RNG state."
             )
         call: Callable[..., Any] = compiled or fn
         return partial(call, **{name: known[name] for name in names}) if names else call

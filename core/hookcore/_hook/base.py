@@ -60,12 +60,14 @@ class _ClassName:
 class Hook:
     """Code that runs at stages of training, on any backend.
 
-    Override the stages that you need; the others cost nothing::
+    Override the stages that you need; the others cost nothing.
 
-        class PrintLoss(Hook):
-            def after_train_iter(self, trainer):
-                if self.every_n_iters(trainer, 100):
-                    print(trainer.step, trainer.metrics.latest("train/loss"))
+    ```python
+    class PrintLoss(Hook):
+        def after_train_iter(self, trainer):
+            if self.every_n_iters(trainer, 100):
+                print(trainer.step, trainer.metrics.latest("train/loss"))
+    ```
 
     A hook that defines `state_dict()` and `load_state_dict(state)` is saved in checkpoints.
     """
@@ -107,8 +109,10 @@ class Hook:
     # Around each call of fit, evaluate and predict
 
     def before_run(self, trainer: BaseTrainer) -> None:
-        """`fit`, `evaluate` or `predict` starts; see `trainer.task`. State is restored
-        afterwards."""
+        """`fit`, `evaluate` or `predict` starts. Saved state is restored afterwards.
+
+        `trainer.task` says which of them it is.
+        """
 
     def after_resume(self, trainer: BaseTrainer) -> None:
         """Everything has been restored to `trainer.resume_step`."""
@@ -128,8 +132,7 @@ class Hook:
         """Gradients are complete and unscaled, and not yet clipped."""
 
     def before_checkpoint(self, trainer: BaseTrainer, folder: Path) -> None:
-        """Files written into `folder` become part of this checkpoint. All ranks share the
-        folder."""
+        """Files written into `folder` become part of this checkpoint. All ranks share it."""
 
     def after_checkpoint(self, trainer: BaseTrainer, path: Path) -> None:
         """The checkpoint at `path` is committed. If a host wrote to a URL, `path` is that text."""

@@ -35,11 +35,13 @@ class _FunctionHook(Hook):
 def on(
     stage: str, every: int | str | Every | None = None, *, priority: float | str | None = None
 ) -> Callable[[Callable[..., object]], Hook]:
-    """A decorator that makes a hook of a function of the trainer::
+    """A decorator that makes a hook of a function of the trainer.
 
-        @hookcore.on("after_train_iter", every=100)
-        def show(trainer):
-            print(trainer.step, trainer.metrics.latest("train/loss"))
+    ```python
+    @hookcore.on("after_train_iter", every=100)
+    def show(trainer):
+        print(trainer.step, trainer.metrics.latest("train/loss"))
+    ```
 
     Args:
         stage: Any stage. The function may also take its further arguments, such as `path`.

@@ -65,13 +65,12 @@ class Steering:
 
     @needs_weights
     def parameters(self) -> dict[str, Parameter]:
-        """Each parameter's `shape`, `dtype`, `trainable` and `saved`, by name. Nothing is
-        copied."""
+        """Each parameter's `shape`, `dtype`, `trainable` and `saved`, by name. It copies
+        nothing."""
         return self._state.weights.parameters()
 
     def summary(self, depth: int | None = None) -> str:
-        """A table of each layer's trainable and frozen parameters, down to `depth` levels
-        of names."""
+        """A table of each layer's trainable and frozen parameters, `depth` levels deep."""
         return summary_of(self.parameters(), depth and whole_number("depth", depth))
 
     @needs_weights
@@ -122,15 +121,14 @@ class Steering:
 
     @needs_weights
     def set_trainable(self, pattern: Pattern, flag: bool) -> None:
-        """Freeze or unfreeze parameters from the next update on. Make the same call on all
-        ranks."""
+        """Freeze or unfreeze parameters from the next update on. All ranks must do the same."""
         weights, aliases = self._engine.weights, self._engine.weights.aliases()
         if flag not in (True, False):
             raise ConfigError(f"set_trainable takes True or False, not {flag!r}.")
         names = {aliases.get(it, it) for it in matching(weights.trainable(), pattern)}
         if flag and (lost := self._optimizers.not_holding(names)):
             raise ConfigError(
-                f"No optimizer holds {abridge(lost)}, so thawing would not train it. Build the "
+                f"No optimizer holds {abridge(lost)}, so unfreezing would not train it. Build the "
                 "optimizer with all parameters, frozen ones too, or add them to it first."
             )
         if flag:
@@ -261,8 +259,7 @@ class Steering:
         return self.to_numpy(self._gradients("gradients", pattern))  # type: ignore[no-any-return]
 
     def map_gradients(self, fn: Callable[[str, Any], Any], pattern: Pattern = None) -> None:
-        """Replace each gradient with `fn(name, gradient)`, which takes and returns a native
-        tensor."""
+        """Replace each gradient with `fn(name, gradient)`, which works on native tensors."""
 
         def checked(name: str, gradient: Any) -> Any:
             new = fn(name, gradient)
@@ -281,8 +278,10 @@ class Steering:
         return self._optimizers.in_update("grad_norm").grad_norm()
 
     def skip_update(self) -> None:
-        """Skip this iteration's optimizer step on all ranks: weights and optimizer do not
-        change."""
+        """Skip this iteration's optimizer step, on all ranks.
+
+        The weights and the optimizer state do not change.
+        """
         self._optimizers.in_update("skip_update")
         self._optimizers.skip_requested = True
 

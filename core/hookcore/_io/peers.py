@@ -34,7 +34,7 @@ class Peers:
             if self.connections[rank].poll(self._seconds):
                 return self.connections[rank].recv_bytes()
         except (EOFError, ConnectionError):
-            raise RankLost(f"Rank {rank} has ended, so this one cannot go on.") from None
+            raise RankLost(f"Rank {rank} has ended, so this one cannot continue.") from None
         raise RankLost(
             f"Timed out: rank {self.rank} has waited {self._seconds:g} s for rank {rank}."
         )

@@ -79,7 +79,7 @@ class Admission:
             limits = f" No update is left either: {_TOTALS}." * is_finished
             raise CheckpointError(
                 f"{checkpoint} does not fit this experiment: {'; '.join(self._notes)}. Pass "
-                f'resume="latest" to go on from it all the same, or {_WAYS_ON}.{limits}'
+                f'resume="latest" to resume from it anyway, or {_WAYS_ON}.{limits}'
             )
         self._new_options = found.of_options
         if is_finished:

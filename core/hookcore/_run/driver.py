@@ -31,23 +31,28 @@ if TYPE_CHECKING:
 
 
 class Driver:
-    """Tells the hooks what your own loop does. `trainer.drive` makes one::
+    """Tells the hooks what your own loop does. `trainer.drive` makes one.
 
-        with trainer.drive(val_data, train_data=train_data, max_epochs=3) as run:
-            while run.begin_epoch():
-                while run.next_iter():
-                    loss = my_step(trainer.batch)
-                    run.end_iter(loss)
-                run.end_epoch()
+    ```python
+    with trainer.drive(val_data, train_data=train_data, max_epochs=3) as run:
+        while run.begin_epoch():
+            while run.next_iter():
+                loss = my_step(trainer.batch)
+                run.end_iter(loss)
+            run.end_epoch()
+    ```
 
     Counters, metrics, requests, signals, checkpoints and resume work as in `fit`; the update is
-    yours. Without `train_data` the data is yours too, and a resumed epoch must be skipped into::
+    yours. Without `train_data` the data is yours too, and a resumed epoch must skip the
+    batches that are already done.
 
-                for batch in batches[run.finished_iters :]:
-                    run.begin_iter(batch)
-                    if not run.end_iter(my_step(batch)):
-                        break
-                run.end_epoch()
+    ```python
+    for batch in batches[run.finished_iters :]:
+        run.begin_iter(batch)
+        if not run.end_iter(my_step(batch)):
+            break
+    run.end_epoch()
+    ```
 
     Args:
         val_data: What the trainer's `eval_fn` is run on when a hook asks for an evaluation.

@@ -94,7 +94,7 @@ class Start:
         if fault := self._state.data.go_back(self._state.progress.epoch, world_size):
             if self._admission.is_strict:
                 raise CheckpointError(
-                    f'The run cannot go on from {where}: {fault}; or pass resume="latest" to '
+                    f'The run cannot resume from {where}: {fault}; or pass resume="latest" to '
                     "accept that."
                 )
             _warn_of([fault], where)
@@ -118,6 +118,6 @@ class Start:
 def _warn_of(differences: list[str], where: object) -> None:
     if differences:
         warn(
-            f"The run resumed from {where} will differ from an unbroken one: "
+            f"The run resumed from {where} will differ from an uninterrupted one: "
             f"{'; '.join(differences)}."
         )

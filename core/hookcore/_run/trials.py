@@ -44,7 +44,9 @@ def _trial(
     """Hooks get a folder that is then removed. Those that only report do not run at all."""
     run, real = run_of(trainer), trainer.work_dir
     if trainer.task is not None:
-        raise ConfigError(f"A trial cannot start while the trainer is in {trainer.task}.")
+        raise ConfigError(
+            f"dry_run, find_lr and replay cannot start while the trainer is in {trainer.task}."
+        )
     made = [it for it in (inside, *inside.parents) if not it.exists()] if inside else []
 
     lock = ExitStack()

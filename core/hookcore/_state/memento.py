@@ -58,8 +58,8 @@ def data_kept_as_it_is(datasets: list[Any], engine: Engine) -> Iterator[None]:
     """Their generators, counters and orders, and their own state if they have any."""
     if spent := next(filter(is_one_shot, datasets), None):
         raise ConfigError(
-            f"A trial would use up this {type(spent).__name__}, which cannot start again. Pass a "
-            "list or a loader."
+            f"dry_run, find_lr or replay would use up this {type(spent).__name__}, which cannot "
+            "start again. Pass a list or a loader."
         )
     parts = [
         part for data in datasets for part in parts_of(unwrapped(data)) if hasattr(part, "__dict__")

@@ -131,9 +131,9 @@ class ModelWeights:
         }
         if apart:
             raise ConfigError(
-                f"The ranks' weights differ ({abridge(apart)}). A step of your own must average "
-                "its gradients, and a hook must treat ranks alike. If they are meant to differ, "
-                "pass Trainer(local_sgd=True)."
+                f"The ranks' weights differ ({abridge(apart)}). A custom step must average its "
+                "gradients, and a hook must do the same on every rank. If they are meant to "
+                "differ, pass Trainer(local_sgd=True)."
             )
 
     # Between two calls of fit

@@ -108,7 +108,7 @@ class View:
         run_of(self.native).state.requests.excluded.clear()
         if loaded != self.native.step:
             warn(
-                f"A hook has loaded a checkpoint of step {loaded}, but the run goes on from its "
+                f"A hook has loaded a checkpoint of step {loaded}, but the run resumes from its "
                 f"own, of step {self.native.step}. To start from the hook's, use a new work_dir."
             )
 

@@ -11,8 +11,7 @@ if TYPE_CHECKING:
 
 
 class ModelEmaHook(Hook):
-    """Keeps an exponential moving average (EMA) of the weights. It is held in float32 on the
-    device.
+    """Keeps an exponential moving average (EMA) of the weights, in float32 on the device.
 
     The average starts at the initial weights, and is updated after each optimizer step that was not
     skipped. It keeps no copy of a parameter that has always been frozen.

@@ -74,7 +74,8 @@ class LrHook(Hook):
         """As this script's settings give them, which count in place of the saved ones."""
         if by == "manual" and self.warmup.length:
             raise ConfigError(
-                f'With by="manual" another hook sets the rate, so {self.name} takes no warmup.'
+                f'With by="manual" another hook sets the learning rate, so {self.name} takes no '
+                "warmup."
             )
         if scheduler is not None:
             self._refuse_a_second_owner("the scheduler")

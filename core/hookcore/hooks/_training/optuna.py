@@ -86,7 +86,7 @@ class OptunaHook(MonitorHook):
             if not _has_come_from_elsewhere(trainer):
                 raise CheckpointError(
                     f"The run in this folder is another trial's, at step {trainer.step}, and this "
-                    "trial would go on from it. Give each trial a folder of its own, as in "
+                    "trial would resume from it. Give each trial a folder of its own, as in "
                     'work_dir=f"runs/trial-{trial.number}".'
                 )
             self.values, self._pruned, self.best, self.wait = [], None, None, 0

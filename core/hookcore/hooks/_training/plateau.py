@@ -75,7 +75,9 @@ class ReduceLrOnPlateauHook(MonitorHook):
             trainer.set_lr_factor(self, self._reduction)
             if trainer.is_main:
                 _log.info(
-                    "%s has stalled: the rate is now times %g.", self.monitor, self._reduction
+                    "%s has stopped improving: the learning rate is now multiplied by %g.",
+                    self.monitor,
+                    self._reduction,
                 )
 
     def state_dict(self) -> dict[str, Any]:

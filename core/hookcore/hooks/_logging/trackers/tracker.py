@@ -138,7 +138,7 @@ class TrackerHook(LoggerHook):
         first, last = trainer.step + 1, self._queued_step
         if last < first:
             return
-        _log.info("%s has sent up to step %d already, and goes on from there.", self.name, last)
+        _log.info("%s has sent up to step %d already, and continues from there.", self.name, last)
         # After a plain resume the values come out the same.
         if trainer.rolled_back_from is not None or trainer.has_new_course:
             self._record["rolled back"].append(f"{first}-{last}")
