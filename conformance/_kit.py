@@ -40,7 +40,7 @@ class Kit(ABC):
 
     name: str
     loader_is_seeded = True
-    """Whether a dataset's draws from the global generators are reproducible in `loader`."""
+    """Whether a dataset's use of the global RNG state is reproducible in `loader`."""
     has_boundary_before_epochs_end = True
     """Whether requests are served between an epoch's last iteration and `after_train_epoch`."""
     host_owns: frozenset[str] = frozenset()
@@ -69,7 +69,8 @@ class Kit(ABC):
 
     @abstractmethod
     def optimizer(self, model: Any, kind: str, lr: float) -> Any:
-        """ "sgd", "momentum" (0.9) or "adamw" (decay 0.01), with a rate that can be set."""
+        """An optimizer whose learning rate can be set: "sgd", "momentum" (0.9) or "adamw" (decay
+        0.01)."""
 
     @abstractmethod
     def halving_scheduler(self, optimizer: Any, lr: float) -> Any:

@@ -295,9 +295,9 @@ class BaseTrainer(TrainerView):
     # Trials. Hooks with `skips_trials` do not run in them, and the others get a folder that goes.
 
     def dry_run(self, train_data: Any, val_data: Any = None) -> dict[str, float]:
-        """Check the setup with two training iterations, a short evaluation, a save and a load, and
-        return the metrics. All state is then restored, so `fit` gives bit-for-bit the same results
-        as without it."""
+        """Check the setup with an epoch of two iterations, a short evaluation, a save and a load,
+        and return the metrics. All state is then restored, so `fit` gives bit-for-bit the same
+        results as without it."""
         self._check_can_train("dry_run")
         return trials.dry_run(self, train_data, val_data)
 

@@ -43,7 +43,7 @@ def _view(path: str, doc: str) -> Any:
 
 
 class TrainerView(Steering):
-    """The part of every `Trainer` that is meant for hooks. The counters are read-only."""
+    """The part of every `Trainer` that is meant for hooks. Read the counters; do not set them."""
 
     hooks: tuple[Hook, ...]
     """The hooks, default ones included, in the order in which they run."""
