@@ -30,9 +30,9 @@ def check_hook(
 ) -> None:
     """Raise `AssertionError` unless the hook resumes exactly and cleans up after an error.
 
-    It goes through `fit`, `evaluate`, `predict`, an error, and a resume from every boundary
-    of three epochs of three iterations. The metrics are "loss" and "acc". Attributes that
-    differ between two unbroken runs, such as timers and paths, are not compared.
+    It goes through `fit`, `evaluate`, `predict`, an error, and a resume from every boundary of
+    three epochs of three iterations. The metrics are "loss" and "acc". Attributes that differ
+    between two uninterrupted runs, such as timers and paths, are not compared.
 
     Args:
         make_hook: Returns a new hook each time; a class will do.
@@ -117,8 +117,9 @@ class _Check:
             for effect in ("the weights", "the learning rate"):
                 expect(
                     first_difference(one.effects[effect], other.effects[effect]) is None,
-                    f"{self._name} is not deterministic: in two unbroken runs, {effect} differed "
-                    f"at step {one.step}. Seed its generator, or draw from the global ones.",
+                    f"{self._name} is not deterministic: in two uninterrupted runs, {effect} "
+                    f"differed at step {one.step}. Seed its generator, or draw from the global "
+                    "ones.",
                 )
             self.ignored.update(_differing(*(it.effects["the metrics"] for it in (one, other))))
 

@@ -20,11 +20,13 @@ from hookcore.hosts import Trainers
 
 
 class HookCallback(Callback):  # type: ignore[misc]
-    """Runs hooks inside `fit`, `evaluate` and `predict` of a `paddle.Model` or an `Engine`::
+    """Runs hooks inside `fit`, `evaluate` and `predict` of a `paddle.Model` or an `Engine`.
 
-        model.fit(train, val, epochs=20, callbacks=[HookCallback(hooks, work_dir="runs/a")])
+    ```python
+    model.fit(train, val, epochs=20, callbacks=[HookCallback(hooks, work_dir="runs/a")])
+    ```
 
-    `epochs` is a total, so a finished run goes on only when it is raised.
+    `epochs` is a total, so a finished run continues only when it is raised.
 
     Args:
         hooks: Hook instances.
@@ -65,7 +67,7 @@ class HookCallback(Callback):  # type: ignore[misc]
 
     @property
     def trainer(self) -> BaseTrainer:
-        """What the hooks get, with `history`, `metrics` and `stop_reason`."""
+        """The hookcore trainer that hooks see, with `history`, `metrics` and `stop_reason`."""
         return self._trainers.latest()
 
     def set_params(self, params: dict[str, Any]) -> None:

@@ -40,9 +40,11 @@ _Callback: Any = type("Callback", tuple(_callback_classes()), {"__module__": __n
 
 
 class HookCallback(_Callback):  # type: ignore[misc]
-    """Runs hooks inside `fit`, `validate`, `test` and `predict` of Lightning's `Trainer`::
+    """Runs hooks inside `fit`, `validate`, `test` and `predict` of Lightning's `Trainer`.
 
-        L.Trainer(callbacks=[HookCallback([EarlyStopHook("val/loss", "min")])]).fit(module, ...)
+    ```python
+    L.Trainer(callbacks=[HookCallback([EarlyStopHook("val/loss", "min")])]).fit(module, ...)
+    ```
 
     Their state is in Lightning's checkpoints, and comes back with `ckpt_path=`.
 
@@ -85,14 +87,14 @@ class HookCallback(_Callback):  # type: ignore[misc]
 
     @property
     def trainer(self) -> BaseTrainer:
-        """What the hooks get, with `history`, `metrics` and `stop_reason`."""
+        """The hookcore trainer that hooks see, with `history`, `metrics` and `stop_reason`."""
         return self._trainers.latest()
 
     def wrap(self, loader: Any) -> Any:
-        """The training loader, such that a resume is exact in the middle of an epoch too.
+        """Wrap the training loader, so that resuming is exact in the middle of an epoch too.
 
-        Its position and the global random state are then saved. On several processes it is
-        divided among them as in hookcore's own `Trainer`.
+        Its position and the global RNG state are then saved. On several processes it is divided
+        among them as in hookcore's own `Trainer`.
         """
         return WrappedLoader(loader, self._data_source, self._is_tuning)
 

@@ -29,7 +29,8 @@ _TO_SAMPLES = ("dataset", "datasets", "loader", "parents", "_source", "_data_sou
 
 
 class PerRank:
-    """Marks `data` as this rank's own share, to be neither divided nor checked for copies."""
+    """Marks `data` as this rank's own shard, so that it is neither split between ranks nor checked
+    for duplicates."""
 
     def __init__(self, data: Iterable[Any]) -> None:
         self.data = data
@@ -187,7 +188,7 @@ class StreamSource(Source):
             if self._training:
                 raise ConfigError(
                     f"Every rank's {type(self._data).__name__} starts with the same batch, so all "
-                    "would train on the same data. Give each rank its own share (trainer.rank, "
+                    "would train on the same data. Give each rank its own shard (trainer.rank, "
                     "trainer.world_size), or wrap it in hookcore.PerRank if this is intended."
                 )
             return islice(
@@ -271,8 +272,8 @@ class StreamSource(Source):
         first = fingerprint(list(islice(batches, 1)), self._engine.tensors)
         if self._first_batch not in (None, first):
             warn(
-                f"The resumed run will differ from an unbroken one: the data ({name}) does not "
-                "start this epoch with the batch that it did before."
+                f"The resumed run will differ from an uninterrupted one: the data ({name}) does "
+                "not start this epoch with the batch that it did before."
             )
         else:
             self.random_after_first = RandomState(self._engine.random).get()
