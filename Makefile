@@ -79,6 +79,7 @@ table: env
 
 api: env
 	$(BIN)/python docs/make_api.py
+	$(BIN)/python docs/make_hooks.py
 
 # The peers get an environment of their own, so that tests cannot come to depend on them.
 .venv-bench/.ready: pyproject.toml constraints.txt
