@@ -37,7 +37,8 @@ SECTIONS = {
 # Scenarios do not name these two default hooks, but check what they do.
 IMPLIED = {"history": "HistoryHook", "set_epoch": "DistSamplerHook"}
 WORKS = "works"
-VERDICTS = {"refused": "Refused", "not applicable": "The host's job", "not tested": "Not tested"}
+VERDICTS = {"refused": "Refused", "not tested": "Not tested", "not applicable": "The host's job"}
+"""If none of a hook's scenarios passes, the first of these that one has is shown."""
 INTRODUCTION = """# Built-in hooks
 
 Import these hooks from `hookcore.hooks`, and pass them to a `Trainer` as `hooks=[...]`, or to a
@@ -51,12 +52,12 @@ The tables cover two kinds of loop:
 
 The last two columns come from the [conformance scenarios](conformance.md), which run on a CPU:
 
-- **Works in:** at least one scenario that uses the hook passes in that loop. A host may still
-  refuse some of the hook's options, with an error that says why.
+- **Works in:** at least one scenario that uses the hook passes in that loop. A backend or a host
+  may still refuse some of the hook's options, with an error that says why.
 - **Refused:** hookcore raises `UnsupportedError` there. The
   [reasons](#why-a-hook-is-refused) are below.
-- **The host's job:** the scenarios do not apply, because the host manages what the hook needs,
-  such as the data or the checkpoints. Use the host's own feature, if it has one.
+- **The host's job:** the host manages what the hook needs, such as the optimizer step, the data or
+  the checkpoints, so the hook cannot be used there. Use the host's own feature, if it has one.
 - **Not tested:** no scenario that uses the hook runs there, so these results say nothing about it.
 
 `python docs/make_hooks.py` writes this page."""
@@ -117,6 +118,8 @@ def uses():
     """By scenario: the hooks that it uses, and those of them that a host's kit really runs."""
     found = {}
     for it in all_scenarios():
+        if it.name.endswith("_refused"):  # its passing shows only that a misuse is caught
+            continue
         module = f"hookcore.conformance.scenarios.{it.part}.{it.group}"
         used = list(hooks_in(*definitions(module)[it.name.partition(".")[2]], set()))
         found[it.name] = (
@@ -130,6 +133,8 @@ def verdict(kind, loop, outcomes):
     """Whether the hook works in this loop; or else the status of its scenarios, and the reason."""
     if loop not in outcomes:
         return "not tested", ""
+    if loop in HOSTS and is_left_to_the_host(kind.__name__, set()):
+        return "not applicable", ""
     others = {
         scenario: (status, reason)
         for status, reasons in outcomes[loop].items()
@@ -187,9 +192,10 @@ def page(outcomes):
     for name, own in verdicts.items():
         for loop, (status, reason) in own.items():
             if status == "refused":
-                refusals.setdefault((name, reason), []).append(loop)
-    lines += ["\n## Why a hook is refused\n", "| Hook | Where | The error |", "|---|---|---|"]
-    lines += [f"| `{name}` | {listed(it)} | {reason} |" for (name, reason), it in refusals.items()]
+                refusals.setdefault((loop, reason), []).append(f"`{name}`")
+    lines += ["\n## Why a hook is refused\n", "| Hooks | Where | The error |", "|---|---|---|"]
+    for (loop, reason), own in refusals.items():
+        lines.append(f"| {', '.join(own)} | {LOOPS[loop]} | {reason} |")
     return "\n".join(lines) + "\n"
 
 

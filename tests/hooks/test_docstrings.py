@@ -141,6 +141,7 @@ def test_a_hook_works_only_where_a_scenario_that_runs_it_passes(maker):
         return maker["verdict"](BUILT_IN[name], loop, {} if column is None else {loop: column})
 
     own = [it.name for it in all_scenarios() if it.group == "pruning"]
+    assert own[0] == "pruning.reports_and_prunes"
     assert verdict("OptunaHook", "torch", {}) == ("works", "")
     assert verdict("OptunaHook", "torch", None) == ("not tested", "")
     for status in ("refused", "not applicable", "not tested"):
@@ -148,4 +149,4 @@ def test_a_hook_works_only_where_a_scenario_that_runs_it_passes(maker):
         assert verdict("OptunaHook", "torch", {status: {"Why.": everything}}) == (status, "Why.")
     assert verdict("OptunaHook", "torch", {"refused": {"Why.": own[1:]}}) == ("works", "")
     # A host's kit gives gradient accumulation to the host, and never runs this hook.
-    assert verdict("BackwardHook", "lightning", {}) == ("not tested", "")
+    assert verdict("BackwardHook", "lightning", {}) == ("not applicable", "")
