@@ -146,7 +146,8 @@ def verdict(kind, loop, outcomes):
     # The scenario with the fewest other hooks is the likeliest to be refused because of this one.
     for scenario, (used, run_in_hosts) in sorted(uses().items(), key=lambda it: len(it[1][0])):
         if scenario in others:
-            found += [others[scenario]] if names & used else []
+            blamed = {it for it in used if it in others[scenario][1]}  # the reason may name a hook
+            found += [others[scenario]] if names & (blamed or used) else []
         elif names & (run_in_hosts if loop in HOSTS else used):
             return WORKS, ""
     return min(found, key=lambda it: list(VERDICTS).index(it[0]), default=("not tested", ""))
