@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -134,6 +135,10 @@ def at_step(step: int, action: Callable[[BaseTrainer], Any], stage: str = "after
 
 def crash(trainer: BaseTrainer) -> NoReturn:
     raise Crash
+
+
+def kill(trainer: BaseTrainer) -> None:
+    os.kill(os.getpid(), 9)  # SIGKILL, whose name Windows lacks
 
 
 def crash_after(step: int) -> On:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.metadata import EntryPoint, entry_points
@@ -10,6 +11,9 @@ from typing import Any
 
 from hookcore import BaseTrainer, ConfigError, UnsupportedError
 
+# On Windows that interface has no fixed name, and gloo takes the machine's own address.
+_LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
+GLOO_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": _LOOPBACK} if _LOOPBACK else {}
 _BUILT_IN = {
     "torch": "hookcore.conformance.kits.backends.torch_kit:TorchKit",
     "paddle": "hookcore.conformance.kits.backends.paddle_kit:PaddleKit",

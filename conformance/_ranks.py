@@ -8,16 +8,16 @@ import contextlib
 import itertools
 import os
 import pickle
+import queue
 import socket
 import subprocess
 import sys
 import tempfile
-import time
+import threading
 import traceback
 import warnings
 from collections.abc import Callable
-from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import IO, Any
 
 from hookcore import HookcoreWarning, UnsupportedError
 from hookcore.conformance._kit import Kit, NotTested, load_kit
@@ -47,51 +47,53 @@ class Ranks:
         ports = free_ports(world_size + 1)
         environments = [kit.rank_environment(rank, world_size, ports) for rank in range(world_size)]
         self._output = tempfile.TemporaryFile()  # noqa: SIM115  # it lives as long as they do
-        self._pipes, self._processes = [], []
-        for rank, environment in enumerate(environments):
-            ours, theirs = Pipe()
-            with theirs:
-                self._processes.append(self._start(kit.name, rank, environment, theirs.fileno()))
-            self._pipes.append(ours)
+        self._answers: queue.Queue[tuple[int, bytes | None]] = queue.Queue()
+        self._processes = [self._start(kit.name, *it) for it in enumerate(environments)]
+        for rank, process in enumerate(self._processes):
+            threading.Thread(target=self._listen, args=(rank, process.stdout), daemon=True).start()
 
-    def _start(self, backend: str, rank: int, environment: dict[str, str], pipe: int) -> Any:
+    def _start(self, backend: str, rank: int, environment: dict[str, str]) -> Any:
+        """Jobs go through its standard input and answers through its output, on any system."""
         return subprocess.Popen(
-            [sys.executable, "-m", __name__, backend, str(pipe)],
+            [sys.executable, "-m", __name__, backend],
             env={**os.environ, "OMP_NUM_THREADS": "1", **environment},
-            pass_fds=[pipe],
-            stdin=subprocess.DEVNULL,
-            stdout=self._output,
-            stderr=subprocess.STDOUT,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._output,
         )
 
+    def _listen(self, rank: int, pipe: IO[bytes]) -> None:
+        with pipe, contextlib.suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                self._answers.put((rank, pickle.load(pipe)))
+        self._answers.put((rank, None))
+
     def send(self, *job: Any) -> None:
-        for pipe in self._pipes:
-            pipe.send(sys.path)  # where the job's function is found
-            pipe.send(job)
+        message = pickle.dumps(sys.path) + pickle.dumps(job)  # the path finds the job's function
+        for process in self._processes:
+            process.stdin.write(message)
+            process.stdin.flush()
 
     def results(self) -> list[Any]:
-        results: dict[int, Any] = {}
-        deadline = time.monotonic() + _SECONDS
-        while len(results) < len(self._pipes):
-            if time.monotonic() > deadline:
-                raise self._failure(f"Only the ranks {list(results)} finished in time.")
-            for rank, pipe in enumerate(self._pipes):
-                if rank not in results and pipe.poll(0.01):
-                    results[rank] = self._receive(rank)
+        results = dict(self.next_result() for _ in self._processes)
         return [results[rank] for rank in sorted(results)]
 
-    def _receive(self, rank: int) -> Any:
+    def next_result(self) -> tuple[int, Any]:
+        """The next rank to finish its job, and what it has returned."""
         try:
-            status, result = self._pipes[rank].recv()
-        except (EOFError, ConnectionError):
-            raise self._failure(f"Rank {rank} has died.") from None
+            rank, answer = self._answers.get(timeout=_SECONDS)
+        except queue.Empty:
+            raise self._failure("A rank did not finish in time.") from None
+        if answer is None:
+            raise self._failure(f"Rank {rank} has died.")
+        status, result = pickle.loads(answer)
         if status == "refused":
             raise UnsupportedError(result)
         if status == "not tested":
             raise NotTested(result)
         if status == "fail":
             raise AssertionError(f"On rank {rank}: {result}")
-        return result
+        return rank, result
 
     def await_exits(self, code: int | None) -> None:
         try:
@@ -106,10 +108,11 @@ class Ranks:
         return AssertionError(f"{what}\n{self._output.read()[-3000:].decode(errors='replace')}")
 
     def close(self) -> None:
-        for process, pipe in zip(self._processes, self._pipes, strict=True):
+        for process in self._processes:
             process.kill()
             process.wait()
-            pipe.close()
+            with contextlib.suppress(OSError):  # a job may be left in it
+                process.stdin.close()
         self._output.close()
 
 
@@ -149,14 +152,14 @@ def ends_ranks(kit: Kit, code: int | None, function: Callable[..., Any], *argume
         _running.pop(kit.name).close()
 
 
-def _serve(kit_name: str, descriptor: int) -> None:
-    kit, pipe = load_kit(kit_name), Connection(descriptor)
+def _serve(kit_name: str, jobs: IO[bytes], answers: IO[bytes]) -> None:
+    kit = load_kit(kit_name)
     rank = kit.join_ranks()
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", HookcoreWarning)
     while True:
-        sys.path[:] = pipe.recv()
-        function, arguments, is_last = pipe.recv()
+        sys.path[:] = pickle.load(jobs)
+        function, arguments, is_last = pickle.load(jobs)
         if is_last:
             function(kit, rank, *arguments)
             return
@@ -168,9 +171,11 @@ def _serve(kit_name: str, descriptor: int) -> None:
             answer = pickle.dumps(("not tested", str(reason)))
         except Exception:
             answer = pickle.dumps(("fail", traceback.format_exc()))
-        pipe.send_bytes(answer)
+        pickle.dump(answer, answers)
+        answers.flush()
 
 
 if __name__ == "__main__":
-    with quiet_logs():
-        _serve(sys.argv[1], int(sys.argv[2]))
+    with quiet_logs(), open(os.dup(0), "rb") as from_parent, open(os.dup(1), "wb") as to_parent:
+        os.dup2(2, 1)  # what a job prints is no answer
+        _serve(sys.argv[1], from_parent, to_parent)

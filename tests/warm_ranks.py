@@ -29,11 +29,15 @@ LATE_IMPORTS = {"torch": "torch._dynamo", "jax": "orbax.checkpoint"}
 class Forked:
     """What `Ranks` uses of a `Popen`."""
 
-    def __init__(self, server, rank, environment, descriptors):
+    def __init__(self, server, rank, environment, output):
         self._server, self._code = server, None
         server.send(("start", (rank, environment)))
-        for descriptor in descriptors:
+        (jobs, stdin), (stdout, answers) = os.pipe(), os.pipe()
+        self.stdin, self.stdout = os.fdopen(stdin, "wb"), os.fdopen(stdout, "rb")
+        for descriptor in (jobs, answers, output.fileno()):
             send_handle(server, descriptor, None)
+        os.close(jobs)
+        os.close(answers)
         self.pid = server.recv()
 
     def wait(self, timeout=60):
@@ -66,10 +70,10 @@ def forking():
         stack.callback(ours.send, ("stop", None))  # a loader's workers may hold the pipe open
         return ours
 
-    def start(ranks, backend, rank, environment, pipe):
+    def start(ranks, backend, rank, environment):
         for key in {(backend, it) for it in (0, 1, rank)} - servers.keys():  # side by side
             servers[key] = start_server(backend)
-        return Forked(servers[backend, rank], rank, environment, [pipe, ranks._output.fileno()])
+        return Forked(servers[backend, rank], rank, environment, ranks._output)
 
     with ExitStack() as stack, patch.object(_ranks.Ranks, "_start", start):
         try:
@@ -88,9 +92,10 @@ def keep_compiled_programs(rank):
     patch("jax._src.compiler.distributed", as_if_alone).start()
 
 
-def become_rank(backend, rank, environment, pipe, output):
-    os.dup2(output, 1)
-    os.dup2(output, 2)
+def become_rank(backend, rank, environment, *descriptors):
+    for standard, descriptor in enumerate(descriptors):
+        os.dup2(descriptor, standard)
+        os.close(descriptor)
     os.environ.update(environment)
     # A restarted rank must not get the random state that it had before for free.
     np.random.seed()
@@ -99,7 +104,7 @@ def become_rank(backend, rank, environment, pipe, output):
         getattr(framework, "manual_seed", framework.seed)(random.getrandbits(31))
     if backend.startswith("jax") and rank:
         keep_compiled_programs(rank)
-    sys.argv[1:] = backend, str(pipe)
+    sys.argv[1:] = [backend]
     runpy.run_path(_ranks.__file__, run_name="__main__")
 
 
@@ -118,7 +123,7 @@ def serve(backend, control):
                 living.discard(pid)
                 control.send(os.waitstatus_to_exitcode(status) if pid else None)
                 continue
-            descriptors = recv_handle(control), recv_handle(control)
+            descriptors = [recv_handle(control) for _ in range(3)]
             if (pid := os.fork()) == 0:
                 break
             living.add(pid)

@@ -120,6 +120,8 @@ class PaddleTensors(EagerTensors):
             if leaf.dtype == np.uint16:  # Paddle would take the bits for bfloat16
                 leaf = leaf.astype(np.int32)
             if self.device.startswith("gpu"):
+                # On no second stream: Paddle's current one is shared by all threads, so a thread
+                # that reads ahead would move the update's kernels with it.
                 pinned = paddle.to_tensor(leaf, place=paddle.CUDAPinnedPlace())
                 return pinned.cuda(blocking=False)
             return paddle.to_tensor(leaf, place=self._place)

@@ -16,6 +16,7 @@ from hookcore.backends.torch import _private
 from hookcore.backends.torch._distributed.sharding import is_sharded, local, whole
 from hookcore.backends.torch._distributed.shards import Shards
 from hookcore.backends.torch._ranks import host_group
+from hookcore.backends.torch._transfers import pinned_like
 from hookcore.engine import Communicator, PendingWrite, Writer
 
 _METADATA = {"format": "pt"}  # transformers asks for it
@@ -123,8 +124,10 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 def _copy(tensor: torch.Tensor, buffer: torch.Tensor | None) -> torch.Tensor:
     """A contiguous copy on the host. Tied weights get one each, as safetensors requires."""
     if buffer is None:
-        buffer = torch.empty(
-            tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
+        buffer = (
+            pinned_like(tensor)
+            if tensor.is_cuda
+            else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         )
     return buffer.copy_(tensor, non_blocking=tensor.is_cuda)
 

@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 from hookcore import UnsupportedError
@@ -15,6 +16,7 @@ from hookcore.backends.torch import Trainer, _devices, _ranks
 from hookcore.backends.torch._devices import choose_device, other_devices
 from hookcore.backends.torch._random import TorchRandom
 from hookcore.backends.torch._tensors import TorchTensors
+from hookcore.backends.torch._writer import _ShardedWrite
 from hookcore.conformance import load_kit
 from hookcore.conformance._fixtures import On, dot_trainer, ones, w_of
 from hookcore.engine import EngineOptions
@@ -69,6 +71,44 @@ def test_a_batch_is_copied_on_a_second_stream_and_kept_for_the_first():
     cuda.stream.assert_called_once_with(cuda.Stream.return_value)
     cuda.copy.assert_called_once_with(GPU)  # not `non_blocking`: a loader may reuse its memory
     cuda.keep.assert_called_once_with(cuda.current_stream.return_value)
+
+
+@pytest.mark.parametrize("shape", [(1025, 3), (), (0, 2)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
+def test_a_snapshot_locks_its_own_size_until_it_is_dropped(tmp_path, shape, dtype):
+    tensor, locked = torch.ones(shape, dtype=dtype), {}
+    runtime = mock.Mock(
+        cudaHostRegister=lambda address, size, flags: locked.update({address: size}),
+        cudaHostUnregister=locked.pop,
+    )
+    writer = dot_trainer(load_kit("torch"))._engine.writer
+    with (
+        mock.patch.object(torch, "cuda", mock.Mock(cudart=lambda: runtime)),
+        mock.patch.object(torch.Tensor, "is_cuda", True),
+    ):
+        for _ in range(2):
+            writer.snapshot(tmp_path, "model", {"w": tensor}, shared=True).write()
+    assert list(locked.values()) == [max(tensor.numel(), 1) * tensor.element_size()]
+    assert load_file(tmp_path / "model.safetensors")["w"].equal(tensor)
+    writer.release()
+    assert not locked
+
+
+def test_a_sharded_write_takes_its_ranks_gpu_before_it_saves(tmp_path):
+    calls, own = mock.Mock(), torch.device("cuda", 3)
+    with (
+        mock.patch.object(torch.accelerator, "set_device_index", calls.choose),
+        mock.patch("torch.distributed.checkpoint.save", calls.save),
+    ):
+        _ShardedWrite({}, tmp_path, None, own).write()
+    assert [name for name, _, _ in calls.mock_calls] == ["choose", "save"]
+    calls.choose.assert_called_once_with(own)
+
+
+def test_a_digest_keeps_its_low_bits_on_a_device_without_float64():
+    digests = [torch.tensor(2**31 - it) for it in (1, 2)]  # equal in float32
+    [found] = TorchTensors(torch.device("mps")).read_digests([digests])
+    assert found[0] != found[1]
 
 
 def _changed_orders():

@@ -41,7 +41,7 @@ def test_paddles_tensor_parallelism_is_refused(clustered):
 def test_a_rank_waits_as_long_as_the_user_has_said(clustered, backend, stage):
     with closing(Ranks(load_kit(backend))) as ranks:
         ranks.send(clustered.wait_for_a_late_rank, [stage], False)
-        seconds, error = ranks._receive(1)
+        _, (seconds, error) = ranks.next_result()
     assert seconds >= 4
     assert "4000ms" in error or "4 s" in error
 

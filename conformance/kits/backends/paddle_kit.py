@@ -5,7 +5,7 @@ from typing import Any
 
 from hookcore import BaseTrainer
 from hookcore.backends.paddle import Trainer
-from hookcore.conformance._kit import Kit, Layer
+from hookcore.conformance._kit import GLOO_ON_LOOPBACK, Kit, Layer
 from hookcore.tools import map_batch
 
 # isort: split
@@ -104,7 +104,7 @@ class PaddleKit(Kit):
             "PADDLE_MASTER": master,
             "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
             "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
-            "GLOO_SOCKET_IFNAME": "lo",
+            **GLOO_ON_LOOPBACK,
         }
 
     def join_ranks(self) -> int:

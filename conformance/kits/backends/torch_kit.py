@@ -6,7 +6,7 @@ from typing import Any
 
 from hookcore import BaseTrainer
 from hookcore.backends.torch import Trainer
-from hookcore.conformance._kit import Kit, Layer
+from hookcore.conformance._kit import GLOO_ON_LOOPBACK, Kit, Layer
 from hookcore.tools import map_batch
 
 # isort: split
@@ -105,7 +105,7 @@ class TorchKit(Kit):
             "WORLD_SIZE": str(world_size),
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(ports[0]),
-            "GLOO_SOCKET_IFNAME": "lo",
+            **GLOO_ON_LOOPBACK,
         }
 
     def join_ranks(self) -> int:

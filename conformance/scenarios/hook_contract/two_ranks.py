@@ -1,7 +1,5 @@
 """On two processes, hooks see the whole run, and what one rank asks for happens on both."""
 
-import os
-import signal
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ from hookcore.conformance._fixtures import (
     at_step,
     crash,
     dot_trainer,
+    kill,
     logged_rows,
     rows,
     w_of,
@@ -122,7 +121,7 @@ class _Sum(Saves, Hook):
 def _run(kit: Kit, rank: int, folder: Path, trouble: str | None = None) -> Any:
     troubles = {
         None: On(),
-        "SIGKILL": _on_rank_1(3, lambda _: os.kill(os.getpid(), signal.SIGKILL)),
+        "SIGKILL": _on_rank_1(3, kill),
         "exception": _on_rank_1(5, crash),
     }
     own, ema = _Sum(), ModelEmaHook(0.5)

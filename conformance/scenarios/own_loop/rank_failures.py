@@ -15,6 +15,7 @@ from hookcore.conformance._fixtures import (
     at_step,
     crash,
     dot_trainer,
+    kill,
     mlp_trainer,
     rows,
     samples,
@@ -71,13 +72,13 @@ def a_failed_write(kit: Kit, folder: Path) -> None:
 
 
 def _run(kit: Kit, rank: int, folder: Path, trouble: str | None = None) -> Any:
-    def send(name: str) -> Any:
-        return lambda trainer: os.kill(os.getpid(), getattr(signal, name))
+    def terminate(trainer: Any) -> None:
+        signal.raise_signal(signal.SIGTERM)
 
     troubles: dict[str | None, tuple[int, Any, str]] = {
-        "SIGTERM": (1, send("SIGTERM"), "before_train_iter"),
-        "SIGTERM in evaluation": (3, send("SIGTERM"), "before_val_iter"),
-        "SIGKILL": (5, send("SIGKILL"), "after_train_iter"),
+        "SIGTERM": (1, terminate, "before_train_iter"),
+        "SIGTERM in evaluation": (3, terminate, "before_val_iter"),
+        "SIGKILL": (5, kill, "after_train_iter"),
         "exception": (7, crash, "after_train_iter"),
     }
     hook: Hook = at_step(*troubles[trouble]) if rank and trouble else On()

@@ -73,7 +73,18 @@ print("explicit")
 
 gc.collect()
 copies = On(after_val_iter=whole_copies, after_resume=whole_copies)
+
+
+def counted(*arguments, snapshot=JaxWriter.snapshot, **options):
+    before = sum(it.shape == W.shape for it in jax.live_arrays())
+    pending = snapshot(*arguments, **options)
+    added.append(sum(it.shape == W.shape for it in jax.live_arrays()) - before)
+    return pending
+
+
+added, JaxWriter.snapshot = [], counted
 train(scattered, PartitionSpec(None, "data"), 1, copies, work_dir=folder)
+equal(max(added), 0, "the arrays that a sharded save keeps on the devices")
 print("sharded")
 
 
