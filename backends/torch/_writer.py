@@ -19,6 +19,7 @@ from hookcore.backends.torch._ranks import host_group
 from hookcore.backends.torch._transfers import pinned_like
 from hookcore.engine import Communicator, PendingWrite, Writer
 
+_CPU = torch.device("cpu")
 _METADATA = {"format": "pt"}  # transformers asks for it
 _EXTRA = "checksum of "
 _INDICES, _FORM = " (sparse indices)", " (sparse form)"
@@ -28,7 +29,7 @@ class TorchWriter(ReusesBuffers, Writer):
     def __init__(
         self,
         ranks: Communicator,
-        device: torch.device,
+        device: torch.device = _CPU,
         *,
         sharded: Callable[[], Mapping[str, Any]] | None = None,
         extra_state: Callable[[], dict[str, Any]] = dict,

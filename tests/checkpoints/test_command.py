@@ -106,7 +106,7 @@ def test_export_refuses_what_it_cannot_do(run, hookcore, tmp_path):
         (checkpoint / "manifest.json").unlink()
         seal(checkpoint, {**facts, "backend": backend})
         code, text = hookcore("export", checkpoint, out)
-        assert (code, "this command knows jax, paddle, torch" in text) == (1, True)
+        assert (code, "this command knows jax, keras, paddle, torch" in text) == (1, True)
     assert "this" not in sys.modules
     assert not out.exists()
 

@@ -1,5 +1,6 @@
 """Disks that cannot sync, have no modes, or take only a part of a write."""
 
+import csv
 import errno
 import json
 import os
@@ -58,7 +59,12 @@ def test_a_short_write_leaves_whole_rows_and_raises(any_kit, tmp_path, kind, nam
     finally:
         limit(before[0])
     lines = path.read_text().splitlines(keepends=True)
-    assert len({line.count(",") for line in lines}) == 1 and lines[-1].endswith("\n")
+    if kind is LogHook:
+        steps = [json.loads(line)["step"] for line in lines]
+    else:
+        steps = [int(row["step"]) for row in csv.DictReader(lines)]
+        assert len({line.count(",") for line in lines}) == 1
+    assert steps[0] == 1 and lines[-1].endswith("\n")
 
 
 def test_a_resume_reads_only_the_end_of_the_table(any_kit, tmp_path, monkeypatch):

@@ -13,11 +13,10 @@ from hookcore.conformance.kits.backends.torch_kit import TorchKit
 
 
 def unweighted_accumulation(engine, step):
-    def accumulate(batches):
-        for index in range(len(batches)):
-            (step._loss(batches, index) / step.options.accumulate).backward()
+    def backward(batches, index, sends):
+        (step._loss(batches, index) / step.options.accumulate).backward()
 
-    step._accumulate = accumulate
+    step._weighted_backward, step._finish_window = backward, lambda: None
 
 
 def gradients_never_cleared(engine, step):

@@ -15,7 +15,7 @@ from hookcore import BaseTrainer, CheckpointError, Hook
 from hookcore._checkpoint.manifest import MANIFEST, read_manifest, seal
 from hookcore.conformance._expect import close, equal, expect, raises, warns
 from hookcore.conformance._fixtures import dot_trainer, mean_output, ones, w_of
-from hookcore.conformance._kit import Kit
+from hookcore.conformance._kit import Kit, NotTested
 from hookcore.conformance._scenario import about
 from hookcore.conformance.scenarios.own_loop.checkpoint_files import Keeps, listed, saved_at
 from hookcore.hooks import CheckpointHook
@@ -97,7 +97,10 @@ def a_manifest_from_the_future_or_pointing_outside_is_refused(kit: Kit, folder: 
     _refused(trainer, "format version 9", "Upgrade hookcore")
     (checkpoint / MANIFEST).write_bytes(good)
     (checkpoint / "state.json").unlink()
-    (checkpoint / "state.json").symlink_to(outside)
+    try:
+        (checkpoint / "state.json").symlink_to(outside)
+    except OSError:
+        raise NotTested("This system or user cannot make symbolic links.") from None
     _refused(trainer, "state.json is a link that points outside")
 
 

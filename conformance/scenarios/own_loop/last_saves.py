@@ -167,7 +167,7 @@ def no_weights_file_of_a_rolled_back_step_stays(kit: Kit, folder: Path) -> None:
 
 @about("checkpoints")
 def any_legal_folder_name_works_and_a_vanished_folder_is_named(kit: Kit, folder: Path) -> None:
-    run = folder / "lr[0.1] *?{a,b} 100%20 #é::x"
+    run = folder / ("lr[0.1] {a,b} 100%20 #é" + ("" if os.name == "nt" else "*?::x"))
     for epochs in (1, 2):
         trainer = dot_trainer(kit, work_dir=run)
         trainer.fit(ones(2), max_epochs=epochs)
