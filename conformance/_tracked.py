@@ -67,6 +67,14 @@ def tensorboard_points(log_dir: Path) -> Points:
     return lambda name: [(it.step, it.value) for it in reader.Scalars(name)]
 
 
+def visualdl_points(log_dir: Path) -> Points:
+    from visualdl import LogReader
+
+    [path] = log_dir.rglob("*vdlrecords*")  # VisualDL would show only one
+    reader = LogReader(file_path=str(path))
+    return lambda name: [(it.id, it.value) for it in reader.get_data("scalar", name)]
+
+
 def mlflow_points(work_dir: Path) -> Points:
     from mlflow import MlflowClient
 

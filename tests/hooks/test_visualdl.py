@@ -2,6 +2,7 @@ import pytest
 
 from hookcore import ConfigError
 from hookcore.conformance._fixtures import Crash, crash_after, dot_trainer, ones
+from hookcore.conformance._tracked import visualdl_points
 from hookcore.hooks import CheckpointHook, VisualDLHook
 
 
@@ -11,12 +12,7 @@ def home(tmp_path, monkeypatch):
 
 
 def points(folder, tag):
-    from visualdl import LogReader
-
-    [path] = folder.rglob("*vdlrecords*")  # VisualDL would show only one
-    return [
-        (it.id, round(it.value, 6)) for it in LogReader(file_path=str(path)).get_data("scalar", tag)
-    ]
+    return [(step, round(value, 6)) for step, value in visualdl_points(folder)(tag)]
 
 
 def test_a_resumed_run_has_each_step_once(kit, tmp_path):

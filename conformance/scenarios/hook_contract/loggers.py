@@ -3,10 +3,12 @@
 import csv
 import io
 import json
+import os
 from collections.abc import Callable
 from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
@@ -31,6 +33,7 @@ from hookcore.conformance._tracked import (
     offline_trackers,
     tensorboard_points,
     tensorboard_reader,
+    visualdl_points,
     wandb_points,
 )
 from hookcore.hooks import (
@@ -41,6 +44,7 @@ from hookcore.hooks import (
     MlflowHook,
     ProgressHook,
     TensorboardLogHook,
+    VisualDLHook,
     WandbHook,
 )
 
@@ -152,6 +156,14 @@ def tensorboard_takes_images_and_text_when_due(kit: Kit, folder: Path) -> None:
     for tag, texts in {"train/note": (b"at 4", b"at 8"), "val/note": (b"judged",) * 2}.items():
         found = [(it.step, it.tensor_proto.string_val[0]) for it in reader.Tensors(tag)]
         equal(found, list(zip((4, 8), texts, strict=True)), tag)
+
+
+@scenario
+def visualdl_has_each_step_once_after_a_crash(kit: Kit, folder: Path) -> None:
+    needs("visualdl")
+    with patch.dict(os.environ, HOME=str(folder)):  # where importing it makes a folder
+        _crash_and_resume(kit, folder / "a", lambda: [VisualDLHook(1)])
+        _check_resumed(visualdl_points(folder / "a" / "visualdl"), 10)
 
 
 @scenario

@@ -172,6 +172,8 @@ def any_legal_folder_name_works_and_a_vanished_folder_is_named(kit: Kit, folder:
         trainer = dot_trainer(kit, work_dir=run)
         trainer.fit(ones(2), max_epochs=epochs)
     equal(trainer.resume_step, 2)
+    if os.name == "nt":  # where a folder in use cannot be removed
+        return
     trainer = dot_trainer(kit, at_step(5, lambda _: shutil.rmtree(run)), work_dir=run)
     with warns("has been removed"):
         trainer.fit(ones(2), max_epochs=3)

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hookcore import BaseTrainer, CheckpointError, tools
+from hookcore import BaseTrainer, CheckpointError, UnsupportedError, tools
 from hookcore._checkpoint.restart import note_written
 from hookcore._run.run import run_of
 
@@ -84,7 +84,10 @@ def link(path: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
     own.unlink(missing_ok=True)
     try:
         own.symlink_to(os.path.relpath(target, own.parent))
-    except OSError:  # Windows without the privilege, and some network file systems
+    except OSError as error:  # Windows without the privilege, and some network file systems
         if os.path.isdir(target):
-            raise
+            raise UnsupportedError(
+                f"{own} must be a symbolic link to the folder {target}, and none can be made "
+                f"here ({error}). On Windows, Developer Mode allows them."
+            ) from error
         shutil.copyfile(target, own)
