@@ -192,7 +192,8 @@ class TransformersFit(TransformersHost):
     def _record(self, share: Any, samples: int) -> None:
         """The host returns a batch's share of the update's loss."""
         count = len(self._window)
-        outputs, self._outputs = {**self._outputs, "loss": share * count}, {}
+        loss = share * count if count > 1 else share
+        outputs, self._outputs = {**self._outputs, "loss": loss}, {}
         if self._items is not None:  # then the shares go by the labels that count
             is_of_all = self.native.args.average_tokens_across_devices
             ranks = self.trainer.world_size if is_of_all else 1
@@ -207,7 +208,8 @@ class TransformersFit(TransformersHost):
 
     def _end_iter(self) -> None:
         """Before the host's callbacks, one of which may save."""
-        self._unscaled.close()
+        if self.scaler is not None:
+            self._unscaled.close()
         self.bridge.end_iter()
         # Our epoch ends with its last iteration, so that an evaluation of that step follows it.
         if self._per_epoch and not self.native.state.epoch % 1:

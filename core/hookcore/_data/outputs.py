@@ -55,16 +55,19 @@ def named_outputs(result: Any, tensors: Tensors, *, training: bool) -> dict[str,
     return outputs
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) or type(value).__name__ == "ndarray"
+
+
 def _scalar(key: str, value: Any, tensors: Tensors, needs_gradient: bool) -> Any:
-    is_number = isinstance(value, numbers.Real) or type(value).__name__ == "ndarray"
-    if tensors.is_tensor(value) or (is_number and not needs_gradient):
-        shape = tuple(getattr(value, "shape", ()))
-        if shape in ((), (1,)):
+    if tensors.is_tensor(value) or (_is_number(value) and not needs_gradient):
+        shape = getattr(value, "shape", ())
+        if not shape or tuple(shape) == (1,):
             return value.reshape(()) if shape else value
         fix = f"Reduce it with {'.mean()' if key == 'loss' else '.sum()'}."
     elif value is None:
         fix = "Is a return statement missing?"
-    elif is_number:
+    elif _is_number(value):
         fix = "Return the tensor itself, so that it can be differentiated."
     else:
         fix = 'Return the loss itself, or a dict such as {"loss": loss, "acc": acc}.'
