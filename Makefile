@@ -47,7 +47,7 @@ test-pythons:
 	set -e; for python in $(PYTHONS); do \
 		own=.venv-floors/$$($$python -c "import sys; print(sys.implementation.cache_tag)"); \
 		$$python -m venv $$own; \
-		$$own/bin/pip install --quiet --constraint constraints.txt --editable ".[torch,plots,system,probes,tensorboard,optuna]" pytest pytest-timeout pytest-xdist hypothesis; \
+		$$own/bin/pip install --quiet --constraint constraints.txt --editable ".[torch,plots,system,probes,tensorboard,optuna]" pytest pytest-timeout pytest-xdist hypothesis ipykernel; \
 		$$own/bin/python -m pytest --backend torch tests/core --ignore tests/core/test_foreign_weights.py; \
 		$$own/bin/python -m hookcore.conformance --backend torch; \
 	done
