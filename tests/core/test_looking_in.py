@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 from hookcore._cli import main
 from hookcore.conformance import load_kit
 from hookcore.conformance._fixtures import dot_trainer, ones, rows
-from hookcore.hooks import FingerprintHook
+from hookcore.hooks import CheckpointHook, FingerprintHook
 
 
 def test_diff_needs_no_framework_and_tells_nothing_to_compare_from_a_difference(any_kit, tmp_path):
@@ -34,6 +34,16 @@ def test_diff_needs_no_framework_and_tells_nothing_to_compare_from_a_difference(
     )
     assert (result.returncode, result.stdout.splitlines()[0]) == (1, "step 2: batch")
     assert main(["diff", str(tmp_path / "a"), str(tmp_path)]) == 2
+
+
+def test_diff_says_that_runs_agree_only_at_a_step_that_it_has_compared(any_kit, tmp_path, capsys):
+    for name, values in {"a": (1, 1, 1, 1), "b": (2, 1, 1, 1), "c": (1, 1, 1, 2)}.items():
+        trainer = dot_trainer(any_kit, CheckpointHook(2), work_dir=tmp_path / name)
+        trainer.fit(rows(*values), max_epochs=1)
+    for name, interval in (("b", "They may differ from the start."), ("c", "They agree at step 2")):
+        capsys.readouterr()
+        assert main(["diff", str(tmp_path / "a"), str(tmp_path / name)]) == 1
+        assert interval in capsys.readouterr().out
 
 
 WEIGHT = np.random.default_rng(0).normal(size=(64, 512)).astype("f4")

@@ -11,16 +11,19 @@ class Parting(NamedTuple):
     cause: str
     detail: str
     agreed_at: int | None = None
-    """The last step before it that could be compared."""
+    """The last step before it that could be compared, if there is one."""
 
     def explanation(self) -> list[str]:
-        if self.agreed_at is None or self.agreed_at + 1 >= self.step:
+        earliest = 0 if self.agreed_at is None else self.agreed_at + 1
+        if earliest >= self.step:
             return [self.detail]
         interval = (
-            f"They agree at step {self.agreed_at}, so they part in the steps {self.agreed_at + 1} "
-            f"to {self.step}. FingerprintHook(every=1) finds the step and its cause."
+            "They may differ from the start."
+            if self.agreed_at is None
+            else f"They agree at step {self.agreed_at}, so they part in the steps {earliest} "
+            f"to {self.step}."
         )
-        return [self.detail, interval]
+        return [self.detail, f"{interval} FingerprintHook(every=1) finds the step and its cause."]
 
 
 class Comparison(NamedTuple):

@@ -27,11 +27,12 @@ def compare(one: Path, other: Path, reads_weights: bool) -> Comparison | None:
         if (detail := _in_weights(pairs, reads_weights)) is None:
             continue
         if detail:
-            parting = Parting(step, "weights", detail, saved_to or 0)
+            parting = Parting(step, "weights", detail, saved_to)
             break
         saved_to = step
     if parting is not None:
-        return Comparison([parting])
+        agreed = [it for it in (parting.agreed_at, saved_to) if it is not None]
+        return Comparison([parting._replace(agreed_at=max(agreed, default=None))])
     found = {"logs": logged_to, "checkpoints": saved_to}
     known = [f"their {what} up to step {step}" for what, step in found.items() if step is not None]
     return Comparison([], f"The runs agree in {', and '.join(known)}.") if known else None
@@ -47,9 +48,7 @@ def _in_logs(one: Path, other: Path) -> tuple[Parting | None, int | None]:
         for name in sorted(names, key=lambda it: it != "lr"):
             if a[name] != b[name]:
                 detail = f"The logs have {name} {a[name]} and {b[name]}."
-                return Parting(
-                    a["step"], "lr" if name == "lr" else "loss", detail, agreed_at or 0
-                ), None
+                return Parting(a["step"], "lr" if name == "lr" else "loss", detail, agreed_at), None
         agreed_at = a["step"] if names else agreed_at
     return None, agreed_at
 
