@@ -73,6 +73,31 @@ def test_nothing_to_look_at_is_a_failure(command, hookcore, tmp_path):
         assert str(path) in text
 
 
+@pytest.mark.parametrize("command", ["inspect", "verify", "export"])
+def test_a_path_near_the_right_one_gets_advice(command, run, hookcore, tmp_path):
+    def fault(path):
+        code, text = hookcore(command, path, *[tmp_path / "w.safetensors"] * (command == "export"))
+        assert code == 1
+        return text
+
+    assert f"such as {run}?" in fault(tmp_path)
+    file = tmp_path / "version_0" / "checkpoints" / "last.ckpt"
+    file.parent.mkdir(parents=True)
+    file.touch()
+    assert all(f"such as {file}." in fault(it) for it in file.parents[:2])
+    if command != "export":
+        assert "`hookcore export` reads its weights" in fault(file)
+    if command != "inspect":
+        shutil.rmtree(run / "checkpoints")  # which leaves what a host's work_dir has
+        assert "at step 3. Inside a trainer such as Lightning" in fault(run)
+
+
+def test_export_does_not_write_safetensors_under_a_pickles_name(run, hookcore, tmp_path):
+    code, text = hookcore("export", run, tmp_path / "model.pt")
+    assert (code, "model.safetensors" in text) == (1, True)
+    assert not (tmp_path / "model.pt").exists()
+
+
 def test_inspect_and_verify_need_no_framework(run):
     script = (
         "import sys; sys.modules.update(torch=None, paddle=None, jax=None, fsspec=None)\n"

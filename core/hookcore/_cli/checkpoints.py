@@ -9,8 +9,11 @@ from hookcore._checkpoint.manifest import MANIFEST, read_manifest, verify
 from hookcore._checkpoint.store import step_of, store_at
 from hookcore._checkpoint.writers import writer_of
 from hookcore._contracts.errors import CheckpointError, ConfigError
+from hookcore._folder.attempts import ATTEMPTS
+from hookcore._folder.runs import Run
 
 _RUN = "a run's work_dir, or one checkpoint"
+_PICKLES = (".bin", ".ckpt", ".pdparams", ".pkl", ".pt", ".pth")
 
 
 def add_commands(add: Any) -> None:
@@ -34,15 +37,45 @@ def add_commands(add: Any) -> None:
     parser.set_defaults(run=_export)
 
 
+def advice_for(path: Path) -> str:
+    """What to give instead of a path that holds no checkpoint of hookcore's, or nothing."""
+    foreign = " It is in another format; `hookcore export` reads its weights."
+    if not path.is_dir():
+        return foreign if path.is_file() and path.suffix in (*_PICKLES, ".safetensors") else ""
+    if any((path / it).is_file() for it in ("model.safetensors", "adapter_model.safetensors")):
+        return foreign
+    if files := [*path.glob("*.ckpt"), *path.glob("checkpoints/*.ckpt")]:
+        newest = max(files, key=lambda it: it.lstat().st_mtime)
+        return f" `hookcore export` reads one of Lightning's files, such as {newest}."
+    if steps := _saved_steps(path):
+        return (
+            f" Its run has saved one at step {max(steps)}. Inside a trainer such as Lightning, "
+            "checkpoints go to that trainer's folder, and `hookcore export` reads them there."
+        )
+    if runs := sorted(it.parent for it in path.glob(f"*/{ATTEMPTS}")):
+        return f" Did you mean a run inside it, such as {runs[0]}?"
+    return ""
+
+
+def _saved_steps(folder: Path) -> list[int]:
+    run = Run(folder.name, folder)
+    run.log.skip_to_the_last_block()
+    run.refresh()
+    return [it.step for it in run.events_of("checkpoint")]
+
+
+def _holds_a_checkpoint(path: Path) -> bool:
+    is_marked = (path / MANIFEST).exists() or step_of(path.resolve().name) is not None
+    return is_marked or bool(store_at(path).steps())
+
+
 def _checkpoints_at(path: Path) -> list[Path]:
     if not path.exists():
         raise CheckpointError(f"{path} does not exist.")
+    if not _holds_a_checkpoint(path):
+        raise CheckpointError(f"There is no checkpoint in {path}.{advice_for(path)}")
     store = store_at(path)
-    if steps := store.steps():
-        return [store.path(step) for step in steps]
-    if (path / MANIFEST).exists() or step_of(path.resolve().name) is not None:
-        return [path]
-    raise CheckpointError(f"There is no checkpoint in {path}.")
+    return [store.path(step) for step in store.steps()] or [path]
 
 
 def _verify(options: argparse.Namespace) -> int:
@@ -66,8 +99,15 @@ def _export(options: argparse.Namespace) -> None:
     from hookcore._checkpoint.pretrained import weights_file
     from hookcore._checkpoint.weights import choose, weights_in, write_weights
 
+    if options.out.suffix in _PICKLES:
+        raise ConfigError(
+            f"This command writes safetensors, but {options.out} is named like a pickle. "
+            f"Name it {options.out.with_suffix('.safetensors')}."
+        )
     if file := weights_file(options.path.absolute()):
         return _export_foreign(file, options)
+    if not _holds_a_checkpoint(options.path) and (advice := advice_for(options.path)):
+        raise CheckpointError(f"There is no checkpoint in {options.path}.{advice}")
     with warnings.catch_warnings(record=True) as passed_over:
         warnings.simplefilter("always")
         folder = choose(options.path.absolute(), best=options.best)

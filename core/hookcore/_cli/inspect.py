@@ -13,6 +13,7 @@ from typing import Any
 from hookcore._checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from hookcore._checkpoint.retention import best_first
 from hookcore._checkpoint.store import step_of, store_at
+from hookcore._cli.checkpoints import advice_for
 from hookcore._contracts.config import flattened
 from hookcore._contracts.errors import CheckpointError, ConfigError, suggest
 from hookcore._contracts.secrets import without_secrets
@@ -75,7 +76,8 @@ def _runs_among(paths: list[Path]) -> list[Run]:
         else:
             faults.append(str(given[folder]))
     if not runs:
-        raise CheckpointError(f"There is no run and no checkpoint in {', '.join(faults)}.")
+        advice = "" if paths[1:] else advice_for(paths[0].expanduser())
+        raise CheckpointError(f"There is no run and no checkpoint in {', '.join(faults)}.{advice}")
     if faults:
         print(f"hookcore: passed over, for they hold no run: {faults!a}", file=sys.stderr)
     return runs
