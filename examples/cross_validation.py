@@ -1,5 +1,7 @@
 """A cross-validation in one folder tree. Started again, it goes on with the fold that was cut.
 
+It needs scikit-learn.
+
 python examples/cross_validation.py runs/folds
 hookcore report runs/folds/*
 """

@@ -1,4 +1,6 @@
-"""Train on scikit-learn's digits with any backend, and the same custom hook on each.
+"""Train on the digits data with any backend, and the same custom hook on each.
+
+It needs scikit-learn.
 
 python examples/digits.py torch paddle jax
 """

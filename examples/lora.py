@@ -1,5 +1,6 @@
-"""Teach distilbert with LoRA to tell Python's prose from its code. It needs peft, and downloads.
+"""Teach distilbert with LoRA to tell Python's prose from its code.
 
+It needs transformers, peft and scikit-learn, and downloads the model.
 Kill it and start it again, and it goes on exactly. It stops when the AUC over the whole validation
 set stops rising. Checkpoints hold the adapter and not the base model, and
 `PeftModel.from_pretrained` loads the best one's folder without hookcore.

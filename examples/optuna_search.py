@@ -1,6 +1,6 @@
 """Search for a digit classifier's settings with Optuna, which stops the poor trials early.
 
-It needs the extra `optuna`. Start it again, and it adds trials to the same study.
+It needs scikit-learn and the extra `optuna`. Start it again, and it adds trials to the same study.
 
 python examples/optuna_search.py runs/search
 """

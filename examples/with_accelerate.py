@@ -1,7 +1,7 @@
 """An ordinary accelerate script, and the same with hooks. Both end with the same weights.
 
 The second logs, evaluates a moving average and saves. Kill it and start it again, and it goes on
-exactly.
+exactly. It needs accelerate and scikit-learn.
 
 python examples/with_accelerate.py runs/accelerate
 accelerate launch --num_processes 2 examples/with_accelerate.py runs/accelerate
