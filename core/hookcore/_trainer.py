@@ -286,7 +286,7 @@ class BaseTrainer(TrainerView):
             raise UnsupportedError("FLOPs can be counted only where one loss_fn makes the step.")
         count = state.engine.flop_counter(self._forward_fn, state.optimizers.main())
         with state.random.forked():
-            return 0.0 if batch is None else count(batch)
+            return 0.0 if batch is None else state.part_sizes.total(count, batch)
 
     def device_names(self) -> list[str]:
         """The kind of each device that this process computes on, such as "NVIDIA H200"."""

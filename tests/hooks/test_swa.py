@@ -16,7 +16,7 @@ from hookcore.conformance._fixtures import (
     squared_error,
     w_of,
 )
-from hookcore.hooks import EarlyStopHook, ModelEmaHook, SwaHook, TimeLimitHook
+from hookcore.hooks import BackwardHook, EarlyStopHook, ModelEmaHook, SwaHook, TimeLimitHook
 
 X, Y = samples(22)
 BATCHES = [(X[at : at + 6], Y[at : at + 6]) for at in range(0, 22, 6)]  # the last is short
@@ -166,3 +166,22 @@ def test_afterwards_it_is_evaluated_and_not_the_moving_average(any_kit):
 def test_only_one_hook_chooses_the_last_weights(any_kit):
     with pytest.raises(ConfigError, match="both choose the weights"):
         dot_trainer(any_kit, SwaHook(1), EarlyStopHook("val/loss", "min", restore_best=True))
+
+
+@pytest.mark.parametrize("micro_batch", [3, "auto"])
+def test_statistics_are_recomputed_in_micro_batches(micro_batch):
+    import torch
+
+    from hookcore.backends.torch import Trainer
+
+    def loss_fn(model, batch):
+        if len(batch[0]) > 3:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return squared_error(model, batch)
+
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 2))
+    hooks = [SwaHook(1), BackwardHook(micro_batch=micro_batch)]
+    trainer = Trainer(model, torch.optim.SGD(model.parameters(), 0.1), loss_fn, hooks=hooks)
+    trainer.fit(BATCHES[:3], max_epochs=2)
+    wanted = X[:18].reshape(6, 3, 4).var(1, ddof=1).mean(0)
+    assert model[0].running_var.numpy() == pytest.approx(wanted, rel=1e-5)

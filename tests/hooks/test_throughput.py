@@ -15,7 +15,7 @@ from hookcore import UnsupportedError
 from hookcore.backends import jax as jax_backend
 from hookcore.backends import torch as torch_backend
 from hookcore.conformance._fixtures import dot_trainer, ones
-from hookcore.hooks import ThroughputHook
+from hookcore.hooks import BackwardHook, ThroughputHook
 
 BATCH, LENGTH, WIDTH, HEADS, HIDDEN, WORDS, LAYERS = 2, 6, 8, 2, 16, 11, 3
 TOKENS = np.arange(BATCH * LENGTH).reshape(BATCH, LENGTH) % WORDS
@@ -133,3 +133,25 @@ def test_the_peak_goes_by_the_devices_whole_name(any_kit, monkeypatch, caplog, n
     with caplog.at_level(logging.WARNING):
         trainer.fit(ones(2), max_epochs=1)
     assert ("throughput/mfu" in trainer.metrics) == has_mfu != ("peak_flops=" in caplog.text)
+
+
+@pytest.mark.parametrize("micro_batch", [3, "auto"])
+def test_micro_batches_are_counted_in_parts_that_fit(micro_batch):
+    def loss_fn(model, x):
+        if len(x) > 3:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return model(x).mean()
+
+    model = nn.Linear(4, 5)
+    hooks = [ThroughputHook(every=1), BackwardHook(micro_batch=micro_batch)]
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    trainer = torch_backend.Trainer(model, optimizer, loss_fn, hooks=hooks)
+    assert counted(trainer, np.ones((10, 4), "f4")) == 2 * 2 * 10 * 4 * 5
+
+
+def test_micro_batches_are_counted_on_jax():
+    hooks = [ThroughputHook(every=1), BackwardHook(micro_batch=3)]
+    trainer = jax_backend.Trainer(
+        {"w": jnp.ones((4, 5))}, optax.sgd(0.01), lambda it, x: (x @ it["w"]).mean(), hooks=hooks
+    )
+    assert counted(trainer, np.ones((10, 4), "f4")) == 2 * 2 * 10 * 4 * 5

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 from hookcore._contracts.errors import ConfigError
+from hookcore._data.cutting import cut
 from hookcore._data.sources import is_one_shot, source_for
 from hookcore._state.memento import data_kept_as_it_is
 from hookcore._state.run_state import RunState
@@ -40,7 +41,9 @@ def recompute(state: RunState, fn: Any, data: Any, limit: int | None) -> None:
     with state.random.forked(), data_kept_as_it_is([data], engine):
         source = source_for(data, "The data for the statistics", engine, training=True)
         with closing(source):
-            own = measure(in_step(islice(source.open(state.progress.epoch), limit)))
+            batches = islice(source.open(state.progress.epoch), limit)
+            most = state.part_sizes.in_training
+            own = measure(in_step(part for it in batches for part in cut(it, most)))
     if not count:
         raise ConfigError("The data for the running statistics is empty: it gave no batch.")
     everyone = ranks.all_gather(own)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from hookcore._contracts.protocols import Engine, Row
+from hookcore._data.cutting import cut
 from hookcore._data.micro_batches import Parts, PartSize
 from hookcore._data.outputs import make_row
 from hookcore._data.random_state import RandomState
@@ -43,6 +44,20 @@ class PartSizes:
                 error.add_note(_ADVICE)
             raise
 
+    @property
+    def in_training(self) -> int | None:
+        """The most samples that every optimizer's passes take at once. None for whole batches."""
+        sizes = (it.part_size and it.part_size.most for it in self._optimizers.steps.values())
+        return min(filter(None, sizes), default=None)
+
+    def total(self, count: Callable[[Any], float], batch: Any) -> float:
+        """The sum over training's parts of `batch`, of which only the last may be smaller. Each
+        rank makes as many calls, since a layer may talk to the others."""
+        if (most := self.in_training) is None:
+            return count(batch)
+        parts = cut(batch, most)
+        return count(parts[0]) * (len(parts) - 1) + count(parts[-1])
+
     def in_parts(self, evaluate: Evaluator) -> Evaluator:
         option = self._optimizers.options.micro_batch
         if option is None:
@@ -50,8 +65,7 @@ class PartSizes:
         if isinstance(option, int):
             return partial(self._evaluate, evaluate, option)
         if self._engine.weights.forward_communicates:  # one rank could not try again alone
-            sizes = (it.part_size.most for it in self._optimizers.steps.values())
-            return partial(self._evaluate, evaluate, min(filter(None, sizes), default=None))
+            return partial(self._evaluate, evaluate, self.in_training)
         return partial(self._evaluate_what_fits, evaluate)
 
     def _evaluate(self, evaluate: Evaluator, most: int | None, batch: Any, index: int) -> Any:
