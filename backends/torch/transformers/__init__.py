@@ -156,6 +156,8 @@ class HookCallback(TrainerCallback):  # type: ignore[misc]
             if fit.will_load_result():
                 self._trainers.take_what_was_evaluated(loaded_state(fit, state_in(folder)))
                 self._trainers.save_result()
+            if fit.pruning is not None:
+                raise fit.pruning
         return event(*arguments, **options)
 
     def _close_fit(self, error: BaseException | None) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from hookcore._contracts.errors import is_pruning
 from hookcore._data.random_state import RandomState
 from hookcore.backends.torch._hosts.state import loaded_state, stored_state
 from hookcore.backends.torch.transformers import _private as private
@@ -49,6 +50,8 @@ class TransformersFit(TransformersHost):
         self._saved_at: tuple[Any, ...] | None = None
         self._unscaled = self.bridge.patches.enter_context(ExitStack())
         self._with_outputs = self.bridge.patches.enter_context(ExitStack())
+        self.pruning: Exception | None = None
+        """Optuna's error, which waits until the host has loaded its best weights."""
 
     def begin(self, loader: Any) -> None:
         native, trainer, step = self.native, self.trainer, self.native.state.global_step
@@ -264,7 +267,12 @@ class TransformersFit(TransformersHost):
         if not bridge.run.is_over and state.global_step < state.max_steps:
             reason = "transformers' Trainer was told to stop"
             self.trainer.request_stop(reason, pause=self._is_preempted)
-        bridge.close()
+        try:
+            bridge.close()
+        except Exception as error:
+            if not is_pruning(error):
+                raise
+            self.pruning = error
         self.stop()
 
     # What hooks ask for

@@ -4,6 +4,7 @@ import difflib
 import math
 import numbers
 import re
+import sys
 import warnings
 from collections.abc import Iterable
 
@@ -47,6 +48,11 @@ class HookcoreWarning(UserWarning):
 
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def is_pruning(error: BaseException) -> bool:
+    """Whether it is Optuna's way to end a trial early, which is no failure."""
+    return isinstance(error, getattr(sys.modules.get("optuna"), "TrialPruned", ()))
 
 
 def printable(text: str) -> str:

@@ -254,6 +254,19 @@ def test_the_saved_model_is_the_hosts_best(tmp_path):
     assert not (tmp_path / "run/set-aside").exists()
 
 
+def test_a_pruned_trial_saves_the_hosts_best_too(tmp_path):
+    pruner = optuna.pruners.ThresholdPruner(lower=-3)
+    trial = optuna.create_study(pruner=pruner).ask()
+    score = On(after_val_epoch=lambda it: it.log({"val/score": -it.step}))
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "score"}
+    hooks = [score, OptunaHook(trial, "val/score"), ModelEmaHook(0.5), SavePretrainedHook()]
+    with pytest.raises(optuna.TrialPruned, match="step 4"):
+        train(language_model(0), tmp_path, *hooks, eval_strategy="steps", eval_steps=2, **best)
+    saved = loaded(language_model(1), tmp_path / "run/pretrained")
+    scored = loaded(language_model(1), tmp_path / "out/checkpoint-2", ema=True)
+    assert torch.equal(logits(saved), logits(scored))
+
+
 def test_generating_inside_transformers(tmp_path):
     words, options = tokenizer(), {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": True}
     words.chat_template = "{% for it in messages %}{{ it.content }} {% endfor %}"
