@@ -10,7 +10,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from hookcore._contracts.config import plain_config
+from hookcore._contracts.config import plain_config, secrets_of
 from hookcore._contracts.console import print_lines
 from hookcore._contracts.errors import (
     ConfigError,
@@ -121,11 +121,12 @@ class BaseTrainer(TrainerView):
         self.precision = one_of("precision", precision, ("fp32", "bf16", "fp16"))
         seed = None if seed is None else whole_number("seed", seed, minimum=0)
         folder = None if work_dir is None else Path(work_dir).expanduser().absolute()
-        config = plain_config(config)
+        config, secrets = plain_config(config), secrets_of(config)
         fuse = 1 if fuse is None else whole_number("fuse", fuse)
         options = EngineOptions(device, precision, compile, state, fuse, bool(deterministic))
         engine = (host or self).make_engine(model, options)
         owners = RunState(engine, seed, config, local_sgd=bool(local_sgd), host=host)
+        owners.secrets = secrets
         owners.hosting.check_hooks(self.hooks)
         super().__init__(owners, folder, time_hooks=time_hooks)
         owners.seed_random_state(by_rank=False)  # so that a split of the data is the same on all

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from hookcore._cli import main
+from hookcore._contracts.config import secrets_of
 from hookcore.checks import flattened, without_secrets
 
 DRAWN = "a1B2" * 8
@@ -87,6 +88,19 @@ def test_a_setting_stays(name, value):
 )
 def test_a_secret_is_known_by_its_form(given, masked):
     assert without_secrets({"x": given}) == {"x": masked}
+
+
+def test_what_is_masked_is_known():
+    config = {
+        "args": ["--lr", "0.001", "--hf_token", "first"],
+        "credentials": {"id": ["second"], "renews": True},
+        "text": "host=data password=third api_key=fourth",
+        "password": 12345,
+        "limit": float("nan"),
+        "mask": "***",
+    }
+    assert secrets_of(config) == {"first", "second", "third", "fourth", "12345"}
+    assert secrets_of(None) == set()
 
 
 def test_two_settings_never_share_a_flat_name():

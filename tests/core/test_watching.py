@@ -26,7 +26,7 @@ from hookcore.conformance._fixtures import (
 )
 from hookcore.conformance._ranks import on_ranks
 from hookcore.conformance.scenarios.hook_contract.watching import inspected
-from hookcore.hooks import CheckpointHook, EvalHook, LogHook, ProgressHook
+from hookcore.hooks import CheckpointHook, EvalHook, LogHook, OptunaHook, ProgressHook
 
 FORMAT_2 = Path(__file__).parents[1] / "checkpoints" / "format_2"
 SLOW_RUN = """
@@ -139,6 +139,43 @@ def test_an_errors_secrets_and_markup_stay_out(any_kit, tmp_path):
     assert main(["report", str(tmp_path), "-o", str(page := tmp_path / "page.html")]) == 0
     assert "example.org/&lt;script&gt;" in page.read_text() and "<script" not in page.read_text()
     assert not [it for it in tmp_path.glob("*.*") if b"hunter2" in it.read_bytes()]
+
+
+def test_a_secret_of_the_config_stays_out_of_errors_and_reasons(any_kit, tmp_path):
+    config = {"db": {"password": "hunter2\\x"}, "url": "s3://me:hunter3@a", "pwd": "1", "n": "bob"}
+    text = "bob: hunter2\\x, 'hunter2\\\\x' and hunter3 failed 1 time"
+
+    def fit(name, action):
+        folder = tmp_path / name
+        trainer = dot_trainer(any_kit, at_step(1, action), work_dir=folder, config=config)
+        trainer.fit(ones(2), max_epochs=1)
+
+    def fail(_):
+        raise OSError(text)
+
+    with pytest.raises(OSError, match="hunter2"):
+        fit("a", fail)
+    fit("b", lambda it: it.request_stop(text))
+    masked = "bob: ***, '***' and *** failed 1 time"
+    assert inspected(tmp_path / "a")["error"]["message"].splitlines()[0] == masked
+    assert inspected(tmp_path / "b")["attempts"][0]["reason"] == masked
+    assert not [it for it in tmp_path.rglob("*.*") if b"hunter" in it.read_bytes()]
+
+
+def test_a_pruned_trial_has_not_failed(any_kit, tmp_path):
+    optuna = pytest.importorskip("optuna")
+
+    def prune(_):
+        raise optuna.TrialPruned
+
+    trial = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(lower=9)).ask()
+    as_it_stops = [at_step(1, lambda it: it.request_stop("enough")), OptunaHook(trial, "val/loss")]
+    for folder, hooks in {tmp_path / "a": as_it_stops, tmp_path / "b": [at_step(1, prune)]}.items():
+        with pytest.raises(optuna.TrialPruned):
+            dot_trainer(any_kit, *hooks, work_dir=folder).fit(ones(2), ones(1), max_epochs=1)
+        run = inspected(folder)
+        assert (run["status"], run["step"], run["error"]) == ("finished", 1, None)
+        assert "pruned" in run["attempts"][0]["reason"]
 
 
 def _fit_with_a_slow_forward_pass(kit, rank, folder):

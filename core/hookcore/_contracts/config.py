@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hookcore._contracts.errors import ConfigError
-from hookcore._contracts.secrets import MASK, without_secrets
+from hookcore._contracts.secrets import MASK, secrets_in, without_secrets
 
 Config = dict[str, Any]
 Key = tuple[str, ...]
@@ -25,12 +25,21 @@ def plain_config(config: Any) -> Config | None:
     if config is None:
         return None
     try:
-        plain = without_secrets(json.loads(json.dumps(config, default=_plain)))
+        plain = without_secrets(_as_json(config))
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"config must be plain data: {error}.") from None
     if not isinstance(plain, dict):
         raise ConfigError(f"config must be a dict of settings, not a {type(config).__name__}.")
     return plain
+
+
+def secrets_of(config: Any) -> frozenset[str]:
+    """What `plain_config` has masked. They stay in memory, to be kept out of recorded messages."""
+    return secrets_in(_as_json(config))
+
+
+def _as_json(config: Any) -> Any:
+    return json.loads(json.dumps(config, default=_plain))
 
 
 def _plain(value: Any) -> Any:

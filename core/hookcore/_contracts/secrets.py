@@ -1,10 +1,12 @@
 """Telling secrets from settings: by whole words of a name, and by the form of a text."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 MASK = "***"
+_SHORTEST = 4
+"""A shorter value would also be found in any word or number of a text."""
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _PASSWORDS = ("password", "passwords", "passwd", "pwd", "passphrase")
@@ -70,6 +72,32 @@ def without_secrets(value: Any, name: object = None) -> Any:
 
 def has_secret(name: object, value: object) -> bool:
     return is_secret(name, value) or (isinstance(value, str) and _masked_text(value) != value)
+
+
+def secrets_in(data: Any) -> frozenset[str]:
+    """What `without_secrets` takes out of JSON's data, also as `repr` would spell it."""
+    found = {it for it in _taken_out(data, without_secrets(data)) if len(it) >= _SHORTEST}
+    return frozenset(found | {repr(it)[1:-1] for it in found})
+
+
+def without_these(text: str, secrets: Iterable[str]) -> str:
+    """Mask `secrets` too, for a message may quote one with nothing that marks it as such."""
+    for it in sorted(secrets, key=len, reverse=True):
+        text = text.replace(it, MASK)
+    return _masked_text(text)
+
+
+def _taken_out(given: Any, masked: Any) -> Iterator[str]:
+    if isinstance(given, dict):
+        for key, it in given.items():
+            yield from _taken_out(it, MASK if masked == MASK else without_secrets(it, key))
+    elif isinstance(given, list):
+        for at, it in enumerate(given):
+            yield from _taken_out(it, MASK if masked == MASK else masked[at])
+    elif isinstance(masked, str) and not (given is None or isinstance(given, bool)):
+        around = masked != given and "(.+?)".join(map(re.escape, masked.split(MASK)))
+        if around and (match := re.fullmatch(around, str(given), re.DOTALL)):
+            yield from match.groups()
 
 
 def _masked_text(text: str) -> str:

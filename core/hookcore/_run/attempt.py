@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hookcore._contracts.errors import NonFiniteError, Preempted
-from hookcore._contracts.secrets import without_secrets
+from hookcore._contracts.errors import NonFiniteError, Preempted, is_pruning
+from hookcore._contracts.secrets import without_these
 from hookcore._folder.attempts import ATTEMPTS, ERRORS, attempts_in
 from hookcore._io.files import place_aside
 from hookcore._state.run_state import RunState
@@ -70,7 +70,7 @@ class Attempt:
             "step": progress.step,
             "attempt": self._id,
             "status": status,
-            "reason": without_secrets(reason),
+            "reason": reason and without_these(reason, self._state.secrets),
             "first_step": self._first_step,
             "epoch": progress.epoch,
             "total_steps": progress.total_iters(),
@@ -100,13 +100,14 @@ class Attempt:
         # Lightning answers SIGTERM with an exit that has no code.
         if isinstance(error, Preempted) or (isinstance(error, SystemExit) and not error.code):
             return self.write("paused", "a signal or an exit")
-        # A hook may pass the reason for a stop on as an exception, as for a pruned trial.
-        if error is not None and not (requests.is_too_late and str(error) == requests.stop_reason):
+        if error is not None and not is_pruning(error):
             self._note_error(error, replays)
             return self.write("failed")
         if self._follows_the_end and step == self._first_step and self._folder is not None:
             with suppress(OSError):  # a finished run that is started again has made no attempt
                 os.truncate(self._folder / ATTEMPTS, self._offset)
+        elif error is not None:
+            self.write("finished", str(error) or "the trial was pruned")
         else:
             self.write("paused" if is_from_outside else "finished", requests.stop_reason)
 
@@ -122,7 +123,7 @@ class Attempt:
             "attempt": self._id,
             "rank": self._state.engine.ranks.rank,
             "type": type(error).__name__,
-            "message": without_secrets(text)[:_LONGEST_MESSAGE],
+            "message": without_these(text, self._state.secrets)[:_LONGEST_MESSAGE],
             "replay": f"trainer.replay(train_data, {step})" if replays and step else None,
         }
         if self._folder is not None:

@@ -49,6 +49,8 @@ class RunState:
         are_the_hosts = bool(self.hosting.owns & {Concern.SCHEDULE, Concern.CHECKPOINTS})
         self.optimizers = Optimizers(lambda: self.progress.step, are_the_hosts=are_the_hosts)
         self.part_sizes = PartSizes(engine, self.optimizers)
+        self.secrets: frozenset[str] = frozenset()
+        """What has been masked in the config. It is never saved."""
         self.pace = Pace(engine.ranks, self.optimizers.steps)
         self.weights = ModelWeights(engine, may_drift=local_sgd)
         self.metrics, self.data = MetricRecorder(engine.tensors, self._has_weight), RunData(engine)
