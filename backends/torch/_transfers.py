@@ -39,7 +39,7 @@ def pinned_like(tensor: torch.Tensor) -> torch.Tensor:
     `pin_memory=True` would round the size up to a power of two, and keep the memory when freed.
     """
     pages = mmap.mmap(-1, max(tensor.nbytes, tensor.element_size()))
-    flat, runtime = torch.frombuffer(pages, dtype=tensor.dtype), torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    flat, runtime = torch.frombuffer(pages, dtype=tensor.dtype), torch.cuda.cudart()
     address, buffer = flat.data_ptr(), flat[: tensor.numel()].view(tensor.shape)
     torch.cuda.check_error(runtime.cudaHostRegister(address, len(pages), _FOR_ALL_GPUS))
     # The argument keeps the pages until they are unlocked. At exit, CUDA may have ended already.

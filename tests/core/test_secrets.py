@@ -90,6 +90,25 @@ def test_a_secret_is_known_by_its_form(given, masked):
     assert without_secrets({"x": given}) == {"x": masked}
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Bad options {{'lr': '0.1', 'api_key': '{}'}}",
+        'Bad options {{"eos_token": "stop", "password":"{}"}}',
+        "Command '['train', '--hf-token', '{}', '--name', 'a']' returned 1",
+        """Call(extra='{{"api_key": "{}"}}')""",
+    ],
+)
+def test_a_quoted_secret_in_a_message_is_masked(text):
+    assert without_secrets(text.format("open sesame")) == text.format("***")
+
+
+def test_a_quoted_argument_is_masked_past_its_spaces():
+    assert without_secrets("Client(api_key='open sesame' retries=2)") == (
+        "Client(api_key=*** retries=2)"
+    )
+
+
 def test_what_is_masked_is_known():
     config = {
         "args": ["--lr", "0.001", "--hf_token", "first"],

@@ -13,6 +13,7 @@ import pytest
 
 from hookcore import History, NonFiniteError
 from hookcore._cli import main
+from hookcore._folder.attempts import attempts_in
 from hookcore._report.runs import read_runs
 from hookcore.conformance._fixtures import (
     Crash,
@@ -119,6 +120,13 @@ def test_a_live_run_shows_its_loss_and_a_kill_is_no_failure(tmp_path, capsys):
     dead = inspected(tmp_path)
     assert (dead["status"], dead["error"]) == ("killed", None)
     assert printed(capsys, tmp_path)[0].startswith("The run was killed in epoch 1, at step")
+
+
+def test_the_record_that_a_kill_leaves_is_never_behind_a_checkpoint(any_kit, tmp_path):
+    recorded = On(after_checkpoint=lambda *_: attempts_in(tmp_path)[-1].step)
+    hooks = recorded, CheckpointHook(2, background=False)
+    dot_trainer(any_kit, *hooks, work_dir=tmp_path).fit(ones(6), max_epochs=1)
+    assert recorded.seen[:3] == [2, 4, 6]
 
 
 def test_an_error_names_its_step_and_the_line_that_replays_it(any_kit, tmp_path, capsys):

@@ -38,6 +38,11 @@ _URL_USER = re.compile(r"(?<=://)[^\s/:@]+(?=@)")
 # A signed URL's dates are renewed with its signature.
 _SIGNED_QUERY = re.compile(r"\?(?=\S{0,2000}?(?<![a-z])(sig|signature)=)\S+", re.IGNORECASE)
 _ASSIGNMENT = re.compile(r"((?<![\w-])[\w-]{1,64}=|(?<!\S)--[\w-]{1,64} )(?!-)([^\s&;=]+=*)")
+# As `repr` and JSON write a keyword argument, a dict's item, and an option in a list of arguments.
+_QUOTED = re.compile(
+    r"""((?<![\w-])[\w-]{1,64}(?:=|['"]: ?)|['"]--[\w-]{1,64}['"], )"""
+    r"""(['"])(?!--)((?:\\.|(?!\2)[^\\\n]){1,2000})\2"""
+)
 
 
 def is_secret(name: object, value: object) -> bool:
@@ -103,5 +108,6 @@ def _taken_out(given: Any, masked: Any) -> Iterator[str]:
 def _masked_text(text: str) -> str:
     text = _URL_PASSWORD.sub(rf"\1{MASK}@", _SIGNED_QUERY.sub(f"?{MASK}", text))
     text = _URL_USER.sub(lambda it: MASK if _LOOKS_DRAWN.fullmatch(it[0]) else it[0], text)
+    text = _QUOTED.sub(lambda it: f"{it[1]}{it[2]}{without_secrets(it[3], it[1])}{it[2]}", text)
     text = _ASSIGNMENT.sub(lambda it: it[1] + MASK if is_secret(it[1], it[2]) else it[0], text)
     return _ISSUED.sub(MASK, text)

@@ -80,9 +80,7 @@ class Control:
             looks += 1
             if looks % _LOOKS_FOR_EACH_STATUS == 0:
                 self._write_status(folder)
-                with self._record:
-                    if self._is_recording:
-                        self._attempt.write()
+                self._write_attempt()
             with suppress(OSError, ValueError):
                 for entry in (it for it in os.listdir(folder) if it.startswith(".request-")):
                     (folder / entry).unlink()  # whoever removes it has taken it, or taken it back
@@ -90,6 +88,11 @@ class Control:
                     if token == self._token and command in COMMANDS:
                         self._arrived.append((name, command))
                         self._state.requests.wake()
+
+    def _write_attempt(self) -> None:
+        with self._record:
+            if self._is_recording:
+                self._attempt.write()
 
     def _write_status(self, folder: Path) -> None:
         progress = self._state.progress
@@ -138,6 +141,7 @@ class Control:
             self._answer("eval", f"Evaluated step {state.progress.step}:{values}")
 
     def saved(self, step: int, where: object) -> None:
+        self._write_attempt()  # or a kill could leave its step behind the checkpoint
         if any(asked <= step for _, asked in self._waiting["save"]):
             self._answer("save", f"Saved step {step} in {where}")
 
