@@ -27,7 +27,7 @@ INTRODUCTION = """# API reference
 
 The public names; `make api` writes this page from the source. `help()` gives each one's whole text,
 and `hookcore hooks NAME` a hook's options. The trainer's counters are in
-[writing-a-hook.md](writing-a-hook.md), `hookcore.compat` is in [migration.md](migration.md), and
+[hook-reference.md](hook-reference.md), `hookcore.compat` is in [migration.md](migration.md), and
 `hookcore.engine` in [architecture.md](architecture.md).
 """
 
