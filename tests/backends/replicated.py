@@ -320,13 +320,25 @@ def split_at_random(kit, rank):
         def __getitem__(self, index):
             return np.ones(1, "f4")
 
-    def fit(seed):
+    class Augmented(library.Dataset):
+        def __init__(self, subset):
+            self.subset = subset
+
+        def __len__(self):
+            return len(self.subset)
+
+        def __getitem__(self, index):
+            return self.subset[index]
+
+    def fit(seed, wrap=lambda it: it):
         order = np.random.default_rng(seed).permutation(40).tolist()
-        loader = library.DataLoader(library.Subset(Ones(), order[:30]), batch_size=5)
+        loader = library.DataLoader(wrap(library.Subset(Ones(), order[:30])), batch_size=5)
         trainer = dot_trainer(kit)
         trainer.fit(loader, max_epochs=1)
         return trainer.step
 
     with raises(ConfigError, "different subsets of one dataset"):
         fit(rank)
-    close(fit(0), 3)
+    with raises(ConfigError, "different subsets of one dataset"):
+        fit(rank, Augmented)
+    close([fit(0), fit(0, Augmented)], [3, 3])

@@ -1,15 +1,24 @@
 """The data that people have: which is the same, and how Hugging Face's streams resume."""
 
+import array
+import collections
 import dataclasses
+import itertools
+import random
 import shutil
+import threading
+import types
 
 import datasets
+import h5py
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import scipy.sparse
 import torch
-from torch.utils.data import DataLoader
+from datasets.distributed import split_dataset_by_node
+from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from hookcore._data.checksums import checksums_of
@@ -22,10 +31,51 @@ from hookcore.hooks import CheckpointHook
 class Holder:
     samples: object
 
+    def __iter__(self):
+        return iter(self.samples)
+
+
+class Slotted:
+    __slots__ = ("values",)
+
+    def __init__(self, values):
+        self.values = values
+
+
+def nested(value, depth):
+    for _ in range(depth):
+        value = {"turns": [value]}
+    return value
+
+
+def chained(values):
+    """Each record refers to the next and to the one before, and the list holds only the first."""
+    records = [types.SimpleNamespace(label=int(it)) for it in values]
+    for before, after in itertools.pairwise(records):
+        before.next, after.previous = after, before
+    return records[:1]
+
+
+def in_any_order(pairs):
+    return dict(random.sample(pairs, len(pairs)))
+
+
+def from_hdf5(values, folder):
+    file = h5py.File(folder / "x.h5", "w")
+    file["group/x"] = values
+    return file
+
 
 class Example:
     def __init__(self, label):
         self.texts, self.label = ["a", "b"], label
+
+
+def csv_stream(values, folder):
+    name = "a.csv" if values[417] == 417 else "b.csv"
+    pd.DataFrame({"y": values}).to_csv(folder / name)
+    files = {"train": [str(folder / name)]}
+    return datasets.IterableDataset.from_csv(files, cache_dir=str(folder))["train"].map(dict)
 
 
 def on_disk(values, folder):
@@ -55,6 +105,28 @@ KINDS = {
     "datasets": lambda it, _: datasets.Dataset.from_dict({"ids": [[n, 1] for n in it]}),
     "datasets, selected": lambda it, _: datasets.Dataset.from_dict({"y": range(1000)}).select(it),
     "datasets, from a file": from_csv,
+    "datasets, a stream of files": csv_stream,
+    "datasets, a stream of a table": lambda it, _: (
+        datasets.Dataset.from_dict({"y": it}).to_iterable_dataset(2).shuffle(seed=0)
+    ),
+    "Arrow": lambda it, folder: pa.table({"y": it, "file": [f"{folder}/a.png"] * len(it)}),
+    "HDF5": from_hdf5,
+    "a subset under any name": lambda it, _: Subset(TensorDataset(torch.ones(1000)), it.tolist()),
+    "a loader": lambda it, _: DataLoader(TensorDataset(torch.tensor(it))),
+    "many datasets": lambda it, _: [Subset(Holder(own), [0]) for own in it.reshape(100, 10)],
+    "an object with slots": lambda it, _: Slotted(it),
+    "a namespace": lambda it, _: types.SimpleNamespace(x=it, gpus=[random.random()], name="a"),
+    "nested tables": lambda it, _: {"train": {"x": it}, "gpus": [random.random()], "name": "a"},
+    "labels by file": lambda it, folder: in_any_order(
+        [(f"{folder}/{at}.png", int(n)) for at, n in enumerate(it)]
+    ),
+    "a set": lambda it, _: {f"id {n}" for n in it},
+    "a deque": lambda it, _: collections.deque(it.tolist()),
+    "an array of the standard library": lambda it, _: array.array("i", it),
+    "a corpus": lambda it, _: "/".join(map(str, it)),
+    "bytes": lambda it, _: it.tobytes(),
+    "deep records": lambda it, _: [nested(int(n), 12) for n in it],
+    "a chain of records": lambda it, _: chained(it),
 }
 
 
@@ -70,6 +142,21 @@ def test_one_mended_row_shows_and_a_copy_elsewhere_does_not(kind, any_kit, tmp_p
         (tmp_path / name).mkdir()
         found.append(checksums_of([Holder(KINDS[kind](own, tmp_path / name))], tensors))
     assert found[0] == found[1] != found[2]
+
+
+def test_options_tools_and_secrets_are_no_data(any_kit):
+    def of_a_new_job():
+        job = random.random()
+        holder = Holder(np.arange(4))
+        holder.args = {f"option {at}": at for at in range(30)} | {"job": str(job), "gpus": [job]}
+        holder.model, holder.worker = torch.nn.Linear(40, 40), threading.Thread()
+        holder.url, holder.api_key = f"https://a.b/c?sig={job}" + "0" * 2000, f"{job}" * 200
+        holder.by_url = {"s3://me:hunter22@bucket": [1]}
+        return checksums_of([holder], dot_trainer(any_kit)._engine.tensors)
+
+    found = of_a_new_job()
+    assert found == of_a_new_job()
+    assert list(found) == ["Holder.samples", "Holder.by_url.s3://me:***@bucket"]
 
 
 def stream(*, shuffled=True):
@@ -125,6 +212,17 @@ def test_a_stream_with_a_shuffle_buffer_resumes_exactly(kit, loader, tmp_path):
             seen("broken", crash_after(step + 1))
         assert seen("broken") == unbroken[step:]
         shutil.rmtree(tmp_path / "broken")
+
+
+def test_a_stream_is_the_same_data_at_any_world_size_and_position(any_kit):
+    tensors, found = dot_trainer(any_kit)._engine.tensors, []
+    for world_size in (1, 2, 4):
+        share = split_dataset_by_node(stream(), world_size - 1, world_size)
+        found.append(checksums_of([share], tensors))
+        next(iter(share))
+        found.append(checksums_of([share], tensors))
+    assert found[0]
+    assert all(it.items() >= found[0].items() for it in found)
 
 
 def test_only_a_stream_with_a_buffer_is_read_again():

@@ -45,6 +45,17 @@ class _Rows:
         return self.x[self.indices[index]]
 
 
+class _Augmented:
+    def __init__(self, fold: Any) -> None:
+        self.fold = fold
+
+    def __len__(self) -> int:
+        return len(self.fold)
+
+    def __getitem__(self, index: int) -> Any:
+        return 2 * self.fold[index]
+
+
 def _refused(trainer: BaseTrainer, *data: Any, cause: str, max_epochs: int = 2) -> None:
     assert trainer.work_dir is not None
     before = trainer.get_weights(), contents_of(trainer.work_dir)
@@ -64,6 +75,7 @@ def other_training_data_is_refused_if_one_value_differs(kit: Kit, folder: Path) 
         (list(x.reshape(10, -1, 1)), list(mended.reshape(10, -1, 1))),
         (kit.loader(_Rows(x), 500), kit.loader(_Rows(mended), 500)),
         (kit.loader(_Rows(x), 500), kit.loader(_Rows(x, swapped), 500)),
+        (kit.loader(_Augmented(_Rows(x)), 500), kit.loader(_Augmented(_Rows(x, swapped)), 500)),
     ]
     for at, (first, other) in enumerate(cases):
         build = partial(dot_trainer, kit, work_dir=folder / str(at))

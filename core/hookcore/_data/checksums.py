@@ -2,91 +2,88 @@
 
 import math
 import os
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from hookcore._contracts.protocols import Tensors
+from hookcore._contracts.secrets import without_secrets
 from hookcore._data.batches import fields_of
+from hookcore._data.holdings import MOST_FIELDS, Holdings, is_column, is_dataset, shape_of
+from hookcore._data.objects import attributes_of
 
 _MOST_BYTES_FROM_DISK = 1 << 28
 _ROWS_FROM_DISK = 256
 _BLOCK_BYTES = 1 << 24
-_MOST_FIELDS = 16
-_DEEPEST = 8
+_DEEPEST_FIELD = 8
 
 Field = tuple[Any, ...]
 
 
 def checksums_of(parts: Iterable[Any], tensors: Tensors) -> dict[str, str]:
-    """One for each array, list or table in the attributes of a dataset's `parts`, by its name."""
+    """One for each array, list, table or long text that a dataset's `parts` hold, by its name."""
     found: dict[str, str] = {}
     uses: Counter[str] = Counter()
-    for part in parts:
-        for name, column in _columns(part):
-            uses[name] += 1
-            if (checksum := checksum_of(column, tensors)) is not None:
-                found[f"{name} {uses[name]}" if uses[name] > 1 else name] = checksum
+    holdings = Holdings()
+    for path, column in list(holdings.columns(parts)):
+        uses[name := without_secrets(path)] += 1
+        if (checksum := _Checksum(tensors, holdings).of(column)) is not None:
+            found[f"{name} {uses[name]}" if uses[name] > 1 else name] = checksum
     return found
-
-
-def _columns(part: Any) -> Iterator[tuple[str, Any]]:
-    kind = type(part).__name__
-    if _is_column(part):
-        yield kind, part
-        return
-    for name, value in getattr(part, "__dict__", {}).items():
-        if "cache" in name.lower():
-            continue
-        if isinstance(value, Mapping):  # a table, records by their keys, or only options
-            held = {k: it for k, it in value.items() if _is_column(it) or isinstance(it, Mapping)}
-            if len(held) > _MOST_FIELDS:
-                yield f"{kind}.{name}", list(held.values())
-            else:
-                yield from (
-                    (f"{kind}.{name}[{k!r}]", it) for k, it in held.items() if _is_column(it)
-                )
-        elif _is_column(value):
-            yield f"{kind}.{name}", value
-
-
-def _is_column(value: Any) -> bool:
-    return isinstance(value, list | tuple | range) or bool(_shape(value))
-
-
-def _shape(value: Any) -> tuple[int, ...] | None:
-    try:
-        return tuple(map(int, value.shape)) if hasattr(type(value), "shape") else None
-    except (TypeError, ValueError, RuntimeError):  # it is lazy, or its file is closed
-        return None
 
 
 def checksum_of(column: Any, tensors: Tensors) -> str | None:
     """None if it holds nothing that can be read. Where a list of batches is cut does not count,
     and neither does the folder that its paths share."""
-    checksum = _Checksum(tensors)
-    checksum.add([column], ())
-    return checksum.result()
+    return _Checksum(tensors, Holdings()).of(column)
+
+
+def checksum_of_members(indices: Any, tensors: Tensors) -> str | None:
+    """Of which samples a sampler's indices, or its batches of them, name. Their order and padding
+    may follow the batch size and the world size. None if they are neither numbers nor texts."""
+    import numpy as np
+
+    is_batches = not shape_of(indices) and any(map(is_column, islice(indices, 1)))
+    rows = indices if is_batches else [indices]
+    try:
+        flat = [np.ravel(tensors.to_numpy(it) if tensors.is_tensor(it) else it) for it in rows]
+        return checksum_of(np.unique(np.concatenate(flat)), tensors)
+    except (TypeError, ValueError):
+        return None
 
 
 class _Checksum:
     """It takes records apart into fields, each of which has a running hash of its own."""
 
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: Tensors, holdings: Holdings) -> None:
         from xxhash import xxh3_64
 
-        self._tensors, self._new_hash = tensors, xxh3_64
+        self._tensors, self._holdings, self._new_hash = tensors, holdings, xxh3_64
         self._hashes: defaultdict[Field, Any] = defaultdict(xxh3_64)
+        self._deep: deque[tuple[list[Any], Field]] = deque()
+        self._seen: dict[int, Any] = {}
 
-    def result(self) -> str | None:
+    def of(self, column: Any) -> str | None:
+        if isinstance(column, dict):  # the order in which it was filled does not count
+            keys = sorted(column, key=str)
+            self.add(keys, ("keys",))
+            self.add([column[it] for it in keys], ("values",))
+        elif isinstance(column, str):
+            self._add_text(column, ())
+        elif isinstance(column, bytes | bytearray):
+            self._hashes[()].update(column)
+        else:
+            self.add([column], ())
+        while self._deep:
+            self.add(*self._deep.popleft())
         each = sorted(it.digest() for it in self._hashes.values())
         return self._new_hash(b"".join(each)).hexdigest() if each else None
 
     def add(self, values: Sequence[Any], field: Field) -> None:
-        if not values or len(field) > _DEEPEST:
+        if not values:
             return
-        first, kinds = values[0], set(map(type, values))
+        first, kinds = values[0], dict.fromkeys(map(type, values))
         if len(kinds) > 1:
             for kind in kinds:
                 self.add([it for it in values if type(it) is kind], (*field, kind))
@@ -94,21 +91,44 @@ class _Checksum:
             self._add_texts(list(map(os.fspath, values)), field)
         elif isinstance(first, int | float | bytes):
             self._add_text(repr(list(values)), field)
-        elif isinstance(first, list | tuple | range):
-            self._add_sequences(values, field)
-        elif _shape(first) == ():
+        elif len(field) > _DEEPEST_FIELD:
+            self._put_off(values, field)
+        elif isinstance(first, set | frozenset):
+            self._add_sequences([sorted(it, key=str) for it in _distinct(values)], field)
+        elif shape_of(first) == ():
             self._add_text(repr([it.item() for it in values if hasattr(it, "item")]), field)
-        elif _shape(first):
+        elif shape_of(first) and not isinstance(first, list | tuple):
             for array in values:
                 self._add_array(array, field)
-        elif records := [it for it in map(_fields, _distinct(values)) if it]:
-            for key in dict.fromkeys(chain.from_iterable(records)):
-                self.add([it[key] for it in records if key in it], (*field, key))
+        elif is_column(first):
+            self._add_sequences(values, field)
+        elif records := [it for it in map(self._fields, _distinct(values)) if it]:
+            columns: defaultdict[Any, list[Any]] = defaultdict(list)
+            for key, value in chain.from_iterable(it.items() for it in records):
+                columns[key].append(value)
+            for key, column in columns.items():
+                self.add(column, (*field, key))
+
+    def _put_off(self, values: Sequence[Any], field: Field) -> None:
+        """What lies this deep may lead in a circle, or further than Python's stack."""
+        new = {id(it): it for it in values if id(it) not in self._seen}
+        self._seen |= new
+        self._deep.append((list(new.values()), ("deep", field[-1])))
+
+    def _fields(self, value: Any) -> Mapping[Any, Any] | None:
+        """Of a record, or the data of a dataset. Of a transform nothing is taken."""
+        if isinstance(value, Mapping):
+            return value
+        if is_dataset(value):
+            return dict(self._holdings.columns([value]))
+        if (fields := fields_of(value)) is not None or callable(value) or hasattr(value, "__len__"):
+            return fields
+        return {k: it for k, it in attributes_of(value).items() if not k.startswith("_")}
 
     def _add_sequences(self, values: Sequence[Any], field: Field) -> None:
         lengths = set(map(len, values))
-        is_record = len(lengths) == 1 and max(lengths) <= _MOST_FIELDS
-        is_of_scalars = len(values) == 1 and not any(map(_is_column, values[0][:1]))
+        is_record = len(lengths) == 1 and max(lengths) <= MOST_FIELDS
+        is_of_scalars = len(values) == 1 and not any(map(is_column, islice(values[0], 1)))
         if is_record and not is_of_scalars and (field or isinstance(values[0], tuple)):
             for at, items in enumerate(zip(*values, strict=True)):
                 self.add(items, (*field, at))
@@ -127,7 +147,15 @@ class _Checksum:
         import numpy as np
 
         if hasattr(array, "with_format"):
-            self._add_table(array, field)
+            # Of Hugging Face's `datasets`, whose own fingerprint follows its files' paths.
+            rows = _slices(len(array), array.data.nbytes, is_in_memory=not array.cache_files)
+            self._add_tables(map(array.with_format("arrow").__getitem__, rows), field)
+        elif hasattr(array, "column_names"):  # of Arrow, perhaps mapped from a disk
+            rows = _slices(len(array), array.nbytes, is_in_memory=False)
+            self._add_tables((array.slice(it.start, it.stop - it.start) for it in rows), field)
+        elif hasattr(array, "get_columns"):  # of Polars
+            for at, column in enumerate(array.get_columns()):
+                self._add_array(column.to_numpy(), (*field, at))
         elif hasattr(array, "iloc"):
             columns = [it for _, it in array.items()] if array.ndim > 1 else [array]
             for at, column in enumerate(columns):
@@ -137,7 +165,7 @@ class _Checksum:
             self.add([(matrix.indptr, matrix.indices, matrix.data)], field)
         elif isinstance(array, np.ndarray) and array.dtype.kind in "OUST":
             self.add(array.ravel().tolist(), field)
-        elif hasattr(array, "dtype") and 0 not in (_shape(array) or (0,)):
+        elif hasattr(array, "dtype") and 0 not in (shape_of(array) or (0,)):
             for block in self._blocks(array):
                 if block.dtype.hasobject:
                     self.add(block.ravel().tolist(), field)
@@ -162,12 +190,9 @@ class _Checksum:
             is_native = self._tensors.is_tensor(part)
             yield self._tensors.to_numpy(part) if is_native else np.asarray(part)
 
-    def _add_table(self, dataset: Any, field: Field) -> None:
-        """Of Hugging Face's `datasets`, whose own fingerprint follows its files' paths."""
-        tables, is_in_memory = dataset.with_format("arrow"), not dataset.cache_files
+    def _add_tables(self, tables: Iterable[Any], field: Field) -> None:
         texts: defaultdict[Field, list[Any]] = defaultdict(list)
-        for some in _slices(len(dataset), dataset.data.nbytes, is_in_memory=is_in_memory):
-            table = tables[some]
+        for table in tables:
             waiting = [((*field, it), table[it].combine_chunks()) for it in table.column_names]
             for path, column in waiting:
                 column = getattr(column, "storage", column)
@@ -194,12 +219,3 @@ def _slices(rows: int, size: int, *, is_in_memory: bool) -> Iterator[slice]:
 def _distinct(values: Sequence[Any]) -> Sequence[Any]:
     """An object that every record refers to, such as a vocabulary, counts once."""
     return values[:1] if values[0] is values[-1] and len(set(map(id, values))) == 1 else values
-
-
-def _fields(value: Any) -> Mapping[Any, Any] | None:
-    """Of a record. Of any other object, such as a transform or a dataset, nothing is taken."""
-    if isinstance(value, Mapping):
-        return value
-    if (fields := fields_of(value)) is not None or callable(value) or hasattr(value, "__len__"):
-        return fields
-    return {k: it for k, it in getattr(value, "__dict__", {}).items() if not k.startswith("_")}

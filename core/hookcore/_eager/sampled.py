@@ -13,8 +13,10 @@ from typing import Any
 from hookcore._contracts.protocols import Engine, Source
 from hookcore._data.arrays import share_of
 from hookcore._data.batches import fingerprint
-from hookcore._data.checksums import checksums_of
+from hookcore._data.checksums import checksum_of_members, checksums_of
 from hookcore._data.generators import Generators
+from hookcore._data.holdings import is_column
+from hookcore._data.objects import attributes_of
 from hookcore._data.parts import parts_of
 from hookcore._data.random_state import RandomState, derive_seed
 from hookcore._data.spot_checks import dataset_checksum
@@ -123,10 +125,14 @@ class SampledSource(Source):
         }
 
     def checksums(self) -> dict[str, str]:
-        # A fold's indices may stand in the place of a sampler.
-        indices = getattr(self._sampler, "sampler", None)
-        is_fold = isinstance(indices, list) or hasattr(indices, "shape")
-        return checksums_of([*self._holders, *[indices] * is_fold], self._engine.tensors)
+        found = checksums_of(self._holders, self._engine.tensors)
+        # A fold may be a sampler's indices, or stand in the place of a sampler or its batches.
+        held = [self._sampler, getattr(self._sampler, "sampler", None)]
+        held += [attributes_of(it).get("indices") for it in self._samplers]
+        fold = next(filter(is_column, held), None)
+        if fold is not None and (checksum := checksum_of_members(fold, self._engine.tensors)):
+            found["the sampler's indices"] = checksum
+        return found
 
     def _order_state(self) -> dict[str, Any]:
         return {

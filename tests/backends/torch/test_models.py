@@ -379,6 +379,14 @@ def test_persistent_workers_resume_with_the_epoch_that_they_started_in(tmp_path)
 WHOLE = TensorDataset(torch.arange(8.0)[:, None])
 
 
+@dataclasses.dataclass
+class InTurn:
+    indices: torch.Tensor
+
+    def __iter__(self):
+        return iter(self.indices.tolist())
+
+
 @pytest.mark.parametrize(
     "fold",
     [
@@ -386,6 +394,9 @@ WHOLE = TensorDataset(torch.arange(8.0)[:, None])
         lambda k: DataLoader([torch.tensor([k + 1.0])] * 8, 2),
         lambda k: DataLoader(Subset(WHOLE, [it for it in range(8) if it != k]), 2),
         lambda k: DataLoader(WHOLE, 2, sampler=torch.utils.data.SubsetRandomSampler([k, 7])),
+        lambda k: DataLoader(WHOLE, batch_sampler=[[k], [7]]),
+        lambda k: DataLoader(WHOLE, 2, sampler=range(k, k + 2)),
+        lambda k: DataLoader(WHOLE, 2, sampler=InTurn(torch.tensor([k, 7]))),
     ],
 )
 def test_the_next_fold_is_told_from_the_last(tmp_path, fold):

@@ -1,0 +1,134 @@
+"""Which of the things that a dataset holds are its data, and not its options or its tools."""
+
+import array
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from hookcore._contracts.secrets import is_secret
+from hookcore._data.batches import fields_of
+from hookcore._data.objects import attributes_of, is_users_class, reachable
+
+MOST_FIELDS = 16
+"""A list or a dict that is no longer than this may be one record, or some options."""
+
+_LONGEST_OPTION = 1024
+_OF_THE_RUN = re.compile("cache|state_dict", re.IGNORECASE)
+_SCALAR = str | bytes | int | float | None
+
+
+def shape_of(value: Any) -> tuple[int, ...] | None:
+    try:
+        return tuple(map(int, value.shape)) if hasattr(type(value), "shape") else None
+    except (TypeError, ValueError, RuntimeError):  # it is lazy, or its file is closed
+        return None
+
+
+def is_column(value: Any) -> bool:
+    return isinstance(value, list | tuple | range | deque | array.array) or bool(shape_of(value))
+
+
+def is_dataset(value: Any) -> bool:
+    """Or a loader. A model or a tokenizer may have items too, but can be called."""
+    kind = type(value)
+    has_items = hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
+    is_other = isinstance(value, str | bytes | dict | set | frozenset) or is_column(value)
+    return has_items and not (is_other or hasattr(kind, "dtype") or callable(value))
+
+
+class Holdings:
+    """It follows datasets, dicts, records and the user's objects, under any name and at any depth.
+
+    It enters each of them once, however often it is asked.
+    """
+
+    def __init__(self) -> None:
+        self._entered: dict[int, Any] = {}  # held, or others could get their ids
+        self._sample_counts: set[int] = set()
+
+    def holders(self, parts: Iterable[Any]) -> list[tuple[str, Any]]:
+        """`parts` and what they hold, each with a name such as "Augmented.subset.dataset"."""
+        roots = [it for it in parts if id(it) not in self._entered]
+        self._entered |= {id(it): it for it in roots}
+        for root in roots:
+            with suppress(TypeError, NotImplementedError, ValueError, RuntimeError, OverflowError):
+                self._sample_counts.add(len(root))
+        found = [(type(it).__name__, it) for it in roots]
+        for path, holder in reachable(roots, lambda _: True, links=self._links):
+            if id(holder) not in self._entered:
+                self._entered[id(holder)] = holder
+                index, _, rest = path.partition(".")
+                found.append((f"{type(roots[int(index)]).__name__}.{rest}", holder))
+        return found
+
+    def columns(self, parts: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+        """The arrays, lists, tables and long texts, by name."""
+        for path, holder in self.holders(parts):
+            if is_column(holder):
+                yield path, holder
+                continue
+            held = _held_by(holder)
+            # Beside options, a short list is one of them, such as the numbers of the GPUs.
+            is_all_data = is_dataset(holder) or all(map(is_column, held.values()))
+            for name, value in held.items():
+                if isinstance(value, dict):
+                    if lookup := self._lookup_in(value):
+                        yield f"{path}.{name}", lookup
+                elif isinstance(value, str | bytes | bytearray):
+                    if is_all_data and _is_corpus(name, value):
+                        yield f"{path}.{name}", value
+                elif is_column(value) or isinstance(value, set | frozenset):
+                    if is_all_data or _has_arrays(value) or self._is_long(value):
+                        yield f"{path}.{name}", value
+
+    def _links(self, holder: Any) -> Iterator[tuple[object, Any]]:
+        for name, value in _held_by(holder).items():
+            if id(value) not in self._entered and self._is_holder(value):
+                yield name, value
+
+    def _is_holder(self, value: Any) -> bool:
+        if isinstance(value, dict):
+            return not self._lookup_in(value)
+        is_trainer = hasattr(type(value), "__hookcore_run__")
+        if is_trainer or callable(value) or isinstance(value, Iterator) or is_column(value):
+            return False
+        return is_dataset(value) or fields_of(value) is not None or is_users_class(type(value))
+
+    def _lookup_in(self, table: dict[Any, Any]) -> dict[Any, Any] | None:
+        """Such as labels or records by a file's name, or a vocabulary. Options have mixed types."""
+        if not self._is_long(table):
+            return None
+        kinds = {float if it is int else it for it in set(map(type, dict.values(table)))}
+        if len(kinds - {type(None)}) == 1:
+            return table
+        records = {k: it for k, it in dict.items(table) if not isinstance(it, _SCALAR)}
+        return records if len(records) > max(MOST_FIELDS, len(table) // 2) else None
+
+    def _is_long(self, value: Any) -> bool:
+        return len(value) > MOST_FIELDS or len(value) in self._sample_counts
+
+
+def _held_by(holder: Any) -> Mapping[Any, Any]:
+    if is_column(holder):
+        return {}
+    held = attributes_of(holder)
+    if isinstance(holder, dict):
+        held = dict(dict.items(holder))
+    elif isinstance(holder, Mapping):  # an HDF5 file, for one; a long one may load samples
+        with suppress(Exception):  # it is closed, or a config with a value left open
+            held = dict(holder) if len(holder) <= MOST_FIELDS else held
+    elif "num_workers" in held and "batch_sampler" in held:  # a loader only gives the order
+        held = {"dataset": held.get("dataset")}
+    return {name: it for name, it in held.items() if not _OF_THE_RUN.search(str(name))}
+
+
+def _has_arrays(column: Any) -> bool:
+    return bool(shape_of(column)) or any(shape_of(it) or is_dataset(it) for it in islice(column, 1))
+
+
+def _is_corpus(name: object, text: str | bytes | bytearray) -> bool:
+    is_url = isinstance(text, str) and "://" in text[:16]  # its signature gets renewed
+    return len(text) > _LONGEST_OPTION and not (is_url or is_secret(name, text))
