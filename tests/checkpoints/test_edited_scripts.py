@@ -1,6 +1,7 @@
 """Edits of a script that only one framework can have, against plain loops."""
 
 import argparse
+import enum
 import itertools
 import logging
 import math
@@ -233,6 +234,69 @@ def test_another_activation_is_named(kit, tmp_path):
     fit("Tanh"), fit("Tanh")
     with pytest.raises(CheckpointError, match=r"(?i)layer \S*1 was tanh and is relu"):
         fit("ReLU")
+
+
+Mode = enum.Enum("Mode", "mean sum")
+
+
+def configured(config):
+    import torch
+
+    class Configured(torch.nn.Linear):
+        def __init__(self, config, option=None):
+            super().__init__(1, 1)
+            self.config, self.option = config, option
+
+        def forward(self, x):
+            return self.scaled(super().forward(x))
+
+        def scaled(self, x):
+            options = self.config if isinstance(self.config, dict) else vars(self.config)
+            return x * options["scale"] * (1 if options["distributed"] else 1.0)
+
+    return partial(Configured, config)
+
+
+def with_options(kind, scale=1.0, **others):
+    return configured(kind(**{"scale": scale, "distributed": False} | others))
+
+
+def with_lora(alpha):
+    import peft
+    import torch
+
+    config = peft.LoraConfig(r=1, lora_alpha=alpha, target_modules=["0"])
+    return peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(1, 1)), config)
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda k: with_options(dict, 1.0 + k)(), "config.scale=1.0 and has config.scale=2.0"),
+        (lambda k: with_options(argparse.Namespace, 1.0 + k)(), "config.scale=1.0"),
+        (lambda k: with_options(dict)(Mode(k + 1)), "option=mean and has option=sum"),
+        (lambda k: with_options(dict)([None, 0.5][k]), "option=None and has option=0.5"),
+        (lambda k: with_options(dict)(["pre-norm", "SiLU"][k]), "option=pre-norm"),
+        (lambda k: with_options(dict)(partial(round, ndigits=k)), "round ndigits=0"),
+        (lambda k: with_lora(1 + k), "scaling.default=1.0 and has scaling.default=2.0"),
+        (lambda k: with_options(dict, lr=k, job=k, distributed=bool(k))(), None),
+    ],
+)
+def test_a_setting_counts_wherever_the_forward_pass_reads_it(build, cause, tmp_path):
+    kit = load_kit("torch")
+
+    def fit(k, limit):
+        model = build(k)
+        trainer = kit.trainer(model, decaying(kit, model, 0), mean_output, work_dir=tmp_path)
+        trainer.fit(ones(1), max_epochs=limit)
+        return trainer.resume_step
+
+    assert [fit(0, 1), fit(0, 2)] == [None, 1]
+    if cause is None:
+        assert fit(1, 3) == 2
+    else:
+        with pytest.raises(CheckpointError, match=cause):
+            fit(1, 3)
 
 
 def test_torchs_wrappers_are_no_other_layers(tmp_path):
