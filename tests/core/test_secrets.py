@@ -9,6 +9,7 @@ import pytest
 from hookcore._cli import main
 from hookcore._contracts.config import secrets_of
 from hookcore.checks import flattened, without_secrets
+from hookcore.conformance._fixtures import On, dot_trainer, ones
 
 DRAWN = "a1B2" * 8
 
@@ -107,6 +108,52 @@ def test_a_quoted_argument_is_masked_past_its_spaces():
     assert without_secrets("Client(api_key='open sesame' retries=2)") == (
         "Client(api_key=*** retries=2)"
     )
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lambda it: {"token_hf": it, "key_openai": it, "tokens": [it], "oauth": it},
+        lambda it: {"db": {"pass": it, "login_pw": it, "passcode": it, "auth_header": it}},
+        lambda it: {"env": [{"name": "HF_TOKEN", "value": it}, {"name": "MODE", "value": "a"}]},
+        lambda it: {"headers": [["X-Api-Key", it], ["Accept", "text/html"]]},
+        lambda it: {"a": f"Authorization: Basic {it}", "b": f"x: 1\npassword: {it}\n"},
+        lambda it: {"a": f"token = {it}", "b": f"password = '{it}'"},
+        lambda it: {"a": f"https://discord.com/api/webhooks/{it}"},
+        lambda it: {"a": f"https://api.telegram.org/bot{it}/sendMessage"},
+    ],
+)
+def test_secrets_as_other_tools_write_them(config):
+    assert without_secrets(config(DRAWN)) == config("***")
+    assert secrets_of(config(DRAWN)) == {DRAWN}
+
+
+def test_what_only_resembles_those_stays():
+    config = {
+        "cls_pw": 1.5,
+        "forward_pass": "fast",
+        "key_metric": "val_accuracy_top1_macro",
+        "token_dir": "data/tokens_v2/train_set",
+        "columns": ["token", "lemma"],
+        "prompt": "The next token: something. The password = unknown.",
+    }
+    assert without_secrets(config) == config
+
+
+def test_a_secret_of_the_environment_is_not_recorded(any_kit, tmp_path, monkeypatch):
+    monkeypatch.setenv("SERVICE_PASSWORD", "open sesame")
+    monkeypatch.setenv("DISABLE_IMPLICIT_TOKEN", "true")
+    monkeypatch.setenv("PWD", "/home/me")
+
+    def log_in(trainer):
+        raise RuntimeError("open sesame is not true in /home/me")
+
+    with pytest.raises(RuntimeError):
+        dot_trainer(any_kit, On(after_train_iter=log_in), work_dir=tmp_path).fit(
+            ones(1), max_epochs=1
+        )
+    recorded = json.loads((tmp_path / "errors.jsonl").read_text())
+    assert recorded["message"].startswith("*** is not true in /home/me")
 
 
 def test_what_is_masked_is_known():
