@@ -1,6 +1,7 @@
 """Helpers for writing a hook: going through batches, writing files safely, and retrying."""
 
 from hookcore._contracts.arguments import signature
+from hookcore._contracts.errors import is_pruning
 from hookcore._contracts.refusals import missing_framework
 from hookcore._data.batches import fields_of, leaves, map_batch
 from hookcore._data.parts import parts_of
@@ -13,6 +14,7 @@ __all__ = [
     "RetryingWorker",
     "cut_log",
     "fields_of",
+    "is_pruning",
     "leading_size",
     "leaves",
     "map_batch",

@@ -53,6 +53,30 @@ def each_attempt_says_how_it_ended(kit: Kit, folder: Path) -> None:
 
 
 @scenario
+def an_attempt_that_fails_as_it_starts_is_recorded(kit: Kit, folder: Path) -> None:
+    def log_in(_: object) -> None:
+        raise Crash("no connection")
+
+    def fit(*hooks: Hook) -> None:
+        dot_trainer(kit, CheckpointHook(2), *hooks, work_dir=folder).fit(ones(3), max_epochs=2)
+
+    with raises(Crash):
+        fit(On(before_run=log_in))
+    fit(at_step(4, lambda it: it.request_stop("lunch", pause=True)))
+    paused = inspected(folder)
+    with raises(Crash):
+        fit(On(after_resume=log_in))
+    failed = inspected(folder)
+    equal([failed["status"], failed["step"], failed["metrics"]], ["failed", 4, paused["metrics"]])
+    expect("no connection" in failed["error"]["message"], f"The error is {failed['error']}.")
+    equal(failed["time"]["train"], paused["time"]["train"], "the time spent training")
+    fit()
+    attempts = [(it["step"], it["status"]) for it in inspected(folder)["attempts"]]
+    equal(attempts, [(0, "failed"), (4, "paused"), (4, "failed"), (6, "finished")])
+    equal(inspected(folder)["time"]["lost"], 0, "the time lost")
+
+
+@scenario
 def the_steps_before_a_nan_are_logged(kit: Kit, folder: Path) -> None:
     with raises(NonFiniteError):
         dot_trainer(kit, work_dir=folder).fit(rows(1, 1, 1, float("nan"), 1, 1), max_epochs=1)

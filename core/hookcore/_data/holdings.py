@@ -74,15 +74,17 @@ class Holdings:
             # Beside options, a short list is one of them, such as the numbers of the GPUs.
             is_all_data = is_dataset(holder) or all(map(is_column, held.values()))
             for name, value in held.items():
-                if isinstance(value, dict):
-                    if lookup := self._lookup_in(value):
-                        yield f"{path}.{name}", lookup
-                elif isinstance(value, str | bytes | bytearray):
-                    if is_all_data and _is_corpus(name, value):
-                        yield f"{path}.{name}", value
-                elif is_column(value) or isinstance(value, set | frozenset):
-                    if is_all_data or _has_arrays(value) or self._is_long(value):
-                        yield f"{path}.{name}", value
+                if (data := self._data_in(name, value, is_all_data=is_all_data)) is not None:
+                    yield f"{path}.{name}", data
+
+    def _data_in(self, name: object, value: Any, *, is_all_data: bool) -> Any:
+        if isinstance(value, dict):
+            return self._lookup_in(value)
+        if isinstance(value, str | bytes | bytearray):
+            return value if is_all_data and _is_corpus(name, value) else None
+        if is_column(value) or isinstance(value, set | frozenset):
+            return value if is_all_data or _has_arrays(value) or self._is_long(value) else None
+        return None
 
     def _links(self, holder: Any) -> Iterator[tuple[object, Any]]:
         for name, value in _held_by(holder).items():

@@ -6,11 +6,12 @@ import json
 import math
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from hookcore._contracts.errors import NonFiniteError, Preempted, is_pruning
+from hookcore._contracts.errors import HookcoreError, NonFiniteError, Preempted, is_pruning
 from hookcore._contracts.secrets import without_these
 from hookcore._folder.attempts import ATTEMPTS, ERRORS, attempts_in
 from hookcore._io.files import place_aside
@@ -30,11 +31,38 @@ class Attempt:
         self._offset = self._length = 0
         self._follows_the_end = False
 
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Surrounds all that may come before `begin`, on all ranks. If hookcore itself refuses to
+        start, the folder stays as it is."""
+        self._id, self._has_begun = self._state.engine.ranks.broadcast(os.urandom(4).hex()), False
+        try:
+            yield
+        except Exception as error:
+            is_failure = not (isinstance(error, HookcoreError) or is_pruning(error))
+            if is_failure and not self._has_begun and self._folder is not None:
+                with suppress(OSError):
+                    self._fail_to_start(self._folder, error)
+            raise
+
+    def _fail_to_start(self, folder: Path, error: Exception) -> None:
+        """The run stays where the last attempt has left it, and a finished one stays finished."""
+        last = next(reversed(attempts_in(folder)), None)
+        if last is not None and last.status == "finished":
+            return
+        step = last.step if last else self._state.progress.step
+        self._note_error(error, step, replays=False)
+        if self._is_main:
+            self._take_the_file(folder)
+            self._began, self._first_step = time.time(), step
+            self._state.progress.spent.add_earlier(last.time if last else {})
+            kept = ("step", "epoch", "total_steps", "metrics") if last else ()
+            self.write("failed", **{it: getattr(last, it) for it in kept})
+
     def begin(self) -> None:
         """All ranks call it, once the run has been restored."""
         progress, spent = self._state.progress, self._state.progress.spent
-        self._began, self._first_step = time.time(), progress.step
-        self._id = self._state.engine.ranks.broadcast(os.urandom(4).hex())
+        self._began, self._first_step, self._has_begun = time.time(), progress.step, True
         self._state.pace.reset()
         last = None
         if self._folder is not None and self._is_main:
@@ -60,8 +88,8 @@ class Attempt:
             self._offset = file.tell()
         return last
 
-    def write(self, status: str = "running", reason: str | None = None) -> None:
-        """Also from another thread."""
+    def write(self, status: str = "running", reason: str | None = None, **known: Any) -> None:
+        """Also from another thread. `known` stands in for what the state says."""
         if self._folder is None or not self._is_main:
             return
         progress, slowest = self._state.progress, self._state.pace.slowest
@@ -79,6 +107,7 @@ class Attempt:
             "time": {part: round(it, 6) for part, it in totals.items()},
             "slowest_rank": slowest and {"rank": slowest[0], "seconds": round(slowest[1], 6)},
             "metrics": self._metrics(),
+            **known,
         }
         line = json.dumps(record).ljust(self._length)
         self._length = len(line)
@@ -101,7 +130,7 @@ class Attempt:
         if isinstance(error, Preempted) or (isinstance(error, SystemExit) and not error.code):
             return self.write("paused", "a signal or an exit")
         if error is not None and not is_pruning(error):
-            self._note_error(error, replays)
+            self._note_error(error, self._step_of(error), replays=replays)
             return self.write("failed")
         if self._follows_the_end and step == self._first_step and self._folder is not None:
             with suppress(OSError):  # a finished run that is started again has made no attempt
@@ -111,12 +140,14 @@ class Attempt:
         else:
             self.write("paused" if is_from_outside else "finished", requests.stop_reason)
 
-    def _note_error(self, error: BaseException, replays: bool) -> None:
-        """On any rank: the first error is the cause, and those of the others follow from it."""
-        progress = self._state.progress
-        step = progress.step + (progress.in_epoch and progress.iter == progress.step)
+    def _step_of(self, error: BaseException) -> int:
         if isinstance(error, NonFiniteError) and error.step is not None:
-            step = error.step
+            return error.step
+        progress = self._state.progress
+        return progress.step + (progress.in_epoch and progress.iter == progress.step)
+
+    def _note_error(self, error: BaseException, step: int, *, replays: bool) -> None:
+        """On any rank: the first error is the cause, and those of the others follow from it."""
         text = "\n".join([str(error), *map(str, getattr(error, "__notes__", ()))])
         record = {
             "step": step,

@@ -25,6 +25,7 @@ class Control:
     def __init__(self, state: RunState, folder: Path | None) -> None:
         self._state, self._folder = state, folder if state.engine.ranks.rank == 0 else None
         self._attempt = Attempt(state, folder)
+        self.starting = self._attempt.starting
         self._record, self._is_recording = threading.Lock(), False
         self._token = os.urandom(4).hex()
         self._arrived: deque[tuple[str, str]] = deque()

@@ -100,6 +100,7 @@ class Session:
             cleanup.enter_context(state.training())
             cleanup.callback(state.engine.writer.release)
             with (
+                self.control.starting(),
                 self._run.call("fit"),
                 self._mirroring(choice.seen_step),
                 state.optimizers.training(),

@@ -61,8 +61,11 @@ class TimeSpent:
     def begin_training(self, earlier: Mapping[str, float]) -> None:
         """`earlier` has the totals of the attempts before this one."""
         self._open[0] = "train"
-        self._book(earlier)
+        self.add_earlier(earlier)
         self._train_before = self.totals()["train"]
+
+    def add_earlier(self, earlier: Mapping[str, float]) -> None:
+        self._book(earlier)
 
     def end_training(self) -> None:
         """A host may still save the run, long afterwards."""

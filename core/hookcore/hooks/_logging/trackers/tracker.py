@@ -7,7 +7,6 @@ import json
 import logging
 import random
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -18,7 +17,7 @@ from hookcore import BaseTrainer, ConfigError, Every
 from hookcore.checks import warn, without_secrets
 from hookcore.hooks._logging.logger import LoggerHook, Row
 from hookcore.hooks._logging.trackers.courier import Courier
-from hookcore.tools import place_aside, replacing
+from hookcore.tools import is_pruning, place_aside, replacing
 
 _log = logging.getLogger("hookcore")
 
@@ -97,7 +96,7 @@ class TrackerHook(LoggerHook):
         self._outcome = "finished"
 
     def on_error(self, trainer: BaseTrainer, error: BaseException) -> None:
-        if isinstance(error, getattr(sys.modules.get("optuna"), "TrialPruned", ())):
+        if is_pruning(error):
             self._outcome = "finished"
         else:
             self._outcome = "failed" if isinstance(error, Exception) else "interrupted"
