@@ -114,6 +114,26 @@ def a_plain_stream_is_replayed(kit: Kit, folder: Path) -> None:
     equal(sorted(map(int, seen)), [0, 0, 1, 1, 2, 2], "the ids")
 
 
+class _Carrying:
+    """Each pass shuffles its rows and its indices further, and counts itself."""
+
+    def __init__(self) -> None:
+        self.rows, self.indices, self.passes = rows(0, 1, 2, 3), np.arange(4), 0
+
+    def __iter__(self) -> Iterator[Any]:
+        self.passes += 1
+        random.Random(self.passes).shuffle(self.rows)
+        np.random.default_rng(self.passes).shuffle(self.indices)
+        return (self.rows[at] + 10 * self.passes for at in self.indices)
+
+
+@about("data")
+def counters_and_shuffled_lists_are_carried_over(kit: Kit, folder: Path) -> None:
+    plain = _Carrying()
+    wanted = [float(batch[0, 0]) for _ in range(2) for batch in plain]
+    equal(_with_and_without_looking_ahead(kit, folder, _Carrying), wanted, "the samples")
+
+
 @about("data")
 def a_loader_with_state(kit: Kit, folder: Path) -> None:
     equal(_with_and_without_looking_ahead(kit, folder, _Resumable), [1, 2, 3, 4, 5, 6])

@@ -12,6 +12,7 @@ from typing import Any
 from hookcore._contracts.errors import ConfigError
 from hookcore._contracts.protocols import Borrowed, Engine, RepeatedLast
 from hookcore._data.batches import on_host
+from hookcore._data.carried import Carried
 from hookcore._data.division import Division
 from hookcore._data.draws import Draws
 from hookcore._data.parts import parts_of
@@ -19,7 +20,7 @@ from hookcore._data.prefetch import Prefetcher
 from hookcore._data.random_state import RandomState
 from hookcore._data.replay import next_batches, shared_generators
 from hookcore._data.sharing import check_shared
-from hookcore._data.sources import is_one_shot, source_for, unwrapped
+from hookcore._data.sources import StreamSource, is_one_shot, source_for, unwrapped
 
 _OF_THE_BATCHES = ("kind", "number of batches", "accumulate", "batch size", "sampler")
 
@@ -35,6 +36,7 @@ class Feed:
         self._source = source_for(data, "train_data", engine, training=True)
         self._division = Division(self._source, engine.data_ranks, global_batch)
         self.window = self._division.window(window, data)
+        self._carried = Carried(unwrapped(data))
         self._has_peers = engine.ranks.world_size > 1
         self._engine, self._depth = engine, 0
         self._draws: Draws | None = None
@@ -91,6 +93,7 @@ class Feed:
         self._ahead: list[Any] = []
         self._before_ahead: dict[str, Any] | None = None
         self._random_at_start: dict[str, Any] | None = None
+        self._carried_at_start: dict[str, Any] | None = None
         self._all_have_more = False
         self._verdict: Callable[[], Sequence[float]] | None = None
 
@@ -126,7 +129,7 @@ class Feed:
         return self._ended
 
     def _open(self) -> Iterator[Any]:
-        self._random_at_start = self._random.get()
+        self._random_at_start, self._carried_at_start = self._random.get(), self._carried.state()
         self._batches = self._prefetched(self._division.open(self._epoch))
         return self._batches
 
@@ -204,15 +207,15 @@ class Feed:
 
     def state(self) -> dict[str, Any]:
         self._take_verdict()
-        ahead = self._before_ahead
+        ahead, is_over = self._before_ahead, self._ended or (self._is_spent and self._agrees)
+        is_within = self._random_at_start is not None and not is_over
         return {
             "epoch": self._epoch,
             "position": self.position,
             "ended": self._ended,
             "spent": self._is_spent and self._agrees,
-            "random at start": None
-            if self._ended or (self._is_spent and self._agrees)
-            else self._random_at_start,
+            "random at start": self._random_at_start if is_within else None,
+            "carried": self._carried_at_start if is_within else self._carried.state(),
             "random before looking ahead": ahead and ahead["random"],
             "source": ahead["source"] if ahead else self._source_state(),
             "signature": self.signature(),
@@ -304,6 +307,10 @@ class Feed:
         ):
             self.position = self.position * self._length // before["number of batches"]
         self._random_at_start = state["random at start"]
+        if isinstance(self._source, StreamSource) and (self._epoch or self._ended):
+            self._source.start_persistent_workers()
+        self._carried_at_start = state.get("carried") if is_usable or moved else None
+        self._carried.load(self._carried_at_start)
         if self._random_at_start is None:
             if source_state is not None:
                 self._source.load(source_state)
@@ -334,6 +341,7 @@ class Feed:
         def after(position: int, skip: int, state: Any = source_state) -> Iterator[Any]:
             for attributes, before in zip(parts, as_given, strict=True):  # it may count its passes
                 attributes.update(before)
+            self._carried.load(self._carried_at_start)
             self._random.set(self._random_at_start or {})
             batches = self._division.reopen(self._epoch, position, state)
             deque(islice(batches, skip), maxlen=0)
@@ -376,6 +384,7 @@ class Feed:
 
     def close(self) -> None:
         """Let go of the loader's workers. A one-shot iterator is kept for the next `fit`."""
+        self._carried.state()  # a later fit must know what this epoch has changed
         if is_one_shot(self.data):
             self.prefetch(0)
         else:

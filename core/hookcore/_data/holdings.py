@@ -11,6 +11,7 @@ from typing import Any
 from hookcore._contracts.secrets import is_secret
 from hookcore._data.batches import fields_of
 from hookcore._data.objects import attributes_of, is_users_class, reachable
+from hookcore._data.parts import parts_of
 
 MOST_FIELDS = 16
 """A list or a dict that is no longer than this may be one record, or some options."""
@@ -37,6 +38,12 @@ def is_dataset(value: Any) -> bool:
     has_items = hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
     is_other = isinstance(value, str | bytes | dict | set | frozenset) or is_column(value)
     return has_items and not (is_other or hasattr(kind, "dtype") or callable(value))
+
+
+def datasets_in(data: Any) -> list[Any]:
+    """`parts_of(data)`, and the datasets and loaders that those hold under other names."""
+    parts = parts_of(data)
+    return parts + [it for _, it in Holdings().holders(parts)[len(parts) :] if is_dataset(it)]
 
 
 class Holdings:

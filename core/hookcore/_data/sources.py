@@ -14,7 +14,9 @@ from hookcore._data.arrays import ArrayLoader, ArraySource
 from hookcore._data.batches import fingerprint
 from hookcore._data.checksums import checksum_of, checksums_of
 from hookcore._data.generators import Generators
+from hookcore._data.holdings import datasets_in
 from hookcore._data.hugging_face import has_shuffle_buffer
+from hookcore._data.objects import attributes_of
 from hookcore._data.parts import parts_of
 from hookcore._data.random_state import RandomState
 from hookcore._data.sizes import doubt_in, leading_size
@@ -59,7 +61,7 @@ def source_for(data: Any, what: str, engine: Engine, *, training: bool) -> Sourc
     if has_peers:
         engine.check_layout(divides_data=shard, training=training)
     if shard:
-        refuse_partial_overlap(parts_of(data), what, engine)
+        refuse_partial_overlap(datasets_in(data), what, engine)
     if isinstance(data, ArrayLoader) and type(data).__iter__ is ArrayLoader.__iter__:
         return ArraySource(data, engine, training, shard)
     native = engine.source(data, training=training, shard=shard)
@@ -163,6 +165,7 @@ class StreamSource(Source):
         held = [] if self._has_state else parts_of(data, _TO_SAMPLES)
         self._checksum = dataset_checksum(held, engine.tensors)
         self._has_state = self._has_state and not has_shuffle_buffer(data)
+        self._loaders = [it for it in datasets_in(data) if "num_workers" in attributes_of(it)]
         self._iterator: Any = None
         self._at_start: dict[str, Any] = {}
         self._first_batch: int | None = None
@@ -249,10 +252,18 @@ class StreamSource(Source):
 
     def close(self) -> None:
         self._iterator = None
-        unshield(parts_of(self._data))
+        unshield(self._loaders)
+
+    def start_persistent_workers(self) -> None:
+        """A loader draws their seed in its first epoch alone, which a resumed run has behind it."""
+        for loader in () if self._has_state else self._loaders:
+            if getattr(loader, "persistent_workers", None) is True:
+                shield([loader])
+                with RandomState(self._engine.random).forked():
+                    iter(loader)
 
     def _start(self) -> Iterator[Any]:
-        shield(parts_of(self._data))
+        shield(self._loaders)
         batches: Iterator[Any] = iter(self._data)
         self._iterator = batches
         return batches

@@ -6,7 +6,6 @@ from typing import Any
 from hookcore._contracts.errors import ConfigError
 from hookcore._contracts.protocols import Engine
 from hookcore._data.checksums import checksum_of
-from hookcore._data.holdings import Holdings, is_dataset
 from hookcore._data.spot_checks import dataset_checksum
 
 
@@ -15,7 +14,6 @@ def refuse_partial_overlap(parts: Iterable[Any], what: str, engine: Engine) -> N
     import numpy as np
 
     parts, ranks = list(parts), engine.data_ranks
-    parts += [it for _, it in Holdings().holders(parts)[len(parts) :] if is_dataset(it)]
     subsets = [it for it in parts if "indices" in getattr(it, "__dict__", ())]
     own = [np.sort(np.asarray(it.indices)) for it in subsets]
     whole = dataset_checksum(
