@@ -68,7 +68,7 @@ class Fit(KerasHost):
     def run(self) -> None:
         """All of training, from `before_run` to `teardown`."""
         bridge, arguments = self.bridge, self.call.arguments
-        with self.closing():
+        with bridge.closing():
             self._open(arguments["initial_epoch"], arguments["epochs"])
             while not bridge.run.is_over:
                 self._train_epoch()

@@ -8,7 +8,7 @@ and with every event for the call's other callbacks. Keras' loop is then left no
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import keras
@@ -96,18 +96,8 @@ class KerasHost(Host):
     def log(self, values: Mapping[str, Any]) -> None:
         return None
 
-    @contextmanager
-    def closing(self) -> Iterator[None]:
-        """Ends the run, whichever way the block is left."""
-        try:
-            yield
-        except BaseException as error:
-            self.bridge.close(error)
-            raise
-        self.bridge.close()
-
     def run_alone(self, eval_name: str) -> None:
-        with self.closing():
+        with self.bridge.closing():
             self.bridge.open(self.call.task)
             result = self.run_pass(self.call, eval_name)
         self.hand_over(self.call, result)

@@ -170,6 +170,16 @@ class Bridge:
             else:
                 self._session.__exit__(type(error), error, error.__traceback__)
 
+    @contextmanager
+    def closing(self) -> Iterator[None]:
+        """Calls `close`, whichever way the block is left."""
+        try:
+            yield
+        except BaseException as error:
+            self.close(error)
+            raise
+        self.close()
+
     # Training
 
     def skip_to_epoch(self, epoch: int) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
@@ -88,11 +88,11 @@ class EngineCall(PaddleHost):
             idle = patched(self.native, "evaluate", lambda *_: {})
             self._patches.enter_context(idle)
         elif event == "on_eval_begin":
-            with self._closing():
+            with self.bridge.closing():
                 self.bridge.open("evaluate")
                 self._logs = self._evaluate(self.data)[1]
         elif event == "on_predict_begin":
-            with self._closing():
+            with self.bridge.closing():
                 self.bridge.open("predict")
                 self._predict(self._call.variables["outputs"])
         elif event == "on_eval_end":
@@ -107,15 +107,6 @@ class EngineCall(PaddleHost):
     def evaluate_batch(self, model: Any, batch: Any) -> Any:
         _private_engine.prepare(self.native, "eval")
         return loss_in(_private_engine.run(self.native, "eval", batch))
-
-    @contextmanager
-    def _closing(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.bridge.close(error)
-            raise
-        self.bridge.close()
 
     def _tell(self, event: str, *arguments: Any) -> None:
         super()._tell(event, *arguments)
@@ -142,7 +133,7 @@ class EngineCall(PaddleHost):
         self._tell("on_train_begin", None)  # first, or it would wipe what is restored
         every = Every(self._call.variables["valid_freq"], "epoch")
         try:
-            with self._closing():
+            with self.bridge.closing():
                 self.open_fit(self.data, self.val_data, every, before_update=False)
                 while self.bridge.run.begin_epoch():
                     self._train_epoch(self.bridge.run)
