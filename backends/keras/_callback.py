@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -13,6 +14,7 @@ import keras
 from hookcore import BaseTrainer, ConfigError, Hook, UnsupportedError
 from hookcore.backends.keras import _private
 from hookcore.backends.keras._backend import replaced
+from hookcore.backends.keras._csv import CsvFiles
 from hookcore.backends.keras._fit import Fit, Options
 from hookcore.backends.keras._host import KerasHost
 from hookcore.backends.keras._result import Result
@@ -72,11 +74,24 @@ class HookCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._options, self._eval_name = Options(resume, max_iters), eval_name
         self._result = Result(self._trainers, leaves_average=leave_average)
         self._fit: Fit | None = None
+        self._csv_files = CsvFiles()
 
     @property
     def trainer(self) -> BaseTrainer:
         """The hookcore trainer that hooks see, with `history`, `metrics` and `stop_reason`."""
         return self._trainers.latest()
+
+    def set_model(self, model: Any) -> None:
+        """This alone comes before the `on_train_begin` of a callback that is listed earlier."""
+        super().set_model(model)
+        callbacks = _private.list_in_progress()
+        if callbacks is not None and "on_train_begin" not in vars(callbacks):
+            callbacks.on_train_begin = partial(self._before_all, weakref.ref(callbacks))
+
+    def _before_all(self, listed: Callable[[], Any], logs: Any = None) -> None:
+        callbacks = listed()  # weakly, since the list holds this method
+        with self._csv_files.kept(callbacks.callbacks):
+            type(callbacks).on_train_begin(callbacks, logs)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._begin("fit", self._train)
@@ -111,7 +126,7 @@ class HookCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _train(self, call: _private.Call) -> None:
         self._result.take_back(self.model)
-        self._fit = fit = Fit(self.model, call, self._trainers, self._options)
+        self._fit = fit = Fit(self.model, call, self._trainers, self._options, self._csv_files)
         try:
             fit.run()
         finally:

@@ -13,6 +13,7 @@ from hookcore import ConfigError, Every, UnsupportedError
 from hookcore._data.random_state import RandomState
 from hookcore.backends.keras import _private
 from hookcore.backends.keras._backend import Logs, Outputs, Update, replaced
+from hookcore.backends.keras._csv import CsvFiles
 from hookcore.backends.keras._data import KerasData
 from hookcore.backends.keras._host import KerasHost, samples_in, with_targets
 from hookcore.backends.keras._optimizer import KerasStep
@@ -41,7 +42,12 @@ def _listens_to_steps(callbacks: Any) -> bool:
 
 class Fit(KerasHost):
     def __init__(
-        self, model: Any, call: _private.Call, trainers: Trainers, options: Options
+        self,
+        model: Any,
+        call: _private.Call,
+        trainers: Trainers,
+        options: Options,
+        csv_files: CsvFiles,
     ) -> None:
         if any(isinstance(it, keras.callbacks.BackupAndRestore) for it in call.callbacks.callbacks):
             raise ConfigError(
@@ -53,7 +59,7 @@ class Fit(KerasHost):
             raise ConfigError("fit with HookCallback needs a model compiled with an optimizer.")
         self._step: KerasStep = self.engine.main_step
         self._step.keeps_rates = self._is_scheduled = Concern.SCHEDULE in self.owns
-        self._options, self._callbacks = options, call.callbacks
+        self._options, self._callbacks, self._csv_files = options, call.callbacks, csv_files
         self._state = self.bridge.kept("Keras", partial(FitState, self.engine))
         self._tells_of_steps = _listens_to_steps(call.callbacks)
         self._batch: Any = None
@@ -271,6 +277,7 @@ class Fit(KerasHost):
             for it in self._callbacks.callbacks
             if isinstance(it, keras.callbacks.EarlyStopping) and it.restore_best_weights
         ]
+        self._csv_files.cut_to(range(self.call.arguments["initial_epoch"], epoch))
         with replaced(keepers):
             self._callbacks.on_epoch_end(epoch, logs)
         self._notice_a_stop()

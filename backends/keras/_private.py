@@ -57,6 +57,15 @@ def call_in_progress(model: Any, task: str) -> Call | None:
     return None
 
 
+def list_in_progress() -> Any:
+    """Within a callback's `set_model`, the `CallbackList` that is calling it, if one is."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code is keras.callbacks.CallbackList.set_model.__code__:
+            return frame.f_locals["self"]
+    return None
+
+
 def check(model: Any, call: Call) -> None:
     of_model = ("_initial_epoch", "_should_eval", "_get_metrics_result_or_logs", "_layers")
     of_layers = ("_trainable_variables", "_non_trainable_variables", "_seed_generators")

@@ -149,3 +149,25 @@ def test_the_command_line_exports_and_reports_without_keras(jobs, tmp_path):
     assert load_file(tmp_path / "ema.safetensors")["line.kernel"].item() == pytest.approx(-0.125)
     [page] = tmp_path.rglob("*.html")
     assert "train/loss" in page.read_text()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_csv_logger_keeps_the_rows_from_before_a_resume(jobs, order, tmp_path):
+    def run(name, *more):
+        callbacks = [keras.callbacks.CSVLogger(tmp_path / name, ";"), *more][::order]
+        data = jobs.ones(2) | {"validation_data": (jobs.ones(1)["x"],) * 2, "validation_freq": 2}
+        jobs.line().fit(**data, epochs=5, verbose=0, callbacks=callbacks)
+        return (tmp_path / name).read_text()
+
+    def callback(step, folder="run", **options):
+        hooks = [CheckpointHook(3, keep=9), jobs.EndAt(step, end)]
+        return HookCallback(hooks, work_dir=tmp_path / folder, **options)
+
+    wanted = run("alone.csv")
+    (tmp_path / "log.csv").write_text("epoch;other\n0;1\n1;2\n")
+    with pytest.raises(Crash):
+        run("log.csv", callback(9))
+    assert run("log.csv", callback(-1)) == wanted
+    assert run("log.csv", callback(-1)) == wanted  # a finished run
+    earlier = next((tmp_path / "run").rglob("step-*3"))
+    assert run("log.csv", callback(-1, "branch", resume=earlier)) == wanted
