@@ -233,11 +233,13 @@ class Fit(KerasHost):
         self._open_epoch = self.trainer.epoch
 
     def _tell_again_of_epoch(self, epoch: int) -> None:
-        """What callbacks do to the rate and the RNG state at its start is in the checkpoint."""
-        rates = self._step.get_lrs()
-        with RandomState(self.engine.random).forked():
+        """What callbacks do at its start to anything that is saved is in the checkpoint."""
+        of_optimizers = [variable for it in self._step.optimizers for variable in it.variables]
+        weights, metrics = self.engine.weights, self.model.metrics_variables
+        undo = self._state.snapshot()
+        with weights.keeping([*weights.variables.values(), *metrics, *of_optimizers]):
             self._callbacks.on_epoch_begin(epoch)
-        self._step.set_lrs(rates)
+        undo()
 
     def _epoch_logs(self) -> dict[str, Any]:
         logs = _private.final_logs(self.model, self._state.logs)
@@ -303,11 +305,15 @@ class Fit(KerasHost):
         ending = self._state.ending
         if self._open_epoch is None and ending is not None:  # a resume owes it
             self._tell_again_of_epoch(ending[0])
-        with self._state.undone_on_error():
+        undo = self._state.snapshot()
+        try:
             self._validate(is_keras_own=ending is not None)
             if ending is not None:
                 self.bridge.keep_draws()
                 self._tell_of_epochs_end(*ending)
+        except BaseException:
+            undo()  # the run saves the moment before the validation
+            raise
 
     def evaluate_for_hook(self) -> dict[str, float] | None:
         """It may take the place of Keras' validation, and so must get Keras' metrics too."""

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from keras import callbacks as stock
@@ -57,20 +56,19 @@ class FitState:
         self.for_keras: dict[str, Any] = {}
         """What hooks have logged in this epoch, under Keras' names."""
 
-    @contextmanager
-    def undone_on_error(self) -> Iterator[None]:
-        """Surrounds a validation. If that fails, the run saves the moment before it."""
+    def snapshot(self) -> Callable[[], None]:
+        """Returns what puts back the progress, the rates and the RNG state of this moment."""
         engine, step = self._engine, self._engine.main_step
         assert step is not None
         progress, rates = _copied(self._progress()), step.get_lrs()
         seeds = {k: engine.tensors.clone(it) for k, it in engine.weights.extra_state().items()}
-        try:
-            yield
-        except BaseException:
+
+        def undo() -> None:
             self._load_progress(progress)
             engine.weights.load_extra_state(seeds)
             step.set_lrs(rates)
-            raise
+
+        return undo
 
     def _progress(self) -> dict[str, Any]:
         return {

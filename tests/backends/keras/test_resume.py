@@ -171,3 +171,28 @@ def test_a_csv_logger_keeps_the_rows_from_before_a_resume(jobs, order, tmp_path)
     assert run("log.csv", callback(-1)) == wanted  # a finished run
     earlier = next((tmp_path / "run").rglob("step-*3"))
     assert run("log.csv", callback(-1, "branch", resume=earlier)) == wanted
+
+
+def test_what_a_callback_does_as_an_epoch_begins_is_done_once(jobs, tmp_path):
+    class Restart(keras.callbacks.Callback):
+        count = 0
+
+        def on_epoch_begin(self, epoch, logs=None):
+            self.count += 1
+            self.model.set_weights([it * 0.5 + self.count for it in self.model.get_weights()])
+            self.model.optimizer.momentums[0].assign([[0.0]])
+
+        def state_dict(self):
+            return {"count": self.count}
+
+        def load_state_dict(self, state):
+            self.count = state["count"]
+
+    def run(*callbacks):
+        model = jobs.line(keras.optimizers.SGD(0.1, momentum=0.5))
+        model.fit(**jobs.ones(3), epochs=3, verbose=0, callbacks=[Restart(), *callbacks])
+        return jobs.w_of(model)
+
+    with pytest.raises(Crash):
+        run(HookCallback([CheckpointHook(1), jobs.EndAt(4, end)], work_dir=tmp_path))
+    assert run(HookCallback([CheckpointHook(1), jobs.EndAt(-1, end)], work_dir=tmp_path)) == run()
