@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from hookcore import ConfigError, Every, UnsupportedError
+from hookcore import ConfigError, Every, NonFiniteError, UnsupportedError
 from hookcore._data.random_state import RandomState
 from hookcore.backends.keras import _private
 from hookcore.backends.keras._backend import Logs, Outputs, Update, replaced
@@ -74,13 +74,31 @@ class Fit(KerasHost):
     def run(self) -> None:
         """All of training, from `before_run` to `teardown`."""
         bridge, arguments = self.bridge, self.call.arguments
-        with bridge.closing():
-            self._open(arguments["initial_epoch"], arguments["epochs"])
-            while not bridge.run.is_over:
-                self._train_epoch()
-            if self._open_epoch is not None:  # Keras ends an epoch that was cut short, too
-                self._tell_of_epochs_end(self._open_epoch, self._epoch_logs())
+        try:
+            with bridge.closing():
+                self._open(arguments["initial_epoch"], arguments["epochs"])
+                while not bridge.run.is_over:
+                    self._train_epoch()
+                if self._open_epoch is not None:  # Keras ends an epoch that was cut short, too
+                    self._tell_of_epochs_end(self._open_epoch, self._epoch_logs())
+        except NonFiniteError:
+            listed, stops = self._callbacks.callbacks, self.model.stop_training
+            if not (stops and any(isinstance(it, keras.callbacks.TerminateOnNaN) for it in listed)):
+                raise
+            self._end_without_hooks()
         self.engine.backend.set_training(False)
+
+    def _end_without_hooks(self) -> None:
+        """The run has failed for its hooks, but `TerminateOnNaN` says that `fit` is to return."""
+        if (epoch := self._open_epoch) is None:
+            return
+        logs = self._state.ending[1] if self._state.ending else self._epoch_logs()
+        if self._is_validated(epoch):
+            scores = _private.evaluate_in_fit(
+                self.model, self._val_iterator, verbose=0, **self._val_arguments
+            )
+            logs |= {f"val_{name}": it for name, it in scores.items()}
+        self._tell_of_epochs_end(epoch, logs)
 
     def _open(self, first_epoch: int, epochs: int) -> None:
         bridge, model, resume = self.bridge, self.model, self._options.resume
@@ -251,11 +269,13 @@ class Fit(KerasHost):
         array = self.engine.tensors.to_numpy(value)
         return array if array.ndim else float(array)
 
+    def _is_validated(self, epoch: int) -> bool:
+        frequency, has_data = self.call.arguments["validation_freq"], self._val_iterator is not None
+        return has_data and _private.is_validated(self.model, epoch, frequency)
+
     def _end_epoch(self) -> None:
         bridge, epoch = self.bridge, self.trainer.epoch
-        frequency, logs = self.call.arguments["validation_freq"], self._epoch_logs()
-        has_data = self._val_iterator is not None
-        self._is_validation_next = has_data and _private.is_validated(self.model, epoch, frequency)
+        logs, self._is_validation_next = self._epoch_logs(), self._is_validated(epoch)
         has_ended = bridge.run.end_epoch(boundary=False)  # unless a stop or a rollback cut it short
         is_due, self._is_validation_next = self._is_validation_next, False
         if not has_ended:

@@ -1,6 +1,7 @@
 """Models that depart from the usual: their own steps, several outputs, other precisions."""
 
 import keras
+import numpy as np
 import pytest
 
 from hookcore import UnsupportedError
@@ -135,3 +136,27 @@ def test_a_step_with_optimizers_of_its_own(jobs, tmp_path):
     check_resumes_as_keras_alone(
         build, {"x": jobs.X, "y": jobs.X[:, :1], "batch_size": 8}, tmp_path
     )
+
+
+@pytest.mark.parametrize("bad", [4, 5])
+def test_terminate_on_nan_ends_fit_as_in_keras_alone(jobs, bad, tmp_path):
+    def run(*more):
+        rows = (np.full((1, 1), np.nan if at == bad else 1, "f4") for at in range(99))
+        stock = [
+            keras.callbacks.TerminateOnNaN(),
+            keras.callbacks.EarlyStopping(patience=5, restore_best_weights=True),
+        ]
+        history = (model := jobs.line()).fit(
+            ((it, it) for it in rows),
+            steps_per_epoch=3,
+            shuffle=False,
+            validation_data=(jobs.ones(1)["x"],) * 2,
+            epochs=4,
+            verbose=0,
+            callbacks=[*stock, *more],
+        )
+        return jobs.w_of(model), history.epoch, repr(history.history)
+
+    errors = On(on_error=lambda it, error: type(error).__name__)
+    assert run(HookCallback([errors], work_dir=tmp_path)) == run()
+    assert errors.seen == ["NonFiniteError"]
