@@ -11,12 +11,13 @@ from typing import Any
 
 from hookcore import BaseTrainer, ConfigError, Hook
 from hookcore._contracts.refusals import missing_framework
+from hookcore._data.feed import Feed
 from hookcore.backends.torch._hosts.state import loaded_state
 from hookcore.backends.torch.lightning import _private as private
 from hookcore.backends.torch.lightning._data import DataPosition, WrappedLoader
 from hookcore.backends.torch.lightning._fit import LightningFit
 from hookcore.backends.torch.lightning._passes import LightningHost, hides_weights
-from hookcore.hosts import Trainers, wrapped
+from hookcore.hosts import Trainers, patched, wrapped
 
 __all__ = ["HookCallback"]
 
@@ -80,6 +81,7 @@ class HookCallback(_Callback):  # type: ignore[misc]
         self._fit: LightningFit | None = None
         self._passes: LightningHost | None = None
         self._source: tuple[Any, DataPosition] | None = None
+        self._loaded_early: Feed | None = None
         self._to_evaluate: Any = None
         self._saved: dict[str, Any] | None = None
         self._is_shown = self._has_failed = False
@@ -119,6 +121,20 @@ class HookCallback(_Callback):  # type: ignore[misc]
             if earlier is not None and earlier.native is native and native.global_step:
                 self._saved = earlier.state_for_checkpoint(of_all_ranks=True)
             self._fit = None
+            self._patches.enter_context(
+                wrapped(*private.loading(native), partial(self._load, native))
+            )
+
+    def _load(self, native: Any, load: Any) -> None:
+        """Before there are optimizers, and so a trainer, a wrapped loader needs its true length."""
+        if self._source is not None or self._is_tuning():
+            load()
+            return
+        position = DataPosition(LightningHost(native, Trainers([], default_hooks=False)).engine)
+        with patched(self, "_source", (native, position)):
+            load()
+        self._loaded_early = position.feed
+        position.reset()
 
     def on_load_checkpoint(self, native: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if native.state.fn == "fit":
@@ -140,6 +156,8 @@ class HookCallback(_Callback):  # type: ignore[misc]
     def on_fit_start(self, native: Any, module: Any) -> None:
         self._next_fit = LightningFit(native, self._trainers)
         self._source = native, self._next_fit.data
+        if self._loaded_early is not None:
+            self._next_fit.data.read_from(self._loaded_early.data)
         self._patches.enter_context(
             wrapped(*private.all_epochs(native), partial(self._train, native))
         )
@@ -185,7 +203,7 @@ class HookCallback(_Callback):  # type: ignore[misc]
         self._patches.close()
         if self._source is not None and (feed := self._source[1].feed) is not None:
             feed.close()
-        self._native = self._passes = self._source = None
+        self._native = self._passes = self._source = self._loaded_early = None
 
     # Validation, test and prediction
 

@@ -10,6 +10,7 @@ from hookcore._data.feed import Feed
 from hookcore._data.parts import parts_of
 from hookcore._data.random_state import RandomState
 from hookcore._data.sources import unwrapped
+from hookcore.backends.torch.lightning import _private as private
 from hookcore.checks import warn
 from hookcore.engine import Engine
 
@@ -33,7 +34,7 @@ class DataPosition:
         if self.feed is not None and self.feed.data is data:
             return self.feed
         if self.feed is not None and self.epoch is None:
-            raise ConfigError("Only one training loader can be wrapped. Combine them first.")
+            raise ConfigError("Only one training loader can be wrapped. Give it all the data.")
         self.reset()
         self.feed = Feed(data, 1, self._engine)
         return self.feed
@@ -63,8 +64,8 @@ class DataPosition:
                     "and the RNG state will differ from an uninterrupted run's."
                 )
             return
-        if state["ranks"] != self._engine.data_ranks.world_size:
-            warn("The world size has changed, so Lightning reads this epoch's data from its start.")
+        if obstacle := self.feed.obstacle(state["feed"], state["ranks"]):
+            warn(f"Lightning reads this epoch's data from its start, as it does alone: {obstacle}.")
             return
         if differences := self.feed.differences(state["feed"], state["ranks"]):
             warn(
@@ -90,12 +91,20 @@ class WrappedLoader:
                 "stream, use torchdata's StatefulDataLoader, whose state Lightning saves itself."
             ) from None
         self.loader, self._source, self._is_tuning = loader, source, is_tuning
+        self._in_order: Any = None
+
+    def _data_for(self, native: Any) -> Any:
+        if not native.overfit_batches:
+            return self.loader
+        if self._in_order is None:
+            self._in_order = private.in_order(native, self.loader)
+        return self._in_order
 
     def __len__(self) -> int:
         source = self._source()
         if source is None:
             return len(unwrapped(self.loader))
-        return source[1].read_from(self.loader).iters_per_epoch or 0
+        return source[1].read_from(self._data_for(source[0])).iters_per_epoch or 0
 
     def __iter__(self) -> Iterator[Any]:
         # A generator: Lightning asks for an iterator before the hooks' state is restored.
@@ -107,7 +116,7 @@ class WrappedLoader:
                 "A wrapped loader is the training data of a Trainer that has this HookCallback."
             )
         native, position = source
-        feed = position.read_from(self.loader)
+        feed = position.read_from(self._data_for(native))
         position.begin(native.current_epoch)
         while window := feed.fetch():
             yield window[0]

@@ -23,7 +23,7 @@ from hookcore.backends.torch.lightning._passes import LightningHost
 from hookcore.backends.torch.lightning._plateaus import Plateaus
 from hookcore.checks import warn
 from hookcore.hosts import Trainers
-from hookcore.tools import leading_size, signature
+from hookcore.tools import signature
 
 
 class LightningFit(LightningHost):
@@ -63,6 +63,8 @@ class LightningFit(LightningHost):
         epochs, batches = private.position(native)
         steps = native.global_step if self._is_automatic else self._progress.total.processed
         sets = None if val_data is None else named_sets(val_data, "val")
+        if sets is not None and private.loaders_of(native, "val")[1]:
+            sets = {"val": val_data}
         bridge.open_fit(
             sets if sets is None or list(sets) != ["val"] else sets["val"],
             saved=loaded_state(self, saved),
@@ -100,6 +102,11 @@ class LightningFit(LightningHost):
         native, trainer, window = self.native, self.trainer, self._window
         if "dataloader_iter" in signature(native.lightning_module.training_step).parameters:
             raise UnsupportedError("Hooks need a training_step that takes a batch, no iterator.")
+        if self.data.feed and (self.data.feed.iters_per_epoch or 0) < self._batches < math.inf:
+            raise UnsupportedError(
+                "A wrapped loader gives its batches once in an epoch, and Lightning would cycle it "
+                "beside a longer one. Leave out wrap, or wrap one loader that has all the data."
+            )
         if self.bridge.has_stage("before_update"):
             if not self._is_automatic:
                 raise UnsupportedError(
@@ -184,7 +191,7 @@ class LightningFit(LightningHost):
             bridge.begin_iter([given["batch"]])
             given["batch"] = trainer.batches[0]
         result = step(*arguments)
-        self._end_batch(result, leading_size(given["batch"]))
+        self._end_batch(result, self.samples_in(given["batch"]))
         if is_last and not bridge.in_iter:
             self._end_epoch()
         return result

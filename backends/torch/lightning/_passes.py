@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import copy
@@ -9,14 +10,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler
 
 from hookcore import UnsupportedError
+from hookcore._data.sizes import doubt_in
 from hookcore.backends.torch._hosts.host import TorchHost
 from hookcore.backends.torch.lightning import _private as private
 from hookcore.backends.torch.lightning._names import named_sets, outputs_of, renamed
+from hookcore.backends.torch.lightning._padding import Padding
 from hookcore.hooks import PredictionWriterHook
-from hookcore.hosts import Trainers, patched, restoring_attributes, without_padding, wrapped
+from hookcore.hosts import Trainers, patched, restoring_attributes, wrapped
 from hookcore.tools import leading_size, signature
 
 _WITH_WEIGHTS = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
@@ -60,7 +62,8 @@ class LightningHost(TorchHost):
         self._sets: list[tuple[str, Any, Any]] = []
         self._loader: int | None = None
         self._mode = self._step_name = ""
-        self._seen = 0
+        self._index = 0
+        self._stated_size: int | None = None
         self._replacement = ExitStack()
 
     def evaluate(self) -> None:
@@ -97,6 +100,8 @@ class LightningHost(TorchHost):
 
         def note(update: Any, key: str, value: Any, batch_size: int) -> None:
             update(key, value, batch_size)
+            if batch_size > 1:  # 1 stands in where Lightning needs no size
+                self._stated_size = batch_size
             if key not in names:
                 it = private.logged_as(results, key)
                 names[key] = it.name if it.is_mean else None
@@ -118,12 +123,14 @@ class LightningHost(TorchHost):
                 "would be out of order. Predict on one device, or use BasePredictionWriter."
             )
         self._step_name = f"{'validation' if stage == 'val' else stage}_step"
-        sets = named_sets(
-            getattr(native, f"{stage}_dataloaders"), "test" * (stage == "test") or "val"
-        )
+        first = "test" if stage == "test" else "val"
+        loaders, are_zipped = private.loaders_of(native, stage)
         counts = getattr(native, f"num_{stage}_batches")
-        if len(counts) != len(sets):
-            sets = dict(zip(named_sets([()] * len(counts), stage), counts, strict=True))
+        sets = named_sets(getattr(native, f"{stage}_dataloaders"), first)
+        if are_zipped:  # each batch has a part from every loader
+            sets, counts = {first: loaders}, [counts[0] if len(set(counts)) == 1 else math.inf]
+        elif len(counts) != len(sets):
+            sets = dict(zip(named_sets([()] * len(counts), stage), loaders, strict=True))
         self._sets, self._loader = list(zip(sets, sets.values(), counts, strict=True)), None
         if self._mode == "val":
             self._loop_patches.enter_context(self.listen(self._logged, training=False))
@@ -131,8 +138,10 @@ class LightningHost(TorchHost):
         self._begin_loader(next((at for at, count in enumerate(counts) if count), 0))
 
     def _begin_loader(self, index: int) -> None:
-        name, _, count = self._sets[index]
-        self._loader, self._seen = index, 0
+        name, data, count = self._sets[index]
+        self._loader, self._index = index, 0
+        if self._mode == "val":
+            self._padding = Padding(data, self.trainer)
         self.bridge.begin_pass(self._mode, name, count if isinstance(count, int) else None)
 
     def begin_batch(self, batch: Any, loader: int) -> None:
@@ -150,21 +159,17 @@ class LightningHost(TorchHost):
     def end_batch(self, result: Any) -> None:
         self._replacement.close()
         if self._mode == "predict":
-            self.bridge.record(result)
+            self.bridge.end_batch(result)
         else:
             outputs = outputs_of(result, self._logged, testing=self._step_name == "test_step")
-            size = leading_size(self.trainer.batch)
-            real = self._real_samples(size)
-            self.bridge.record(without_padding(outputs, size, real), real)
-        self.bridge.run.end_iter()
+            size = self.samples_in(self.trainer.batch)
+            self.bridge.end_batch(*self._padding.cut(outputs, self._index, size))
+            self._index += 1
 
-    def _real_samples(self, size: int) -> int:
-        sampler = getattr(self._sets[self._loader or 0][1], "sampler", None)
-        if not isinstance(sampler, DistributedSampler):
-            return size
-        own = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-        left, self._seen = own - self._seen, self._seen + size
-        return min(size, max(0, left))
+    def samples_in(self, batch: Any) -> int:
+        """Where the batch leaves a doubt, as Lightning counts them for its own means."""
+        size, stated, self._stated_size = leading_size(batch), self._stated_size, None
+        return stated or int(size) if doubt_in(size) else size
 
     def end_loop(self) -> None:
         self._end_loader(is_last=True)

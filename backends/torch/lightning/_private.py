@@ -19,7 +19,11 @@ _OF_AN_EPOCH = (
     *("automatic_optimization.run", "manual_optimization.run", "on_advance_end", "batch_progress"),
     *("_results.update_metrics", "_results._get_cache", "_should_accumulate", "_restart_stage"),
     *("_should_check_val_fx", "_skip_next_val", "_batches_that_stepped", "val_loop.run"),
-    *("val_loop.setup_data", "val_loop.increment_progress_to_evaluation_end"),
+    *(
+        "val_loop.setup_data",
+        "val_loop._combined_loader",
+        "val_loop.increment_progress_to_evaluation_end",
+    ),
 )
 _NAMES = (
     *("_results", "_logger_connector._first_loop_iter", "_logger_connector.on_epoch_end"),
@@ -126,6 +130,14 @@ def val_data(native: Any) -> Any:
     return native.val_dataloaders if native.enable_validation else None
 
 
+def loaders_of(native: Any, stage: str) -> tuple[list[Any], bool]:
+    """Those of "val", "test" or "predict", and whether each batch has a part from all of them."""
+    loop = getattr(native, f"{'validate' if stage == 'val' else stage}_loop")
+    loop = native.fit_loop.epoch_loop.val_loop if native.state.fn == "fit" else loop
+    loaders = loop._combined_loader.flattened
+    return loaders, len(loaders) > 1 and loop._combined_loader._mode != "sequential"
+
+
 def validate(native: Any) -> None:
     """As the training loop does between two batches."""
     loop, connector = native.fit_loop.epoch_loop.val_loop, native._logger_connector
@@ -175,6 +187,19 @@ def reopen_epoch(native: Any, epoch: int) -> None:
     """Before `all_epochs`. Lightning counts an epoch that a stop has cut short as finished."""
     for count in (native.fit_loop.epoch_progress.total, native.fit_loop.epoch_progress.current):
         count.processed = count.completed = epoch
+
+
+def loading(native: Any) -> Place:
+    """Takes the training data and its length. `estimated_stepping_batches` calls it early."""
+    return native.fit_loop, "setup_data"
+
+
+def in_order(native: Any, loader: Any) -> Any:
+    """The loader as `overfit_batches` makes it, without shuffling."""
+    module = sys.modules[type(native.fit_loop).__module__]
+    combined = module.CombinedLoader(loader)
+    module._resolve_overfit_batches(combined, module.RunningStage.TRAINING)
+    return combined.flattened[0]
 
 
 def load_train_data(native: Any) -> None:

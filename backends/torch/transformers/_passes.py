@@ -151,8 +151,8 @@ class TransformersHost(TorchHost):
             # accelerate fills the ranks' last batches with samples from the start.
             real = min(size, max(0, rest - trainer.data_rank * size))
         outputs = outputs if trainer.mode == "val" else result[1]
-        self.bridge.record(without_padding(outputs, size, real) if rows == size else outputs, real)
-        run.end_iter()
+        own = without_padding(outputs, size, real) if rows == size else outputs
+        self.bridge.end_batch(own, real)
         return (result[0], None, None) if loss_only else result
 
     def _step_on(self, model: Any, inputs: Any, loss_only: bool, **options: Any) -> Any:

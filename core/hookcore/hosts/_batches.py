@@ -17,6 +17,13 @@ def without_padding(outputs: Any, size: int, real: int) -> Any:
     """Cut off the samples that a distributed sampler has repeated to fill a batch of `size`."""
     if real >= size:
         return outputs
-    return map_batch(
-        lambda it: it[:real] if tuple(getattr(it, "shape", ()))[:1] == (size,) else it, outputs
-    )
+    if type(outputs) is dict:
+        return {name: without_padding(it, size, real) for name, it in outputs.items()}
+
+    def has_samples(value: Any) -> bool:
+        return tuple(getattr(value, "shape", ()))[:1] == (size,)
+
+    is_listed = type(outputs) in (list, tuple) and len(outputs) == size
+    if is_listed and not all(map(has_samples, outputs)):  # an item for each sample, as texts are
+        return outputs[:real]
+    return map_batch(lambda it: it[:real] if has_samples(it) else it, outputs)

@@ -292,6 +292,15 @@ class Bridge:
         self._pass_began = perf_counter()
         self.run.begin_pass(mode, name=name, length=length, data=data)
 
+    def end_batch(self, outputs: Any, samples: int | None = None) -> None:
+        """Report and end a batch of a pass. In an evaluation, hooks get no outputs of one without
+        `samples` of its own, which a sampler has filled with repeats."""
+        if samples == 0 and self.trainer.mode == "val":
+            self.run.place = Place.PASS
+        else:
+            self.run.record(outputs, samples=samples)
+            self.run.end_iter()
+
     def end_pass(self, results: Mapping[str, float] | None = None) -> dict[str, float]:
         """`results` are the host's own figures. Returns them with those of the hooks."""
         means = self.run.end_pass(results)

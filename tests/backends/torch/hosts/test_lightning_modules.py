@@ -3,13 +3,14 @@
 import lightning.pytorch as pl
 import pytest
 import torch
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
-from hookcore import HookcoreWarning
+from hookcore import HookcoreWarning, UnsupportedError
 from hookcore.backends.torch.lightning import HookCallback
 from hookcore.conformance._expect import close
 from hookcore.conformance._fixtures import On
-from hookcore.hooks import LrHook, ValLossHook
+from hookcore.hooks import CheckpointHook, LrHook, ValLossHook
 
 DATA = DataLoader(torch.ones(4), 1)
 
@@ -185,3 +186,72 @@ def test_hooks_do_not_see_lightnings_range_test(host):
     pl.tuner.Tuner(trainer).lr_find(module, data, num_training=6, update_attr=False)
     trainer.fit(module, data)
     assert (steps.seen, module.w.item()) == ([1, 2, 3, 4], -4)
+
+
+class Rows(Slope):
+    """It notes the samples that it trains on."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def training_step(self, batch):
+        self.rows += batch.tolist()
+        return self.w * 1
+
+
+def test_a_module_that_asks_for_the_number_of_steps_resumes_exactly(host, tmp_path):
+    class Scheduled(Rows):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches == 8
+            return super().configure_optimizers()
+
+    def fit(seed, resume=None):
+        torch.manual_seed(seed)
+        callback, module = HookCallback([CheckpointHook(1, keep=9)]), Scheduled()
+        data = callback.wrap(DataLoader(range(8), 2, shuffle=True))
+        host(callback, epochs=2).fit(module, data, ckpt_path=resume)
+        return module.rows
+
+    assert fit(0)[6:] == fit(1, tmp_path / "checkpoints/step-00000003.ckpt")
+
+
+@pytest.mark.filterwarnings("ignore:You requested to overfit")
+def test_overfit_batches_are_the_same_in_each_epoch(host):
+    callback, module = HookCallback(), Rows()
+    data = callback.wrap(DataLoader(range(80), 2, shuffle=True))
+    host(callback, epochs=2, overfit_batches=2).fit(module, data)
+    assert module.rows == [0, 1, 2, 3] * 2
+
+
+@pytest.mark.parametrize("stated", [None, "b"])
+def test_batches_from_several_loaders_weigh_what_they_do_in_lightning(host, stated):
+    class Both(Slope):
+        def training_step(self, batch):
+            loss = self.w * 0 + batch["a"].mean()
+            size = stated and len(batch[stated])
+            self.log(
+                "val_loss" if self.trainer.validating else "mean",
+                loss,
+                on_epoch=True,
+                batch_size=size,
+            )
+            return loss
+
+        validation_step = training_step
+
+    def loaders():
+        return {"a": DataLoader(torch.arange(5.0), 3), "b": DataLoader(torch.ones(10), 5)}
+
+    callback = HookCallback()
+    native = host(callback, num_sanity_val_steps=0)
+    native.fit(Both(), loaders(), CombinedLoader(loaders(), "max_size_cycle"))
+    wanted = (1 + 3.5) / 2 if stated else 2.0
+    close(dict(callback.trainer.history)["train/loss"], [wanted])
+    close(dict(callback.trainer.history)["val/loss"], [wanted])
+
+
+def test_a_wrapped_loader_is_not_cycled(host):
+    callback = HookCallback()
+    with pytest.raises(UnsupportedError, match="beside a longer one"):
+        host(callback).fit(Slope(), {"a": callback.wrap(DATA), "b": DataLoader(torch.ones(9))})

@@ -135,3 +135,12 @@ def test_transformers_loop(jobs, tmp_path):
     batch = {"labels": torch.tensor([[1, -100, 2]])}
     host.model_accepts_loss_kwargs, host._loss_shifts_labels = True, False
     assert transformers.items_in(host, [batch, batch]) == 4
+
+
+@pytest.mark.filterwarnings("ignore:You requested to overfit")
+def test_lightnings_loaders(jobs, tmp_path):
+    run = jobs.LightningJob(tmp_path, None, val={"a": jobs.VAL, "b": jobs.VAL}, epochs=1).fit()
+    assert lightning.loaders_of(run.host, "val") == (list(run.val.values()), False)
+    assert callable(getattr(*lightning.loading(run.host)))
+    shuffled = torch.utils.data.DataLoader(range(9), 9, shuffle=True)
+    assert next(iter(lightning.in_order(run.host, shuffled))).tolist() == [*range(9)]

@@ -30,6 +30,10 @@ def test_two_processes_in_both_hosts(tmp_path):
     run_on_two_ranks("on_ranks.py", tmp_path)
 
 
+def test_lightnings_data_on_two_processes(tmp_path):
+    run_on_two_ranks("with_uneven_data.py", tmp_path)
+
+
 def test_all_hooks_work_under_lightnings_model_parallel_strategy(tmp_path):
     run_on_two_ranks("on_shards.py", tmp_path, "model-parallel")
 
