@@ -7,7 +7,7 @@ wraps a few of the Trainer's methods.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -45,11 +45,13 @@ class TransformersFit(TransformersHost):
         self._items: Any = None
         self._done = 0
         self._outputs: dict[str, Any] = {}
-        self._is_after_epoch = self._is_acting = self._has_evaluated = False
+        self._is_after_epoch = self._is_acting = False
         self.is_saving = self._is_preempted = False
         self._saved_at: tuple[Any, ...] | None = None
         self._unscaled = self.bridge.patches.enter_context(ExitStack())
         self._with_outputs = self.bridge.patches.enter_context(ExitStack())
+        self._starting = self.bridge.patches.enter_context(ExitStack())
+        self._is_starting_again = False
         self.pruning: Exception | None = None
         """Optuna's error, which waits until the host has loaded its best weights."""
 
@@ -77,6 +79,9 @@ class TransformersFit(TransformersHost):
             **limits,
         )
         self.bridge.settle(is_evaluation_due=saved is not None and saved["evaluation is due"])
+        if saved is not None and native.args.eval_on_start:  # which an unbroken run has not here
+            self._starting.enter_context(RandomState(self.engine.random).forked())
+            self._starting.enter_context(patched(self, "_is_starting_again", True))
 
     def try_again(self, loader: Any) -> bool:
         """`auto_find_batch_size` starts once more, with smaller batches. False if that takes back
@@ -124,7 +129,7 @@ class TransformersFit(TransformersHost):
         }
         self.wrap(native, methods)
         events = {
-            "on_epoch_begin": partial(_then, self._begin_epoch),
+            "on_epoch_begin": self._begin_epoch,
             "on_step_end": partial(_first, self._end_iter),
             "on_epoch_end": partial(_then, self._after_epoch),
         }
@@ -136,10 +141,13 @@ class TransformersFit(TransformersHost):
 
     # Epochs and iterations
 
-    def _begin_epoch(self) -> None:
+    def _begin_epoch(self, event: Any, *arguments: Any, **options: Any) -> Any:
+        self._starting.close()
+        control = event(*arguments, **options)
         self._is_after_epoch = False
         if not self.bridge.in_epoch:
             self.bridge.begin_epoch()
+        return control
 
     def _fetch(self, fetch: Any, *arguments: Any) -> tuple[list[Any], Any]:
         if self.bridge.run.is_over:  # the host looks for a stop only after a step
@@ -248,15 +256,13 @@ class TransformersFit(TransformersHost):
             self.end()  # now, before the host loads its best weights
 
     def pass_within(self, loop: Callable[[], Any], loader: Any, prefix: str, mode: str) -> Any:
-        trainer, bridge = self.trainer, self.bridge
-        # eval_on_start would show the monitors a resumed step for the second time.
-        is_repeated = trainer.step == trainer.resume_step == bridge.evaluated_step
-        is_repeated &= not (self._has_evaluated or bridge.is_serving)
-        if bridge.in_iter or bridge.in_pass or is_repeated:
+        bridge = self.bridge
+        is_nested = bridge.in_iter or bridge.in_pass
+        if is_nested or (self._is_starting_again and not bridge.is_serving):
             self.is_deaf = True
-            return loop()
+            with nullcontext() if is_nested else self.trainers.as_evaluated():
+                return loop()
         if mode == "val" and prefix.partition("_")[0] == "eval":
-            self._has_evaluated = True
             bridge.note_evaluation()
         return self.run_pass(loop, loader, prefix, mode)
 

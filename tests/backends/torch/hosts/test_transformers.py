@@ -180,10 +180,20 @@ def test_the_hosts_own_early_stopping_ends_the_run(make):
     assert run.trainer.history.steps["val/loss"] == list(logged(run.host, "eval_loss"))
 
 
-def test_eval_on_start_counts_once(make):
-    first = make([], eval_on_start=True, save_every="epoch").fit()
-    resumed = make([], "b", eval_on_start=True).fit(first.checkpoints()[6])
+@pytest.mark.parametrize("step", [3, 6, 12])
+def test_eval_on_start_changes_nothing_in_a_resume(make, step):
+    options = {"eval_on_start": True, "dropout": 0.3}
+    first = make([], save_every=3 if step == 3 else "epoch", **options).fit()
+    resumed = make([], "b", **options).fit(first.checkpoints()[step])
     assert [it.trainer.history.steps["val/loss"] for it in (first, resumed)] == [[0, 6, 12]] * 2
+    equal(resumed.weights(), make(None, "c", **options).fit().weights())
+
+
+def test_eval_on_start_scores_the_average_in_a_resume(make):
+    first = make([ModelEmaHook(0.9)], save_every="epoch").fit()
+    resumed = make([ModelEmaHook(0.9)], "b", eval_on_start=True).fit(first.checkpoints()[6])
+    scores = [it["eval_loss"] for it in resumed.host.state.log_history if "eval_loss" in it]
+    assert scores[-2:] == first.trainer.history["val/loss"]
 
 
 def test_training_outputs_and_predictions_reach_hooks(make, jobs):
