@@ -85,7 +85,8 @@ class KerasHost(Host):
 
     def leaving_no_trace(self) -> AbstractContextManager[object]:
         weights = self.engine.weights
-        return weights.keeping([*weights.seeds(), *self.model.metrics_variables])
+        carried = weights.recurrent_states().values()
+        return weights.keeping([*weights.seeds(), *carried, *self.model.metrics_variables])
 
     def evaluate(self) -> object:
         raise UnsupportedError("Only Keras' fit has validation data.")

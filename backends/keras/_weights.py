@@ -153,6 +153,15 @@ class KerasWeights(Weights):
         """The variables from which dropout and other random layers draw."""
         return list(self._seeds.values())
 
+    def recurrent_states(self) -> dict[str, Any]:
+        """What stateful RNNs carry from batch to batch. Keras does not list these variables."""
+        return {
+            f"{path}.state {at}": it
+            for path, layer in self._layers.items()
+            if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.built
+            for at, it in enumerate(keras.tree.flatten(layer.states))
+        }
+
     def extra_state(self) -> dict[str, Any]:
         return {name: it.value for name, it in self._seeds.items()}
 

@@ -7,7 +7,7 @@ import pytest
 from hookcore import UnsupportedError
 from hookcore.backends.keras import HookCallback
 from hookcore.conformance._fixtures import Crash, On, at_step, crash
-from hookcore.hooks import CheckpointHook, FreezeHook, ModelEmaHook
+from hookcore.hooks import CheckpointHook, EvalHook, FreezeHook, ModelEmaHook
 
 on_torch = pytest.mark.skipif(keras.backend.backend() != "torch", reason="needs Keras on PyTorch")
 
@@ -160,3 +160,21 @@ def test_terminate_on_nan_ends_fit_as_in_keras_alone(jobs, bad, tmp_path):
     errors = On(on_error=lambda it, error: type(error).__name__)
     assert run(HookCallback([errors], work_dir=tmp_path)) == run()
     assert errors.seen == ["NonFiniteError"]
+
+
+def recurrent():
+    keras.utils.set_random_seed(0)
+    layers = [keras.Input(batch_shape=(2, 3, 1)), keras.layers.LSTM(1, stateful=True)]
+    (model := keras.Sequential(layers)).compile("sgd", "mse")
+    x = np.linspace(-1, 1, 24, dtype="f4").reshape(8, 3, 1)
+    data = {"x": x, "y": x[:, 0], "validation_data": (x[:2], x[:2, 0])}
+    return model, data | {"batch_size": 2, "epochs": 2, "shuffle": False, "verbose": 0}
+
+
+def test_a_hooks_evaluation_leaves_the_state_of_an_rnn(jobs):
+    def run(*callbacks):
+        model, data = recurrent()
+        model.fit(**data, callbacks=callbacks)
+        return jobs.bits(model)
+
+    assert run(HookCallback([EvalHook(3)])) == run()
