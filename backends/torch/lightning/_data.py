@@ -80,7 +80,8 @@ class DataPosition:
 
 class WrappedLoader:
     """What `HookCallback.wrap` returns. `source()` gives Lightning's trainer and
-    the `DataPosition`, which exist only once `fit` has begun."""
+    the `DataPosition`, which exist only once `fit` has begun. To any reader but Lightning's
+    loop it is the plain loader, so a look at the data takes no batch from training."""
 
     def __init__(self, loader: Any, source: Any, is_tuning: Any) -> None:
         try:
@@ -100,20 +101,30 @@ class WrappedLoader:
             self._in_order = private.in_order(native, self.loader)
         return self._in_order
 
+    @property
+    def dataset(self) -> Any:
+        return self.loader.dataset
+
+    @property
+    def batch_size(self) -> Any:
+        return self.loader.batch_size
+
     def __len__(self) -> int:
-        source = self._source()
-        if source is None:
-            return len(unwrapped(self.loader))
-        return source[1].read_from(self._data_for(source[0])).iters_per_epoch or 0
+        if (source := self._source()) is not None:
+            position, data = source[1], self._data_for(source[0])
+            if (position.feed and position.feed.data is data) or private.is_being_measured():
+                return position.read_from(data).iters_per_epoch or 0
+        return len(unwrapped(self.loader))
 
     def __iter__(self) -> Iterator[Any]:
         # A generator: Lightning asks for an iterator before the hooks' state is restored.
-        if self._is_tuning():
-            yield from self.loader
+        if self._is_tuning() or not private.is_being_fetched():
+            yield from unwrapped(self.loader)
             return
         if (source := self._source()) is None or not source[0].training:
             raise ConfigError(
-                "A wrapped loader is the training data of a Trainer that has this HookCallback."
+                "A wrapped loader is the training data of a Trainer that has this HookCallback. "
+                "For anything else, pass the loader itself."
             )
         native, position = source
         feed = position.read_from(self._data_for(native))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -192,6 +194,28 @@ def reopen_epoch(native: Any, epoch: int) -> None:
 def loading(native: Any) -> Place:
     """Takes the training data and its length. `estimated_stepping_batches` calls it early."""
     return native.fit_loop, "setup_data"
+
+
+def _caller() -> str:
+    """Within a loader's method, the innermost function of Lightning's loops that is running, as
+    in "fit_loop.setup_data"."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        package, _, module = frame.f_globals.get("__name__", "").partition(".loops.")
+        if package in ("lightning.pytorch", "pytorch_lightning"):
+            return f"{module}.{frame.f_code.co_name}"
+    return ""
+
+
+def is_being_measured() -> bool:
+    """Whether Lightning is taking its training data, and not some other code asking for it."""
+    return _caller() == "fit_loop.setup_data"
+
+
+def is_being_fetched() -> bool:
+    """Whether a loop of Lightning's is reading its data, or a thread that reads ahead for it."""
+    caller, is_aside = _caller(), threading.current_thread() is not threading.main_thread()
+    return caller.startswith("fetchers.") or (is_aside and not caller)
 
 
 def in_order(native: Any, loader: Any) -> Any:

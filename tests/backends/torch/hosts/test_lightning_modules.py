@@ -255,3 +255,23 @@ def test_a_wrapped_loader_is_not_cycled(host):
     callback = HookCallback()
     with pytest.raises(UnsupportedError, match="beside a longer one"):
         host(callback).fit(Slope(), {"a": callback.wrap(DATA), "b": DataLoader(torch.ones(9))})
+
+
+def test_a_look_at_the_wrapped_loader_changes_no_training(host):
+    callback = HookCallback()
+
+    class Curious(Rows):
+        def train_dataloader(self):
+            return callback.wrap(DataLoader(range(6), 2))
+
+        def look(self, *_):
+            for data in (self.train_dataloader(), self.trainer.train_dataloader):
+                assert (len(data), len(data.dataset), data.batch_size) == (3, 6, 2)
+                assert next(iter(data)).tolist() == [0, 1]
+
+        on_train_start = on_train_batch_end = on_train_epoch_end = look
+
+    module = Curious()
+    assert len(list(module.train_dataloader())) == 3
+    host(callback, epochs=2).fit(module)
+    assert module.rows == [*range(6)] * 2
