@@ -5,16 +5,19 @@ They own the update alone: hookcore reads their loaders, and writes its own chec
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from paddle.callbacks import LRScheduler
 
 from hookcore import ConfigError, Every, Hook
+from hookcore._data.random_state import RandomState
 from hookcore.backends.paddle import _private
 from hookcore.backends.paddle._hosts import _private as _private_fit
 from hookcore.backends.paddle._hosts.engine import _private as _private_engine
-from hookcore.backends.paddle._hosts.state import ModelState
+from hookcore.backends.paddle._hosts.state import ModelState, callback_state, load_callback_state
 from hookcore.hooks import EvalHook, LrHook
 from hookcore.hosts import Concern, Host, Trainers
 
@@ -107,6 +110,28 @@ class PaddleHost(Host):
     def _tell(self, event: str, *arguments: Any) -> None:
         for callback in self._callbacks:
             getattr(callback, event)(*arguments)
+
+    def _tell_of_epoch(self) -> None:
+        is_resumed = self.bridge.run.finished_iters > 0
+        with self._undoing() if is_resumed else nullcontext():
+            self._tell("on_epoch_begin", self.trainer.epoch, None)
+
+    @contextmanager
+    def _undoing(self) -> Iterator[None]:
+        """What callbacks do at an epoch's start to anything that is saved is in the checkpoint."""
+        engine, optimizer = self.bridge.engine, self.trainer.optimizer
+        weights = {k: engine.tensors.clone(it) for k, it in engine.weights.tensors().items()}
+        scheduler, rate = _private.owned_scheduler(optimizer), optimizer.get_lr()
+        holders = [*self._callbacks, scheduler]
+        states = copy.deepcopy(list(map(callback_state, holders)))
+        with RandomState(engine.random).forked():
+            yield
+        for holder, state in zip(holders, states, strict=True):
+            if state:
+                load_callback_state(holder, state)
+        if scheduler is None and optimizer.get_lr() != rate:
+            optimizer.set_lr(rate)
+        engine.weights.load(weights)
 
     def _notice_a_stop(self) -> None:
         if self.trainer.task == "fit" and self.native.stop_training:

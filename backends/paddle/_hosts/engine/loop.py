@@ -148,7 +148,7 @@ class EngineCall(PaddleHost):
 
     def _train_epoch(self, run: Driver) -> None:
         self._logs, trainer = {}, self.trainer
-        self._tell("on_epoch_begin", trainer.epoch, None)
+        self._tell_of_epoch()
         for callback in self._callbacks:
             _private_fit.skip_into_epoch(callback, run.finished_iters)
         while True:

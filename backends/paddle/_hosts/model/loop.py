@@ -104,7 +104,7 @@ class ModelCall(PaddleHost):
         if call.task == "fit" and not is_prepared:
             raise ConfigError("fit needs an optimizer and a loss. Call model.prepare first.")
         super().__init__(model, model.network, call.task, callbacks, trainers, options)
-        self._call, self._patches = call, self.bridge.patches
+        self._call, self._patches, self._trainers = call, self.bridge.patches, trainers
         self._paddle_pass: Callable[..., Any]
         self._logs: Logs = {}
         self._means: dict[str, float] = {}
@@ -225,7 +225,7 @@ class ModelCall(PaddleHost):
         # Paddle counts from 0 in every call. Its loop only supplies epochs; the run numbers them.
         self._logs = {}
         if self.bridge.run.begin_epoch():
-            self._tell("on_epoch_begin", self.trainer.epoch, None)
+            self._tell_of_epoch()
             self._skipped_batches = self.bridge.run.finished_iters * self._call.accumulate
             for callback in self._callbacks:
                 _private_fit.skip_into_epoch(callback, self._skipped_batches)
@@ -293,7 +293,17 @@ class ModelCall(PaddleHost):
             self._end_epoch()
         self._is_between_steps = False
         self.bridge.close()
-        self._tell("on_train_end", self._logs)
+        self._tell_of_score("on_train_end", self._logs)
+
+    def _tell_of_score(self, event: str, logs: Logs) -> None:
+        """What a callback saves then, as `best_model` or `final`, is the model that was scored."""
+
+        def save(write: Any, *arguments: Any, **options: Any) -> Any:
+            with self._trainers.as_evaluated():
+                return write(*arguments, **options)
+
+        with wrapped(self.native, "save", save):
+            self._tell(event, logs)
 
     # Evaluation and prediction
 
@@ -306,7 +316,7 @@ class ModelCall(PaddleHost):
         _private_fit.begin_evaluation(model, loader)
         with counting_apart(metrics):
             logs = self._evaluate(loader, None)
-        self._tell("on_eval_end", logs)
+        self._tell_of_score("on_eval_end", logs)
         for callback in self._callbacks:
             apply_reduced_rate(callback, self.trainer.optimizer)
         self._notice_a_stop()

@@ -369,3 +369,40 @@ def test_the_example(tmp_path):
     history = example["main"](str(tmp_path), epochs=2)
     assert history.steps["val/acc"] == [30, 60]
     assert history["val/acc"][-1] > 0.7
+
+
+def test_what_a_callback_does_as_an_epoch_begins_is_done_once(tmp_path):
+    class Decay(callbacks.Callback):
+        count = 0
+
+        def on_epoch_begin(self, epoch, logs=None):
+            self.count += 1
+            self.model._optimizer.set_lr(self.model._optimizer.get_lr() / 2)
+            first = self.model.parameters()[0]
+            first.set_value(first * 0.9 + paddle.rand([]) / self.count)
+
+        def state_dict(self):
+            return {"count": self.count}
+
+        def set_state_dict(self, state):
+            self.count = state["count"]
+
+    def run(*more):
+        fit(model := build(dropout=0.3), Decay(), *more, epochs=3, shuffle=False)
+        return weights(model)
+
+    with pytest.raises(Crash):
+        run(HookCallback([CheckpointHook(7), crash_after(7)], work_dir=tmp_path))
+    assert run(HookCallback([CheckpointHook(7), crash_after(99)], work_dir=tmp_path)) == run()
+
+
+def test_the_results_that_paddle_saves_are_the_average_that_was_scored(tmp_path):
+    callback = HookCallback([ModelEmaHook(0.9)])
+    stopper = callbacks.EarlyStopping(patience=9, verbose=0)
+    fit(model := build(), stopper, callback, save_dir=str(tmp_path))
+    trained, losses = weights(model), callback.trainer.history["val/loss"]
+    for name, wanted in (("best_model", min(losses)), ("final", losses[-1])):
+        model.network.set_state_dict(paddle.load(f"{tmp_path}/{name}.pdparams"))
+        assert scores(model, Points(7, 1))[0] == pytest.approx(wanted, rel=1e-5)
+    model.network.set_state_dict(paddle.load(f"{tmp_path}/1.pdparams"))
+    assert weights(model) == trained
