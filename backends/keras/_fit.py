@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import keras
 
-from hookcore import ConfigError, Every, UnsupportedError
+from hookcore import ConfigError, Every, NonFiniteError, UnsupportedError
 from hookcore._data.random_state import RandomState
 from hookcore.backends.keras import _private
 from hookcore.backends.keras._backend import Logs, Outputs, Update, replaced
+from hookcore.backends.keras._csv import CsvFiles
 from hookcore.backends.keras._data import KerasData
 from hookcore.backends.keras._host import KerasHost, samples_in, with_targets
 from hookcore.backends.keras._optimizer import KerasStep
@@ -41,7 +42,12 @@ def _listens_to_steps(callbacks: Any) -> bool:
 
 class Fit(KerasHost):
     def __init__(
-        self, model: Any, call: _private.Call, trainers: Trainers, options: Options
+        self,
+        model: Any,
+        call: _private.Call,
+        trainers: Trainers,
+        options: Options,
+        csv_files: CsvFiles,
     ) -> None:
         if any(isinstance(it, keras.callbacks.BackupAndRestore) for it in call.callbacks.callbacks):
             raise ConfigError(
@@ -53,7 +59,7 @@ class Fit(KerasHost):
             raise ConfigError("fit with HookCallback needs a model compiled with an optimizer.")
         self._step: KerasStep = self.engine.main_step
         self._step.keeps_rates = self._is_scheduled = Concern.SCHEDULE in self.owns
-        self._options, self._callbacks = options, call.callbacks
+        self._options, self._callbacks, self._csv_files = options, call.callbacks, csv_files
         self._state = self.bridge.kept("Keras", partial(FitState, self.engine))
         self._tells_of_steps = _listens_to_steps(call.callbacks)
         self._batch: Any = None
@@ -68,13 +74,31 @@ class Fit(KerasHost):
     def run(self) -> None:
         """All of training, from `before_run` to `teardown`."""
         bridge, arguments = self.bridge, self.call.arguments
-        with self.closing():
-            self._open(arguments["initial_epoch"], arguments["epochs"])
-            while not bridge.run.is_over:
-                self._train_epoch()
-            if self._open_epoch is not None:  # Keras ends an epoch that was cut short, too
-                self._tell_of_epochs_end(self._open_epoch, self._epoch_logs())
+        try:
+            with bridge.closing():
+                self._open(arguments["initial_epoch"], arguments["epochs"])
+                while not bridge.run.is_over:
+                    self._train_epoch()
+                if self._open_epoch is not None:  # Keras ends an epoch that was cut short, too
+                    self._tell_of_epochs_end(self._open_epoch, self._epoch_logs())
+        except NonFiniteError:
+            listed, stops = self._callbacks.callbacks, self.model.stop_training
+            if not (stops and any(isinstance(it, keras.callbacks.TerminateOnNaN) for it in listed)):
+                raise
+            self._end_without_hooks()
         self.engine.backend.set_training(False)
+
+    def _end_without_hooks(self) -> None:
+        """The run has failed for its hooks, but `TerminateOnNaN` says that `fit` is to return."""
+        if (epoch := self._open_epoch) is None:
+            return
+        logs = self._state.ending[1] if self._state.ending else self._epoch_logs()
+        if self._is_validated(epoch):
+            scores = _private.evaluate_in_fit(
+                self.model, self._val_iterator, verbose=0, **self._val_arguments
+            )
+            logs |= {f"val_{name}": it for name, it in scores.items()}
+        self._tell_of_epochs_end(epoch, logs)
 
     def _open(self, first_epoch: int, epochs: int) -> None:
         bridge, model, resume = self.bridge, self.model, self._options.resume
@@ -227,11 +251,13 @@ class Fit(KerasHost):
         self._open_epoch = self.trainer.epoch
 
     def _tell_again_of_epoch(self, epoch: int) -> None:
-        """What callbacks do to the rate and the RNG state at its start is in the checkpoint."""
-        rates = self._step.get_lrs()
-        with RandomState(self.engine.random).forked():
+        """What callbacks do at its start to anything that is saved is in the checkpoint."""
+        of_optimizers = [variable for it in self._step.optimizers for variable in it.variables]
+        weights, metrics = self.engine.weights, self.model.metrics_variables
+        undo = self._state.snapshot()
+        with weights.keeping([*weights.variables.values(), *metrics, *of_optimizers]):
             self._callbacks.on_epoch_begin(epoch)
-        self._step.set_lrs(rates)
+        undo()
 
     def _epoch_logs(self) -> dict[str, Any]:
         logs = _private.final_logs(self.model, self._state.logs)
@@ -243,11 +269,13 @@ class Fit(KerasHost):
         array = self.engine.tensors.to_numpy(value)
         return array if array.ndim else float(array)
 
+    def _is_validated(self, epoch: int) -> bool:
+        frequency, has_data = self.call.arguments["validation_freq"], self._val_iterator is not None
+        return has_data and _private.is_validated(self.model, epoch, frequency)
+
     def _end_epoch(self) -> None:
         bridge, epoch = self.bridge, self.trainer.epoch
-        frequency, logs = self.call.arguments["validation_freq"], self._epoch_logs()
-        has_data = self._val_iterator is not None
-        self._is_validation_next = has_data and _private.is_validated(self.model, epoch, frequency)
+        logs, self._is_validation_next = self._epoch_logs(), self._is_validated(epoch)
         has_ended = bridge.run.end_epoch(boundary=False)  # unless a stop or a rollback cut it short
         is_due, self._is_validation_next = self._is_validation_next, False
         if not has_ended:
@@ -271,6 +299,7 @@ class Fit(KerasHost):
             for it in self._callbacks.callbacks
             if isinstance(it, keras.callbacks.EarlyStopping) and it.restore_best_weights
         ]
+        self._csv_files.cut_to(range(self.call.arguments["initial_epoch"], epoch))
         with replaced(keepers):
             self._callbacks.on_epoch_end(epoch, logs)
         self._notice_a_stop()
@@ -296,11 +325,15 @@ class Fit(KerasHost):
         ending = self._state.ending
         if self._open_epoch is None and ending is not None:  # a resume owes it
             self._tell_again_of_epoch(ending[0])
-        with self._state.undone_on_error():
+        undo = self._state.snapshot()
+        try:
             self._validate(is_keras_own=ending is not None)
             if ending is not None:
                 self.bridge.keep_draws()
                 self._tell_of_epochs_end(*ending)
+        except BaseException:
+            undo()  # the run saves the moment before the validation
+            raise
 
     def evaluate_for_hook(self) -> dict[str, float] | None:
         """It may take the place of Keras' validation, and so must get Keras' metrics too."""

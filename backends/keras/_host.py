@@ -8,7 +8,7 @@ and with every event for the call's other callbacks. Keras' loop is then left no
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import keras
@@ -85,7 +85,8 @@ class KerasHost(Host):
 
     def leaving_no_trace(self) -> AbstractContextManager[object]:
         weights = self.engine.weights
-        return weights.keeping([*weights.seeds(), *self.model.metrics_variables])
+        carried = weights.recurrent_states().values()
+        return weights.keeping([*weights.seeds(), *carried, *self.model.metrics_variables])
 
     def evaluate(self) -> object:
         raise UnsupportedError("Only Keras' fit has validation data.")
@@ -96,18 +97,8 @@ class KerasHost(Host):
     def log(self, values: Mapping[str, Any]) -> None:
         return None
 
-    @contextmanager
-    def closing(self) -> Iterator[None]:
-        """Ends the run, whichever way the block is left."""
-        try:
-            yield
-        except BaseException as error:
-            self.bridge.close(error)
-            raise
-        self.bridge.close()
-
     def run_alone(self, eval_name: str) -> None:
-        with self.closing():
+        with self.bridge.closing():
             self.bridge.open(self.call.task)
             result = self.run_pass(self.call, eval_name)
         self.hand_over(self.call, result)

@@ -170,6 +170,16 @@ class Bridge:
             else:
                 self._session.__exit__(type(error), error, error.__traceback__)
 
+    @contextmanager
+    def closing(self) -> Iterator[None]:
+        """Calls `close`, whichever way the block is left."""
+        try:
+            yield
+        except BaseException as error:
+            self.close(error)
+            raise
+        self.close()
+
     # Training
 
     def skip_to_epoch(self, epoch: int) -> None:
@@ -281,6 +291,15 @@ class Bridge:
     def begin_pass(self, mode: str, name: str, length: int | None, data: Any = None) -> None:
         self._pass_began = perf_counter()
         self.run.begin_pass(mode, name=name, length=length, data=data)
+
+    def end_batch(self, outputs: Any, samples: int | None = None) -> None:
+        """Report and end a batch of a pass. In an evaluation, hooks get no outputs of one without
+        `samples` of its own, which a sampler has filled with repeats."""
+        if samples == 0 and self.trainer.mode == "val":
+            self.run.place = Place.PASS
+        else:
+            self.run.record(outputs, samples=samples)
+            self.run.end_iter()
 
     def end_pass(self, results: Mapping[str, float] | None = None) -> dict[str, float]:
         """`results` are the host's own figures. Returns them with those of the hooks."""

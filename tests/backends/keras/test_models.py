@@ -1,12 +1,13 @@
 """Models that depart from the usual: their own steps, several outputs, other precisions."""
 
 import keras
+import numpy as np
 import pytest
 
 from hookcore import UnsupportedError
 from hookcore.backends.keras import HookCallback
 from hookcore.conformance._fixtures import Crash, On, at_step, crash
-from hookcore.hooks import CheckpointHook, FreezeHook, ModelEmaHook
+from hookcore.hooks import CheckpointHook, EvalHook, FreezeHook, ModelEmaHook
 
 on_torch = pytest.mark.skipif(keras.backend.backend() != "torch", reason="needs Keras on PyTorch")
 
@@ -135,3 +136,45 @@ def test_a_step_with_optimizers_of_its_own(jobs, tmp_path):
     check_resumes_as_keras_alone(
         build, {"x": jobs.X, "y": jobs.X[:, :1], "batch_size": 8}, tmp_path
     )
+
+
+@pytest.mark.parametrize("bad", [4, 5])
+def test_terminate_on_nan_ends_fit_as_in_keras_alone(jobs, bad, tmp_path):
+    def run(*more):
+        rows = (np.full((1, 1), np.nan if at == bad else 1, "f4") for at in range(99))
+        stock = [
+            keras.callbacks.TerminateOnNaN(),
+            keras.callbacks.EarlyStopping(patience=5, restore_best_weights=True),
+        ]
+        history = (model := jobs.line()).fit(
+            ((it, it) for it in rows),
+            steps_per_epoch=3,
+            shuffle=False,
+            validation_data=(jobs.ones(1)["x"],) * 2,
+            epochs=4,
+            verbose=0,
+            callbacks=[*stock, *more],
+        )
+        return jobs.w_of(model), history.epoch, repr(history.history)
+
+    errors = On(on_error=lambda it, error: type(error).__name__)
+    assert run(HookCallback([errors], work_dir=tmp_path)) == run()
+    assert errors.seen == ["NonFiniteError"]
+
+
+def recurrent():
+    keras.utils.set_random_seed(0)
+    layers = [keras.Input(batch_shape=(2, 3, 1)), keras.layers.LSTM(1, stateful=True)]
+    (model := keras.Sequential(layers)).compile("sgd", "mse")
+    x = np.linspace(-1, 1, 24, dtype="f4").reshape(8, 3, 1)
+    data = {"x": x, "y": x[:, 0], "validation_data": (x[:2], x[:2, 0])}
+    return model, data | {"batch_size": 2, "epochs": 2, "shuffle": False, "verbose": 0}
+
+
+def test_a_hooks_evaluation_leaves_the_state_of_an_rnn(jobs):
+    def run(*callbacks):
+        model, data = recurrent()
+        model.fit(**data, callbacks=callbacks)
+        return jobs.bits(model)
+
+    assert run(HookCallback([EvalHook(3)])) == run()
