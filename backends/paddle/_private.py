@@ -1,14 +1,22 @@
 """Every use of Paddle's private API. A test in tests/backends pins each."""
 
 import functools
+import inspect
+import re
+import sys
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import paddle
 from paddle.base.layer_helper import LayerHelper
+from paddle.distributed.fleet.recompute.recompute import RecomputeFunction
+from paddle.jit.dy2static.program_translator import ProgramTranslator
 
 from hookcore._contracts.arguments import signature
+from hookcore.hosts import patched
 
 
 def wrapped_layer(model: Any) -> Any:
@@ -180,3 +188,94 @@ def averaged_by(wrapper: Any) -> list[Any]:
     built, so after a change none is certain; averaging a gradient twice does no harm."""
     own = [it for it in wrapper.parameters() if it.trainable and not getattr(it, "no_sync", False)]
     return own if sum(map(len, getattr(wrapper, "group_indices", ()))) == len(own) else []
+
+
+# Counting FLOPs
+
+_FACTORS = (("x", "input"), ("y", "other", "mat2", "tensor"), ("transpose_x",))
+
+
+@contextmanager
+def seeing_operators(
+    names: re.Pattern[str], run: Callable[[str, list[Any], Callable[[], Any]], Any]
+) -> Iterator[None]:
+    """This thread's calls of these operators go to `run(name, arguments, call)`.
+
+    Paddle has no hook for that. Each is a function of `_C_ops`, which other modules import too.
+    """
+    thread = threading.get_ident()
+
+    def seen(name: str, operator: Any, order: int = 1) -> Any:
+        def call(*given: Any, **named: Any) -> Any:
+            own = functools.partial(operator, *given, **named)
+            if threading.get_ident() != thread:
+                return own()
+            by_name = (named[it] for aliases in _FACTORS for it in aliases if it in named)
+            return run(name, [*given[::order], *by_name], own)
+
+        return call
+
+    replacements = {
+        id(it): seen(prefix + name, it)
+        for prefix, module in (("legacy ", paddle._legacy_C_ops), ("", paddle._C_ops))
+        for name, it in vars(module).items()
+        if names.search(name)
+    }
+    with ExitStack() as scope:
+        for module in filter(inspect.ismodule, list(sys.modules.values())):
+            held = object.__getattribute__(module, "__dict__")  # which loads no lazy module
+            for name in [k for k, it in list(held.items()) if id(it) in replacements]:
+                scope.callback(held.__setitem__, name, held[name])
+                held[name] = replacements[id(held[name])]
+        for name, order in (("__matmul__", 1), ("__rmatmul__", -1)):
+            replacement = seen("matmul", getattr(paddle.Tensor, name), order)
+            scope.enter_context(patched(paddle.Tensor, name, replacement))
+        yield
+
+
+@contextmanager
+def operator_by_operator(model: Any) -> Iterator[None]:
+    """Without static programs, recomputation and the fused kernel of recurrent layers."""
+
+    def without_recomputing(function: Any, *arguments: Any) -> Any:
+        inputs = arguments[4:]  # the others are options
+        learns = any(paddle.is_tensor(it) and not it.stop_gradient for it in inputs)
+        with paddle.set_grad_enabled(learns and paddle.is_grad_enabled()):
+            return function(*inputs)
+
+    with ExitStack() as scope:
+        scope.enter_context(patched(ProgramTranslator(), "enable_to_static", False))
+        scope.enter_context(patched(RecomputeFunction, "apply", without_recomputing))
+        for layer in model.sublayers(include_self=True):
+            if hasattr(layer, "could_use_cudnn"):
+                scope.enter_context(patched(layer, "could_use_cudnn", False))
+        yield
+
+
+def enclosing_py_layer() -> str | None:
+    """The `PyLayer` whose `forward` is running, if any."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount:
+            context = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(context, paddle.autograd.PyLayerContext):
+                return code.co_qualname.split(".")[-2:][0]
+    return None
+
+
+def node_of_product(output: Any) -> Any:
+    """Autograd's node for the product that has given `output`. `linear` adds its bias after it."""
+    node = output.grad_fn
+    return node.next_functions[0] if node and node.name() == "AddGradNode" else node
+
+
+def nodes_behind(loss: Any) -> dict[int, str]:
+    """The kinds of the nodes that a backward pass would run, by their address."""
+    found: dict[int, str] = {}
+    waiting = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node.node_ptr() not in found:
+            found[node.node_ptr()] = node.name()
+            waiting += node.next_functions
+    return found

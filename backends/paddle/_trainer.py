@@ -10,9 +10,11 @@ import paddle
 
 from hookcore import BaseTrainer, UnsupportedError
 from hookcore._contracts.refusals import wrong_framework
+from hookcore._data.outputs import named_outputs
 from hookcore._data.random_state import RandomState
 from hookcore._eager.model import EagerEngine
 from hookcore._eager.schedulers import SchedulerState
+from hookcore.backends.paddle import _flops
 from hookcore.backends.paddle._compiling import compiled
 from hookcore.backends.paddle._data import source_for
 from hookcore.backends.paddle._optimizer import LayerState, OptimizerState
@@ -54,6 +56,23 @@ class PaddleEngine(EagerEngine):
 
     def at_precision(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         return at_precision(fn, self.options.precision)
+
+    def flop_counter(self, fn: Any, step: Step) -> Callable[[Any], float]:
+        call, model = self.at_precision(self.with_arguments(fn, train=True)), self.weights.model
+
+        def loss(batch: Any) -> Any:
+            result = call(model, self.tensors.to_device(batch))
+            return named_outputs(result, self.tensors, training=True)["loss"]
+
+        def count(batch: Any) -> float:
+            with self.weights.keeping_buffers():
+                return _flops.count(lambda: loss(batch), model)
+
+        return count
+
+    def device_names(self) -> list[str]:
+        device = self.tensors.device
+        return [paddle.device.cuda.get_device_name(device) if device.startswith("gpu") else device]
 
     def step(self, optimizer: Any, loss_fn: Any, trains: tuple[str, ...] | None) -> Step:
         for it in optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
