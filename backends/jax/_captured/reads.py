@@ -41,6 +41,8 @@ class Read(NamedTuple):
 def reads_of(code: CodeType) -> tuple[Read, ...]:
     """With those of the functions that it defines."""
     reads = list(_reads(code))
+    if "hasattr" in code.co_names:
+        reads += [Read(None, "", (it,)) for it in code.co_consts if isinstance(it, str)]
     for inner in code.co_consts:
         for read in reads_of(inner) if isinstance(inner, CodeType) else ():
             is_its_own = read.scope == "local" and read.variable not in inner.co_freevars
@@ -67,6 +69,8 @@ def _reads(code: CodeType) -> Iterator[Read]:
 def _path(steps: list[dis.Instruction], at: int) -> tuple[Path, int]:
     path: list[str | Key] = []
     while True:
+        if steps[at].is_jump_target:  # as in `(a if b else c).name`, which may be read of another
+            return tuple(path), at
         if steps[at].opname in _ATTRIBUTES:
             path.append(steps[at].argval)
             at += 1

@@ -6,6 +6,7 @@ only that is watched; a value that is used in any other way is watched with all 
 
 from __future__ import annotations
 
+import gc
 import inspect
 import io
 import logging
@@ -14,10 +15,12 @@ import os
 import site
 import sys
 import sysconfig
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property, partial
+from contextvars import ContextVar
+from functools import cache, cached_property, partial
 from types import (
     BuiltinMethodType,
     FunctionType,
@@ -54,7 +57,11 @@ _REFLECTION = frozenset(["getattr", "vars", "__dict__", "asdict", "astuple", "at
 _WRITERS = ("append", "appendleft", "extend", "add", "update", "clear")
 _FEW = 64
 """A longer container of plain values is compared as a whole, which is quicker."""
-_NEVER_TRACED = ("__init__", "__new__", "__repr__", "__str__", "__setattr__", "__getstate__")
+_NEVER_TRACED = ("__repr__", "__str__", "__setattr__", "__getstate__")
+_CONSTRUCTORS = ("__init__", "__new__")
+_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+_NO_DICT: Mapping[str, Any] = MappingProxyType({})
+_CACHE = type(cache(len))
 
 
 def survey(function: Callable[..., Any], model: Any) -> Watch:
@@ -72,6 +79,7 @@ class _Survey:
         self._waiting: list[tuple[Any, Path, str]] = [(function, (), "self")]
         self._objects: list[tuple[Any, str]] = []
         """Those of which only the attributes count that some code names."""
+        self._layer_classes: set[type] = set()
         self._model(model)
         while self._waiting:
             while self._waiting:
@@ -115,6 +123,7 @@ class _Survey:
         if isinstance(node, (*_OPAQUE, nnx.Variable)) or not self._is_new(node, "model"):
             return
         if isinstance(node, nnx.Pytree) or is_equinox(node):
+            self._layer_classes.add(type(node))
             self._hold([type(node)], type(node).__name__)
             fields = getattr(node, "__dict__", {}).items()
             children = [it for name, it in fields if not name.startswith("_pytree")]
@@ -131,9 +140,13 @@ class _Survey:
         first, rest = path[0], path[1:]
         if first == "__len__":
             self.watch.add(f"len({name})", len, thing)
-        elif isinstance(thing, np.ndarray):
+        elif _is_array(thing):
             if first not in ("shape", "ndim", "size", "dtype"):
                 self._hold([thing], name)
+                self._lose_track(rest)
+        elif isinstance(first, Key) and self._has_own_lookup(thing):
+            self._hold([thing], name)
+            self._lose_track(rest)
         elif isinstance(first, Key):
             self._computed(thing, _items_of(thing), first.value, rest, f"{name}[{first.value!r}]")
         elif isinstance(thing, BaseTrainer) and first == "values":
@@ -144,17 +157,29 @@ class _Survey:
         elif not (isinstance(thing, list | dict | set | deque) and first in _WRITERS):
             self._attribute(thing, first, rest, name)
 
+    def _has_own_lookup(self, thing: Any) -> bool:
+        """Whether it is a dict of the user's whose items are not simply what it holds."""
+        methods = (getattr(type(thing), it, None) for it in ("__getitem__", "__missing__", "get"))
+        return isinstance(thing, dict) and any(
+            isinstance(it, FunctionType) and not self._is_library(it) for it in methods
+        )
+
     def _attribute(self, thing: Any, attribute: str, rest: Path, name: str) -> None:
         found = inspect.getattr_static(thing, attribute, MISSING)
         is_own = isinstance(thing, ModuleType) or attribute in _dict_of(thing)
         get, place = partial(getattr, thing), f"{name}.{attribute}"
         if isinstance(found, staticmethod | classmethod) or (not is_own and callable(found)):
             self._hold([fetched(get, attribute)], name)  # a method, bound anew each time
+            self._lose_track(rest)
+            is_replaceable = isinstance(found, FunctionType) and not self._is_library(found)
+            if is_replaceable and self._is_new(thing, "place", attribute):
+                self.watch.add(place, partial(_function_of, thing), attribute)
         elif isinstance(found, property) and found.fget and not self._is_library(found.fget):
             self._hold([MethodType(found.fget, thing)], name)  # followed, but not run
             self._lose_track(rest)
         elif isinstance(found, cached_property):
             self._hold([MethodType(found.func, thing)], name)
+            self._follow(thing, _items_of(_dict_of(thing)), attribute, rest, place)
             self._lose_track(rest)
         elif is_own:
             self._follow(thing, get, attribute, rest, place)
@@ -164,7 +189,9 @@ class _Survey:
     def _computed(self, thing: Any, get: Getter, key: Any, rest: Path, name: str) -> None:
         """A place that code may stand for, as in a config class."""
         value = fetched(get, key)
-        if isinstance(value, PLAIN) or (value is not MISSING and value is fetched(get, key)):
+        is_stored = value is not MISSING and value is fetched(get, key)
+        is_absent = value is MISSING and type(thing) is dict
+        if is_absent or is_stored or isinstance(value, PLAIN):
             self._follow(thing, get, key, rest, name)
         else:
             self._hold([thing], name)
@@ -177,9 +204,20 @@ class _Survey:
             self._call(thing, (), {}, name)
         elif isinstance(thing, BuiltinMethodType):
             self._hold([thing.__self__], name)
-        elif isinstance(thing, np.ndarray):
-            if _can_be_written(thing):
+        elif _is_array(thing):
+            if not isinstance(thing, np.ndarray) or _can_be_written(thing):
                 self.watch.add(name, _digest, thing)
+            self._hold(thing.flat if thing.dtype == object else (), name)
+        elif isinstance(thing, weakref.ref | ContextVar):
+            get = thing.get if isinstance(thing, ContextVar) else thing
+            self._follow(thing, operator.call, partial(get), (), name)
+        elif isinstance(thing, _VIEWS):
+            self._hold([thing.mapping], name)
+        elif isinstance(thing, _CACHE):
+            if not self._is_library(inspect.unwrap(thing)):  # the function, and its results so far
+                self.watch.add(name, lambda it: it.cache_info().currsize > 0 or None, thing)
+                for it in gc.get_referents(thing):
+                    self._hold(it.values() if type(it) is dict else [it], name)
         elif isinstance(thing, type | ModuleType):
             if not self._is_library(thing):
                 self._objects.append((thing, name))
@@ -196,6 +234,8 @@ class _Survey:
             is_mapping = isinstance(thing, Mapping)
             items = thing.values() if isinstance(thing, Mapping) else thing
             is_flat = all(issubclass(it, PLAIN) for it in set(map(type, items)))
+            if is_mapping or isinstance(thing, set):
+                self._hold((it for it in thing if not isinstance(it, PLAIN)), name)
             if isinstance(thing, set) or (
                 is_flat and len(thing) > _FEW and isinstance(thing, COMPARABLE)
             ):
@@ -215,16 +255,20 @@ class _Survey:
         classes = (thing if isinstance(thing, type) else type(thing)).__mro__[:-1]
         own = [it for it in classes if it is not Hook and not self._is_library(it)]
         # A library's code is not read, so it may use any attribute of its objects.
-        is_open = not isinstance(thing, type | ModuleType) and (
+        is_open = not isinstance(thing, type | ModuleType | FunctionType) and (
             any(it not in own and it is not Hook and it.__module__ != "abc" for it in classes)
             or not jax.tree_util.all_leaves([thing])
         )
         is_open |= bool(self._names & _REFLECTION)
+        is_built = isinstance(thing, type) and thing not in self._layer_classes
+        untraced = (*_NEVER_TRACED, *_CONSTRUCTORS * (not is_built))
+        if own and (held := _dict_of(thing)) is not _NO_DICT and self._is_new(thing, "size"):
+            self.watch.add(f"the attributes of {name}", len, held)  # one may be added
         for holder in dict.fromkeys([*classes, None]):
             for key, value in list(_dict_of(holder or thing).items()):
                 is_special = key.startswith("__") and key.endswith("__")
                 if holder and isinstance(value, FunctionType):
-                    is_used = key in self._names or (is_special and key not in _NEVER_TRACED)
+                    is_used = key in self._names or (is_special and key not in untraced)
                     if is_used and holder in own and self._is_new(thing, holder, key):
                         self._hold([MethodType(value, thing)], name)
                     continue
@@ -238,6 +282,8 @@ class _Survey:
 
     def _call(self, thing: Any, args: tuple[Any, ...], keywords: dict[str, Any], name: str) -> None:
         if isinstance(thing, partial):
+            for key in thing.keywords if self._is_new(thing, "keywords") else ():
+                self.watch.add(f"{name}.keywords[{key!r}]", thing.keywords.get, key)
             self._call(thing.func, (*thing.args, *args), thing.keywords | keywords, name)
         elif isinstance(thing, MethodType):
             self._call(thing.__func__, (thing.__self__, *args), keywords, name)
@@ -247,6 +293,7 @@ class _Survey:
             if self._is_library(thing):  # it may wrap a function of the user's
                 held = [fetched(_contents, it) for it in cells_of(thing).values()]
                 self._hold([*held, *args, *keywords.values()], name)
+                self._hold([os.environ] if thing is os.getenv else (), "os.environ")
             else:
                 self._function(thing, args, keywords)
 
@@ -262,6 +309,9 @@ class _Survey:
         # A class stands for the model's layers; and a caller may replace a default.
         known = {id(it) for it in (*args, *keywords.values()) if not isinstance(it, type)}
         self._names |= _REFLECTION.intersection(function.__code__.co_names)
+        self._hold([scope] if "globals" in function.__code__.co_names else (), "globals()")
+        if vars(function) and self._is_new(function, "attributes"):
+            self._objects.append((function, function.__name__))
         for kind, name, path in reads_of(function.__code__):
             if kind == "global" and name in scope:
                 self._follow(scope, scope.__getitem__, name, path, name)
@@ -287,12 +337,23 @@ def _package_of(thing: Any) -> str:
 
 def _dict_of(thing: Any) -> Any:
     found = fetched(partial(object.__getattribute__, thing), "__dict__")
-    return vars(thing) if isinstance(thing, type) else {} if found is MISSING else found
+    return vars(thing) if isinstance(thing, type) else _NO_DICT if found is MISSING else found
 
 
 def _items_of(thing: Any) -> Getter:
     """It adds nothing to a defaultdict."""
-    return partial(dict.get if isinstance(thing, dict) else operator.getitem, thing)
+    if isinstance(thing, dict):
+        return lambda key: dict.get(thing, key, MISSING)
+    return partial(operator.getitem, thing)
+
+
+def _function_of(thing: Any, method: str) -> Any:
+    return getattr(found := getattr(thing, method), "__func__", found)
+
+
+def _is_array(thing: Any) -> bool:
+    """Of NumPy, or of another framework such as PyTorch."""
+    return hasattr(type(thing), "__dlpack__") and hasattr(type(thing), "dtype")
 
 
 def _contents(cell: Any) -> Any:
@@ -304,6 +365,6 @@ def _can_be_written(array: Any) -> bool:
 
 
 def _digest(array: Any) -> bytes:
-    if array.dtype.hasobject:
+    if (array := np.asarray(array)).dtype.hasobject:
         return xxh3_64_digest(array.tobytes())
-    return xxh3_64_digest(np.asarray(array).ravel("K").view(np.uint8).data)
+    return xxh3_64_digest(array.ravel("K").view(np.uint8).data)

@@ -7,7 +7,7 @@ import copy
 import numbers
 import operator
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -69,6 +69,20 @@ class Watch:
         except Exception:  # a place is gone, or a number has become an array
             return True
 
+    def settle(self, survey_again: Callable[[], Watch]) -> None:
+        """After a trace. What the function changes itself is no setting, unless it has only filled
+        an empty place, as a default or a cache does."""
+        filled = {k for k, it in zip(self.names, self._seen, strict=True) if not _is_empty(it)}
+        if not (changed := set(self.drop_changed())):
+            return
+        ignored = changed & filled
+        for place in survey_again().places():
+            if place[0] not in ignored:
+                self._append(*place)
+
+    def places(self) -> Iterator[tuple[str, Getter, Any, Any]]:
+        return zip(self.names, self._getters, self._keys, self._seen, strict=True)
+
     def drop_changed(self) -> list[str]:
         """Return the names of the places that have changed. A container is copied again, and any
         other is watched no longer."""
@@ -81,6 +95,10 @@ class Watch:
         for column in columns:
             column[:] = compress(column, same)
         return changed
+
+
+def _is_empty(seen: Any) -> bool:
+    return seen is None or (isinstance(seen, _Identity) and seen.value is MISSING)
 
 
 def _is_same(seen: Any, now: Any) -> bool:

@@ -87,7 +87,7 @@ class UserFunction:
             result = call(model)
             if self._train and (added := structure.model.added(model)):
                 _refuse_if_carried(call, model, added)
-            watch.drop_changed()  # what the function changes itself is no setting
+            watch.settle(partial(survey, self._fn, model))
             self.watch = watch
             return result, self._changes(structure, model, leaves, result) if self._train else {}
 

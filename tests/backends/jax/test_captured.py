@@ -2,11 +2,14 @@
 
 import argparse
 import collections
+import contextvars
 import dataclasses
 import enum
 import functools
 import logging
+import os
 import types
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -160,6 +163,144 @@ def in_a_linen_module():
 
     net = Net()
     return lambda: net.apply({}), lambda: config.update(scale=2.0)
+
+
+class Bare:
+    def factor(self):
+        return 1.0
+
+    @functools.cached_property
+    def cached(self):
+        return 1.0
+
+
+def by_default(it):
+    if getattr(it, "scale", None) is None:
+        it.scale = 1.0
+    return it.scale
+
+
+def assigning(name, read, value=2.0, **initial):
+    def case():
+        vars(it := Bare()).update(initial)
+        return read(it), lambda: setattr(it, name, value)
+
+    return case
+
+
+def through(hold, get):
+    def reader(it):
+        held = hold(it)
+        return lambda: get(held).scale
+
+    return assigning("scale", reader, scale=1.0)
+
+
+def in_a_dict(make, read):
+    def case():
+        held = make()
+        return lambda: read(held), lambda: held.update(scale=2.0)
+
+    return case
+
+
+def built_while_tracing():
+    class Layer:
+        def __init__(self):
+            self.scale = config["scale"]
+
+    config = {"scale": 1.0}
+    return lambda: Layer().scale, lambda: config.update(scale=2.0)
+
+
+def a_dict_that_computes():
+    class Scaled(dict):
+        def __getitem__(self, key):
+            return self.factor * super().__getitem__(key)
+
+    (config := Scaled(scale=1.0)).factor = 1.0
+    return lambda: config["scale"], lambda: setattr(config, "factor", 2.0)
+
+
+def a_partials_keyword():
+    read = functools.partial(lambda scale: scale, scale=1.0)
+    return read, lambda: read.keywords.update(scale=2.0)
+
+
+def a_cached_getter():
+    settings = functools.cache(lambda: types.SimpleNamespace(scale=1.0))
+    return lambda: settings().scale, lambda: setattr(settings(), "scale", 2.0)
+
+
+def a_context_variable():
+    scale = contextvars.ContextVar("scale", default=1.0)
+    return lambda: scale.get(), lambda: scale.set(2.0)
+
+
+def a_view():
+    values = (config := {"scale": 1.0}).values()
+    return lambda: sum(values), lambda: config.update(scale=2.0)
+
+
+def a_functions_attribute():
+    (terms := [lambda: 1.0])[0].scale = 1.0
+    return lambda: sum(it() * it.scale for it in terms), lambda: setattr(terms[0], "scale", 2.0)
+
+
+def a_tensor_of_torch():
+    weights = pytest.importorskip("torch").ones(1)
+    return lambda: weights.numpy().sum(), lambda: weights.fill_(2)
+
+
+OTHER = Bare()
+# Those that fill a place in their first call, or reach it in a roundabout way.
+INDIRECT = {
+    **{
+        it.__name__: it
+        for it in (
+            *(built_while_tracing, a_dict_that_computes, a_partials_keyword, a_cached_getter),
+            *(a_context_variable, a_view, a_functions_attribute, a_tensor_of_torch),
+        )
+    },
+    "getattr's default": assigning("scale", lambda it: lambda: getattr(it, "scale", 1.0)),
+    "hasattr": assigning("late", lambda it: lambda: 1.0 + hasattr(it, "late")),
+    "a default that is stored": assigning("scale", lambda it: lambda: by_default(it), scale=None),
+    "a replaced method": assigning("factor", lambda it: lambda: it.factor(), lambda: 2.0),
+    "cached_property": assigning("cached", lambda it: lambda: it.cached),
+    "a condition": assigning("scale", lambda it: lambda: (it if SCALE else OTHER).scale, scale=1.0),
+    "a set's member": through(lambda it: {it}, lambda it: next(iter(it))),
+    "a dict's key": through(lambda it: {it: 0}, lambda it: next(iter(it))),
+    "an array of objects": through(lambda it: np.array([it]), lambda it: it[0]),
+    "weakref": through(weakref.ref, lambda it: it()),
+    "defaultdict": in_a_dict(lambda: collections.defaultdict(lambda: 1.0), lambda it: it["scale"]),
+    "setdefault": in_a_dict(dict, lambda it: it.setdefault("scale", 1.0)),
+}
+
+
+@pytest.mark.parametrize("name", INDIRECT)
+def test_an_indirect_change_counts(name):
+    read, change = INDIRECT[name]()
+    equal(losses_of(lambda params, x: params["w"][0] * read(), change), [2, 1, 2])
+
+
+def test_the_environment_and_the_globals_by_name(monkeypatch):
+    loss_fn = lambda params, x: params["w"][0] * float(os.getenv("SCALE", "1"))  # noqa: E731
+    equal(losses_of(loss_fn, lambda: monkeypatch.setenv("SCALE", "2")), [2, 1, 2])
+    scope = {"scale": 1.0}
+    loss_fn = eval("lambda params, x: params['w'][0] * globals()['scale']", scope)
+    equal(losses_of(loss_fn, lambda: scope.update(scale=2.0)), [2, 1, 2])
+
+
+def test_what_a_function_stores_in_each_trace_does_not_compile_it_for_ever():
+    def loss_fn(params, x):
+        traces.append(it.last is None)
+        it.last = params["w"][0] * x.sum()
+        return it.last
+
+    it, traces = Bare(), []
+    it.last = None
+    Trainer({"w": jnp.ones(1)}, optax.sgd(0.1), loss_fn).fit(ones(2), ones(1), max_epochs=6)
+    assert len(traces) <= 4  # training and evaluating, each before and after the place is filled
 
 
 CASES = {
