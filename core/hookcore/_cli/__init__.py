@@ -20,7 +20,9 @@ class _AsText(io.TextIOBase):
         self._stream = stream
 
     def write(self, text: str) -> int:
-        return self._stream.write(printable(text))
+        encoding = self._stream.encoding or "utf-8"  # a pipe on Windows has a narrow one
+        self._stream.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+        return len(text)
 
     def flush(self) -> None:
         if not self._stream.closed:

@@ -14,6 +14,14 @@ from hookcore._folder.runs import Run
 
 _RUN = "a run's work_dir, or one checkpoint"
 _PICKLES = (".bin", ".ckpt", ".pdparams", ".pkl", ".pt", ".pth")
+_OF_HOSTS = {
+    "Lightning's files": ("*.ckpt", "checkpoints/*.ckpt", "lightning_logs/*/checkpoints/*.ckpt"),
+    "transformers' folders": ("checkpoint-[0-9]*",),
+}
+WHERE_HOSTS_SAVE = (
+    "Inside a trainer such as Lightning, checkpoints go to that trainer's folder, and "
+    "`hookcore export` reads them there."
+)
 
 
 def add_commands(add: Any) -> None:
@@ -44,14 +52,12 @@ def advice_for(path: Path) -> str:
         return foreign if path.is_file() and path.suffix in (*_PICKLES, ".safetensors") else ""
     if any((path / it).is_file() for it in ("model.safetensors", "adapter_model.safetensors")):
         return foreign
-    if files := [*path.glob("*.ckpt"), *path.glob("checkpoints/*.ckpt")]:
-        newest = max(files, key=lambda it: it.lstat().st_mtime)
-        return f" `hookcore export` reads one of Lightning's files, such as {newest}."
+    for kind, patterns in _OF_HOSTS.items():
+        if found := [it for pattern in patterns for it in path.glob(pattern)]:
+            newest = max(found, key=lambda it: it.lstat().st_mtime)
+            return f" `hookcore export` reads one of {kind}, such as {newest}."
     if steps := _saved_steps(path):
-        return (
-            f" Its run has saved one at step {max(steps)}. Inside a trainer such as Lightning, "
-            "checkpoints go to that trainer's folder, and `hookcore export` reads them there."
-        )
+        return f" Its run has saved one at step {max(steps)}. {WHERE_HOSTS_SAVE}"
     if runs := sorted(it.parent for it in path.glob(f"*/{ATTEMPTS}")):
         return f" Did you mean a run inside it, such as {runs[0]}?"
     return ""

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
 import math
 import re
@@ -13,15 +14,16 @@ from typing import Any
 from hookcore._checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from hookcore._checkpoint.retention import best_first
 from hookcore._checkpoint.store import step_of, store_at
-from hookcore._cli.checkpoints import advice_for
+from hookcore._cli.checkpoints import WHERE_HOSTS_SAVE, advice_for
 from hookcore._contracts.config import flattened
 from hookcore._contracts.errors import CheckpointError, ConfigError, suggest
 from hookcore._contracts.secrets import without_secrets
-from hookcore._folder.runs import Run, names_of
-from hookcore._folder.words import TIME_LABELS, duration, ending, moment, slowest_rank
+from hookcore._folder.runs import Run, folder_meant, names_of
+from hookcore._folder.words import TIME_LABELS, duration, ending, moment, passed_over, slowest_rank
 
 _SET_ASIDE = re.compile(r"(damaged|superseded)-step-.*")
 _MOST_ATTEMPTS, _MOST_METRICS, _MOST_COLUMNS, _WIDEST_CELL = 10, 20, 4, 24
+_CONTEXT = 8
 _NOT_SHOWN = ("weight_norm/", "grad_norm/", "update_ratio/", "system/", "time/left")
 
 
@@ -44,10 +46,13 @@ def add_commands(add: Any) -> None:
 
 def _inspect(options: argparse.Namespace) -> None:
     paths = options.paths
-    if not (paths[1:] or options.json) and _is_checkpoint(paths[0]):
-        return _print_parts(_one_checkpoint(paths[0]))
+    if all(map(_is_checkpoint, paths)):
+        if options.json:
+            raise ConfigError(f"--json is for runs. A checkpoint's JSON is {paths[0] / MANIFEST}.")
+        return _print_parts([_checkpoints(paths)] if paths[1:] else _one_checkpoint(paths[0]))
     runs = _runs_among(paths)
     if options.json:
+        runs = _ranked(runs, options.sort)[1] if options.sort else runs
         print(json.dumps(list(map(_as_json, runs)), indent=1, allow_nan=False))
     elif paths[1:]:
         _print_parts([_sweep(runs, options.sort)])
@@ -62,7 +67,7 @@ def _is_checkpoint(path: Path) -> bool:
 
 def _runs_among(paths: list[Path]) -> list[Run]:
     """`runs/*` may also match a report, a script or a job that has not yet begun."""
-    given = {it.expanduser().resolve(): it for it in paths}
+    given = {folder_meant(it): it for it in paths}
     runs, faults = [], []
     for name, folder in zip(names_of(list(given)), given, strict=True):
         if not folder.exists():
@@ -76,10 +81,11 @@ def _runs_among(paths: list[Path]) -> list[Run]:
         else:
             faults.append(str(given[folder]))
     if not runs:
-        advice = "" if paths[1:] else advice_for(paths[0].expanduser())
-        raise CheckpointError(f"There is no run and no checkpoint in {', '.join(faults)}.{advice}")
+        advice = "" if paths[1:] else advice_for(next(iter(given)))
+        what = "no run of hookcore" if advice else "no run and no checkpoint"
+        raise CheckpointError(f"There is {what} in {', '.join(faults)}.{advice}")
     if faults:
-        print(f"hookcore: passed over, for they hold no run: {faults!a}", file=sys.stderr)
+        print(passed_over(faults), file=sys.stderr)
     return runs
 
 
@@ -109,9 +115,9 @@ def _one_run(run: Run) -> Iterator[list[str]]:
     yield _headline(run)
     shown = [it for it in _by_importance(run.metrics) if not it.startswith(_NOT_SHOWN)]
     if shown:
-        yield _table(
-            ["metric", "latest"], [[it, _number(run.metrics[it])] for it in shown[:_MOST_METRICS]]
-        )
+        rows = [[it, _number(run.metrics[it])] for it in shown[:_MOST_METRICS]]
+        more = len(shown) - len(rows)
+        yield _table(["metric", "latest"], rows) + [f"--json has {more} more."] * bool(more)
     if (last := run.latest_attempt) and (total := sum(last.time.values())):
         rows = [[TIME_LABELS[k], duration(it), f"{it / total:.0%}"] for k, it in last.time.items()]
         summary = f"Goodput is {last.time['train'] / total:.0%} of {duration(total)}."
@@ -126,6 +132,8 @@ def _one_run(run: Run) -> Iterator[list[str]]:
     if steps := store.steps():
         aside = sorted(it.name for it in store.root.iterdir() if _SET_ASIDE.fullmatch(it.name))
         yield _checkpoints(list(map(store.path, steps))) + [f"Set aside: {it}" for it in aside]
+    elif saved := [it.step for it in run.events_of("checkpoint")]:
+        yield [f"Its last checkpoint, of step {max(saved)}, is not here. {WHERE_HOSTS_SAVE}"]
     yield _config(run.config)
 
 
@@ -204,37 +212,57 @@ def _config(config: dict[str, Any]) -> list[str]:
 
 def _sweep(runs: list[Run], sort: str | None) -> list[str]:
     names = _by_importance({name for run in runs for name in run.metrics})
-    metric, is_highest_best = _ranking(runs, names, sort)
+    metric, runs_in_order = _ranked(runs, sort)
     shown = [it for it in names if it.startswith(("val/", "train/loss")) and it != metric]
     shown = [*filter(None, [metric]), *shown][:_MOST_COLUMNS]
-
-    def rank(run: Run) -> float:
-        value = run.metrics.get(metric or "")
-        return (
-            math.inf
-            if value is None or not _is_finite(value)
-            else -value
-            if is_highest_best
-            else value
-        )
-
     configs = {run: {k: repr(it) for k, it in flattened(run.config).items()} for run in runs}
     keys = dict.fromkeys(key for it in configs.values() for key in it)
     differing = [key for key in keys if len({it.get(key) for it in configs.values()}) > 1]
+    cells = {key: _told_apart({it.get(key, "-") for it in configs.values()}) for key in differing}
     rows = [
         [
             *(run.name, run.status or "unknown", str(run.step)),
             *(_number(run.metrics[it]) if it in run.metrics else "-" for it in shown),
-            *(configs[run].get(key, "-")[:_WIDEST_CELL] for key in differing),
+            *(cells[key][configs[run].get(key, "-")] for key in differing),
             "-" if run.goodput is None else f"{run.goodput:.0%}",
             it.error.type if run.status == "failed" and (it := run.attempts[-1]).error else "",
         ]
-        for run in sorted(runs, key=rank)
+        for run in runs_in_order
     ]
     has_errors = any(row[-1] for row in rows)
     return _table(
         ["run", "status", "step", *shown, *differing, "goodput", "error" * has_errors], rows
     )
+
+
+def _told_apart(texts: set[str]) -> dict[str, str]:
+    """Each text's short form. Long ones lose their common start, and keep what differs."""
+    long = [it for it in texts if len(it) > _WIDEST_CELL]
+    common = [*(len(set(it)) > 1 for it in zip(*long, strict=False)), True].index(True)
+    common *= len(long) > 1
+    start = max(0, min(common - _CONTEXT, max(map(len, texts)) - _WIDEST_CELL))
+    for width in itertools.count(_WIDEST_CELL):
+        short = {it: it for it in texts} | {
+            it: "..." * (start > 0) + it[start : start + width] + "..." * (len(it) > start + width)
+            for it in long
+        }
+        if len(set(short.values())) == len(texts):
+            break
+    return short
+
+
+def _ranked(runs: list[Run], sort: str | None) -> tuple[str | None, list[Run]]:
+    """The metric that decides, and the runs with the best first."""
+    names = _by_importance({name for run in runs for name in run.metrics})
+    metric, is_highest_best = _ranking(runs, names, sort)
+
+    def rank(run: Run) -> float:
+        value = run.metrics.get(metric or "")
+        if value is None or not _is_finite(value):
+            return math.inf
+        return -value if is_highest_best else value
+
+    return metric, sorted(runs, key=rank)
 
 
 def _ranking(runs: list[Run], names: list[str], sort: str | None) -> tuple[str | None, bool]:
@@ -254,8 +282,15 @@ def _ranking(runs: list[Run], names: list[str], sort: str | None) -> tuple[str |
 
 
 def _by_importance(names: Iterable[str]) -> list[str]:
-    losses, means = ("train/loss", "val/loss"), ("train/", "val/")
-    return sorted(names, key=lambda it: (it not in losses, not it.startswith(means), it))
+    def place(name: str) -> tuple[int, str]:
+        kinds = (
+            name in ("train/loss", "val/loss"),
+            name.startswith("val/"),
+            name.startswith("train/"),
+        )
+        return (*kinds, True).index(True), name
+
+    return sorted(names, key=place)
 
 
 def _is_finite(value: float | None) -> bool:

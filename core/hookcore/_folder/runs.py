@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from hookcore._checkpoint.live import status_of
 from hookcore._checkpoint.store import store_at
 from hookcore._contracts.config import RUN_CONFIG, stored_config
 from hookcore._contracts.secrets import without_secrets
-from hookcore._folder.attempts import Attempt, attempts_in
+from hookcore._folder.attempts import ATTEMPTS, Attempt, attempts_in
 from hookcore._folder.logs import LARGEST_STEP, Log, Row, is_number
 
 
@@ -60,6 +61,19 @@ class Run:
         for row in chain.from_iterable(self._event_log.new_rows()):
             self._take_event(row)
         self.config = config_of(self.folder)
+        self._catch_up_with_kills()
+
+    def _catch_up_with_kills(self) -> None:
+        """An attempt's record is up to a second older than its end, and other files know more."""
+        for attempt, following in pairwise(self.attempts):
+            if attempt.status == "killed":
+                attempt.step = max(attempt.step, following.first_step)
+        if (last := self.latest_attempt) and last.status == "killed":
+            if self.last_step > last.step:
+                if last.epoch < (epoch := self._latest.get("epoch") or 0) < LARGEST_STEP:
+                    last.epoch = int(epoch)
+                last.metrics = {k: self._latest.get(k, it) for k, it in last.metrics.items()}
+            last.step = max([last.step, self.last_step, *store_at(self.folder).steps()])
 
     def _take_event(self, row: Row) -> None:
         kind, step, reached = row.get("event"), row["step"], row.get("from_step")
@@ -119,6 +133,14 @@ class Run:
         return (
             self.time["train"] / total if self.time and (total := sum(self.time.values())) else None
         )
+
+
+def folder_meant(path: Path) -> Path:
+    """The run's own folder, also for its log or its folder of checkpoints."""
+    path = Path(os.path.expanduser(path)).resolve()  # Path's own raises for a name such as ~old
+    is_log = path.name == "metrics.jsonl" and path.is_file()
+    is_store = path.name == "checkpoints" and (path.parent / ATTEMPTS).is_file()
+    return path.parent if is_log or is_store else path
 
 
 def config_of(folder: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """How `inspect` and the report say what has happened to a run."""
 
 import datetime
+from collections.abc import Iterable
 
 from hookcore._folder.attempts import Attempt
 
@@ -26,6 +27,10 @@ def ending(attempt: Attempt) -> str:
     if attempt.status == "failed" and (error := attempt.error):
         return f"failed at step {error.step} with {error.type}"
     return f"{attempt.status} ({attempt.reason})" if attempt.reason else attempt.status
+
+
+def passed_over(paths: Iterable[object]) -> str:
+    return f"hookcore: passed over, for they hold no run: {list(map(str, paths))!a}"
 
 
 def slowest_rank(attempt: Attempt) -> str:
