@@ -154,6 +154,14 @@ def squared_norm(tensor: Any) -> Any:
     return paddle._C_ops.squared_l2_norm(tensor)
 
 
+def entries_of(gradient: Any) -> Any:
+    """A dense tensor with the same norm. A sparse gradient may name a row more than once."""
+    if not gradient.is_selected_rows():
+        return gradient
+    merged = paddle._C_ops.merge_selected_rows(gradient)
+    return paddle._legacy_C_ops.get_tensor_from_selected_rows(merged)
+
+
 def is_sparse_embedding(layer: Any) -> bool:
     return isinstance(layer, paddle.nn.Embedding) and bool(layer._sparse)
 
@@ -227,6 +235,9 @@ def seeing_operators(
             for name in [k for k, it in list(held.items()) if id(it) in replacements]:
                 scope.callback(held.__setitem__, name, held[name])
                 held[name] = replacements[id(held[name])]
+        for name in ("run_partial_grad", "run_backward"):  # whose products no Python code sees
+            eager = paddle.base.core.eager
+            scope.enter_context(patched(eager, name, seen("paddle.grad", getattr(eager, name))))
         for name, order in (("__matmul__", 1), ("__rmatmul__", -1)):
             replacement = seen("matmul", getattr(paddle.Tensor, name), order)
             scope.enter_context(patched(paddle.Tensor, name, replacement))

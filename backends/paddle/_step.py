@@ -100,19 +100,22 @@ class PaddleStep(EagerStep):
             parameter.clear_gradient(False)
 
     def _gradients(self) -> list[Any]:
-        return _dense([gradient for it in self.parameters() if (gradient := it.grad) is not None])
+        return [gradient for it in self.parameters() if (gradient := it.grad) is not None]
 
     def scale_gradients(self, factor: Any) -> None:
         with paddle.no_grad():
             for gradient in self._gradients():
-                if self.tensors.is_tensor(factor):
+                if gradient.is_selected_rows():  # which has no operation in place
+                    gradient.copy_(paddle.scale(gradient, float(factor)), False)
+                elif self.tensors.is_tensor(factor):
                     gradient.multiply_(factor.astype(gradient.dtype))
                 else:
                     gradient.scale_(factor)
 
     def norm(self) -> Any:
         with paddle.no_grad():
-            squares = [_private.squared_norm(it.astype("float32")) for it in self._gradients()]
+            entries = map(_private.entries_of, self._gradients())
+            squares = [_private.squared_norm(it.astype("float32")) for it in entries]
             return paddle.add_n(squares).sqrt().reshape([]) if squares else paddle.zeros([])
 
     def clip_gradients(self) -> Any:
@@ -122,7 +125,7 @@ class PaddleStep(EagerStep):
             self.scale_gradients((self.options.clip_norm / (norm + 1e-6)).clip(max=1.0))
         if (limit := self.options.clip_value) is not None:
             with paddle.no_grad():
-                for gradient in self._gradients():
+                for gradient in _dense(self._gradients()):
                     gradient.clip_(-limit, limit)
         return norm
 
@@ -200,7 +203,7 @@ class PaddleStep(EagerStep):
 def _dense(gradients: list[Any]) -> list[Any]:
     if any(gradient.is_selected_rows() for gradient in gradients):
         raise ConfigError(
-            "Paddle's sparse gradients cannot be rescaled or measured, as clipping, skipping "
-            "and weighted accumulation need. Build the embedding with sparse=False."
+            "Paddle's sparse gradients can be neither clipped by value nor averaged over ranks. "
+            "Build the embedding with sparse=False."
         )
     return gradients

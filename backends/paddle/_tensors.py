@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from hookcore import ConfigError, UnsupportedError
 from hookcore._data.batches import map_batch
 from hookcore._eager.model import EagerTensors
+from hookcore.backends.paddle import _private
 from hookcore.engine import EngineOptions
 
 _HALF = {"bf16": "bfloat16", "fp16": "float16"}
@@ -157,8 +158,7 @@ class PaddleTensors(EagerTensors):
         return paddle.stack([it.to(self.device).astype("float64") for it in scalars])
 
     def norm_of(self, tensor: Any) -> Any:
-        if tensor.is_selected_rows():
-            raise ConfigError("Paddle's sparse gradients cannot be measured; use sparse=False.")
+        tensor = _private.entries_of(tensor)
         values = tensor.abs() if tensor.is_complex() else tensor
         wide = values if values.dtype == paddle.float64 else values.astype("float32")
         return wide.square().sum().sqrt()

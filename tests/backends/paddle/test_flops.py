@@ -157,6 +157,7 @@ def test_a_py_layer_without_products_costs_nothing():
         (lambda x, w: Doubled.apply(x @ w, True), "Doubled"),
         (lambda x, w: functional.bilinear(x, x @ w, w[None]), "bilinear"),
         (lambda x, w: paddle.linalg.multi_dot([w, w.T, w]), "multi_dot"),
+        (lambda x, w: w * paddle.grad((x @ w).sum(), w)[0], "paddle.grad"),
         (lambda x, w, kept=imported_matmul: kept(x, w), "matmul"),
     ],
 )

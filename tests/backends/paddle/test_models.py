@@ -8,7 +8,7 @@ from paddle.optimizer import lr
 
 from hookcore.backends.paddle import Trainer
 from hookcore.conformance._fixtures import On, at_step
-from hookcore.hooks import LrHook, ModelEmaHook
+from hookcore.hooks import BackwardHook, LayerStatsHook, LrHook, ModelEmaHook
 
 ONES = [np.ones((2, 1), "f4")] * 4
 
@@ -147,3 +147,19 @@ def test_a_buffer_that_appears_and_grows_is_resumed(tmp_path):
         trainer = Trainer(model, optimizer, mean_output, hooks=[ModelEmaHook()], work_dir=tmp_path)
         trainer.fit(ONES, max_iters=limit)
     assert model.seen.tolist() == pytest.approx([1, 0.9, 0.8])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"micro_batch": 1}, {"skip_nonfinite": True}, {"clip_norm": 0.35}],
+)
+def test_sparse_gradients_are_accumulated_measured_and_clipped(options):
+    model = nn.Embedding(4, 1, sparse=True, weight_attr=nn.initializer.Constant(0.0))
+    optimizer = paddle.optimizer.SGD(1.0, parameters=model.parameters())
+    hooks = [BackwardHook(accumulate=2, **options), LayerStatsHook(every=1)]
+    trainer = Trainer(model, optimizer, mean_output, hooks=hooks)
+    # The rows' shares are 2/11, 3/11 and 6/11, whose norm is 7/11.
+    trainer.fit([np.array([0, 1, 2, 2, 2, 2]), np.array([0, 1, 1, 2, 2])], max_epochs=1)
+    shares = np.array([2, 3, 6, 0]) / (7 / 0.35 if "clip_norm" in options else 11)
+    np.testing.assert_allclose(model.weight.numpy()[:, 0], -shares, rtol=1e-5)
+    assert trainer.metrics.latest("grad_norm/weight") == pytest.approx(7 / 11)
