@@ -65,7 +65,7 @@ class PaddleEngine(EagerEngine):
             return named_outputs(result, self.tensors, training=True)["loss"]
 
         def count(batch: Any) -> float:
-            with self.weights.keeping_buffers():
+            with self.weights.keeping_all_buffers():
                 return _flops.count(lambda: loss(batch), model)
 
         return count

@@ -23,12 +23,28 @@ _KNOWN_LIBRARIES = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_function
 _NOT_COUNTABLE = ("rnn", "_trilinear", "attention", "sparse_addmm", "conv_tbc")
 
 
+class _NeedsActivationsError(RuntimeError):
+    pass
+
+
 def count(loss: Callable[[], Any], model: Any) -> float:
+    """No backward pass follows, so no activation is kept, unless the loss takes a gradient
+    itself, as for a gradient penalty."""
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(_nothing, _not_kept):
+            return _count(loss, model)
+    except RuntimeError as error:  # torch.func allows no such hooks
+        if not (isinstance(error, _NeedsActivationsError) or "saved tensor hooks" in str(error)):
+            raise
+    return _count(loss, model)
+
+
+def _count(loss: Callable[[], Any], model: Any) -> float:
     counter = _Counter(model)
     with ExitStack() as scope:
         scope.enter_context(torch.enable_grad())
-        # No backward pass follows, so no activation is kept.
-        scope.enter_context(torch.autograd.graph.saved_tensors_hooks(_nothing, _nothing))
+        # Each thread numbers its own nodes.
+        scope.enter_context(torch.autograd.set_multithreading_enabled(False))
         scope.enter_context(torch.compiler.set_stance("force_eager"))
         scope.enter_context(_without_fused_recurrence())
         if hasattr(model, "no_sync"):
@@ -40,6 +56,10 @@ def count(loss: Callable[[], Any], model: Any) -> float:
 
 def _nothing(tensor: Any) -> Any:
     return None
+
+
+def _not_kept(nothing: None) -> Any:
+    raise _NeedsActivationsError
 
 
 @contextmanager
@@ -73,7 +93,7 @@ class _Counter:
         name = name.partition(".")[0]
         if name.endswith("_") and arguments[0].data_ptr() in self._weights:
             return arguments[0]  # as for an embedding's max_norm: counting changes no weight
-        result = operator(*arguments, **options)
+        result, name = operator(*arguments, **options), name.removesuffix("_")
         is_hidden = _private.is_within_an_autograd_function()
         has_backward = is_hidden or torch.is_grad_enabled()
         learn = [has_backward and self._learns(it) for it in arguments[:3]]

@@ -136,6 +136,12 @@ def seeing_operators(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any])
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
+            if (
+                func.namespace == "aten"
+            ):  # autograd takes `linear` apart, but inference mode does not
+                with self:
+                    if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
+                        return result
             return run(func, args, kwargs or {})
 
     return Mode()  # type: ignore[no-untyped-call]

@@ -85,7 +85,7 @@ class TorchEngine(EagerEngine):
             return named_outputs(result, self.tensors, training=True)["loss"]
 
         def count(batch: Any) -> float:
-            with self.weights.keeping_buffers():
+            with self.weights.keeping_all_buffers():
                 return _flops.count(lambda: loss(batch), model)
 
         return count

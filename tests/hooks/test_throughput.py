@@ -113,6 +113,41 @@ def test_an_embedding_that_clips_its_rows_trains_as_without_the_count():
     assert trained(ThroughputHook(every=1)) == trained()
 
 
+def beside_a_teacher(x, w):
+    with torch.inference_mode():
+        nn.functional.linear(x, w.T)
+    return x @ w
+
+
+def gradient_penalty(x, w):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad((x @ w).tanh().sum(), x, create_graph=True)[0].square()
+
+
+@pytest.mark.parametrize(
+    ("function", "products"),
+    [
+        (lambda x, w: torch.zeros(2, 5).addmm_(x, w), 2),
+        (beside_a_teacher, 1 + 2),
+        (gradient_penalty, 3 + 3),
+        (lambda x, w: torch.func.grad(lambda it: (it @ w).tanh().sum())(x).square(), 2 + 3),
+    ],
+)
+def test_products_in_place_in_inference_mode_and_in_a_gradient(function, products):
+    trainer = on_torch(nn.ParameterList([torch.ones(3, 5)]), lambda it, x: function(x, it[0]).sum())
+    assert counted(trainer, np.ones((2, 3), "f4")) == products * 2 * (2 * 3 * 5)
+
+
+def test_a_buffer_that_grows_gets_no_row_from_the_count():
+    def loss_fn(model, x):
+        model.bank = torch.cat([model.bank, x])
+        return model(x).sum()
+
+    (model := nn.Linear(2, 1)).register_buffer("bank", torch.zeros(0, 2))
+    counted(on_torch(model, loss_fn), np.ones((3, 2), "f4"))
+    assert model.bank.shape == (3, 2)
+
+
 def test_what_cannot_be_counted_is_refused_at_the_first_step():
     def loss_fn(weights, x):
         turned = jax.lax.while_loop(lambda it: it.sum() < 9, lambda it: it @ it + 1, x)

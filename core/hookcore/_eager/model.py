@@ -342,6 +342,19 @@ class EagerWeights(Weights):
         finally:
             self.restore_buffers(copies)
 
+    @contextmanager
+    def keeping_all_buffers(self) -> Iterator[None]:
+        """`keeping_buffers`, also for saved ones that grow, such as a memory bank."""
+        saved = self.tensors().keys() & self.buffers().keys()
+        copies = self.copy_buffers()
+        try:
+            yield
+        finally:
+            for name, buffer in self.buffers().items():
+                if name in saved and buffer.shape != copies[name].shape:
+                    self.replace_buffer(name, copies[name])
+            self.restore_buffers(copies)
+
 
 class EagerEngine(Engine):
     tensors: EagerTensors
