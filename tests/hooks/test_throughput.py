@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from hookcore import UnsupportedError
 from hookcore.backends import jax as jax_backend
 from hookcore.backends import torch as torch_backend
-from hookcore.conformance._fixtures import dot_trainer, ones
-from hookcore.hooks import BackwardHook, ThroughputHook
+from hookcore.conformance._fixtures import On, dot_trainer, mlp_trainer, ones, samples
+from hookcore.hooks import BackwardHook, FreezeHook, ThroughputHook
 
 BATCH, LENGTH, WIDTH, HEADS, HIDDEN, WORDS, LAYERS = 2, 6, 8, 2, 16, 11, 3
 TOKENS = np.arange(BATCH * LENGTH).reshape(BATCH, LENGTH) % WORDS
@@ -136,6 +136,14 @@ def gradient_penalty(x, w):
 def test_products_in_place_in_inference_mode_and_in_a_gradient(function, products):
     trainer = on_torch(nn.ParameterList([torch.ones(3, 5)]), lambda it, x: function(x, it[0]).sum())
     assert counted(trainer, np.ones((2, 3), "f4")) == products * 2 * (2 * 3 * 5)
+
+
+def test_thawed_layers_are_counted_anew(any_kit):
+    seen = On(after_train_epoch=lambda it: it.metrics.latest("throughput/flops_per_step"))
+    first = sorted(mlp_trainer(any_kit).parameters())[:2]
+    trainer = mlp_trainer(any_kit, ThroughputHook(every=2), FreezeHook(first, until=3), seen)
+    trainer.fit([samples(1)] * 2, max_epochs=2)
+    assert seen.seen == [2 * (4 * 8 + 2 * 8 * 2), 2 * (2 * 4 * 8 + 3 * 8 * 2)]
 
 
 def test_a_buffer_that_grows_gets_no_row_from_the_count():

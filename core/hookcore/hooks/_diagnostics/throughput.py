@@ -77,6 +77,7 @@ class ThroughputHook(PeriodicHook):
         if trainer.task != "fit":
             return
         self._counted: dict[Shapes, float] = {}
+        self._trainable: list[bool] = []
         self._start_afresh()
         if self.flops is None:
             self._count(trainer, None)
@@ -132,6 +133,9 @@ class ThroughputHook(PeriodicHook):
     def _count_new_shapes(self, trainer: BaseTrainer) -> None:
         """Of the latest batch. All ranks count together, since a layer may talk to the others."""
         if self.flops is None:
+            trainable = [it.trainable for it in trainer.parameters().values()]
+            if trainable != self._trainable:  # a frozen layer costs less
+                self._trainable, self._counted = trainable, {}
             shapes = _shapes_of(batch := self._latest[-1])
             is_new = shapes not in self._counted and len(self._counted) < _MOST_COUNTS
             if any(trainer.all_gather(is_new)):
