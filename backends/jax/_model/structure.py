@@ -155,11 +155,34 @@ def is_variable(node: Any) -> bool:
     return isinstance(node, nnx.Variable)
 
 
+def _key_of_setting(value: Any) -> Hashable:
+    """One that can change in place, as a list or a config does, is told by its address."""
+    try:
+        hash(value)
+    except TypeError:
+        return id(value)
+    return (value,)
+
+
+class _Compared:
+    """A key for what can be compared, but perhaps not hashed."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Compared) and bool(self.value == other.value)
+
+
 class _Module(Layout):
     def __init__(self, graph: Any, state: Any) -> None:
         self._graph = graph
         self._tree: Any = jax.tree.structure(state)
-        self.identity = (graph, self._tree)
+        settings = (getattr(it, "value", None) for _, it in graph.attributes)
+        self.identity = (_Compared(graph), self._tree, *map(_key_of_setting, settings))
         self.names, self.parameters, self.random, self.settings, self.sown = [], [], [], [], []
         self._paths = set()
         for path, variable in jax.tree.flatten_with_path(state, is_leaf=is_variable)[0]:
@@ -230,8 +253,7 @@ class _Pytree(Layout):
         leaves = [self._fixed[at] for at in self._places]
         for at in self._places:
             self._fixed[at] = None
-        fixed = (it if isinstance(it, Hashable) else id(it) for it in self._fixed)
-        self.identity = (self._tree, *fixed)
+        self.identity = (self._tree, *map(_key_of_setting, self._fixed))
         self._paths = [named[at][0] for at in self._places]
         prefix = (STATE,) if is_state else ()
         self.names = [path_name((*prefix, *path)) or "params" for path in self._paths]

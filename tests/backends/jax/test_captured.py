@@ -352,6 +352,32 @@ def test_the_models_own_methods_and_settings_are_followed(monkeypatch):
     equal(losses_of(loss_fn, change, Net(), fuse=4), [3, 1, 3])
 
 
+@dataclasses.dataclass
+class Settings:
+    scale: float = 1.0
+
+
+@pytest.mark.parametrize("fuse", [{}, {"fuse": 4}])
+@pytest.mark.parametrize("name", ["settings", "scales", "options", "pair"])
+def test_a_module_may_hold_settings_that_have_no_hash(name, fuse):
+    class Net(nnx.Module):
+        def __init__(self):
+            self.w, self.settings = nnx.Param(jnp.ones(1)), Settings()
+            self.scales, self.options, self.pair = [1.0], {"scale": 1.0}, (0, [1.0])
+
+    def loss_fn(it, x):
+        return it.w[0] * it.settings.scale * it.scales[0] * it.options["scale"] * it.pair[1][0]
+
+    model = Net()
+    change = {
+        "settings": lambda: setattr(model.settings, "scale", 2.0),
+        "scales": lambda: setattr(model, "scales", [2.0]),
+        "options": lambda: model.options.update(scale=2.0),
+        "pair": lambda: model.pair[1].insert(0, 2.0),
+    }
+    equal(losses_of(loss_fn, change[name], model, **fuse), [2, 1, 2])
+
+
 def test_what_is_written_or_not_read_compiles_nothing():
     class Experiment:
         def __init__(self):
