@@ -118,8 +118,8 @@ class PaddleTensors(EagerTensors):
     def _leaf_to_device(self, leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
             leaf = self.narrowed(leaf)
-            if leaf.dtype == np.uint16:  # Paddle would take the bits for bfloat16
-                leaf = leaf.astype(np.int32)
+            if leaf.dtype.kind == "u" and leaf.itemsize > 1:  # it takes uint16 for bfloat16's bits
+                leaf = leaf.astype(np.int32 if leaf.itemsize == 2 else np.int64)
             if self.device.startswith("gpu"):
                 # On no second stream: Paddle's current one is shared by all threads, so a thread
                 # that reads ahead would move the update's kernels with it.
@@ -133,6 +133,7 @@ class PaddleTensors(EagerTensors):
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         if tensor.is_selected_rows():  # the gradient of a sparse embedding
             raise ConfigError("Paddle's sparse gradients cannot be copied; use sparse=False.")
+        tensor = tensor.to_dense() if tensor.is_sparse() else tensor
         tensor = tensor.astype("float32") if tensor.dtype in _NOT_IN_NUMPY else tensor
         copied: NDArray[Any] = tensor.numpy()
         return copied

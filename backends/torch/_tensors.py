@@ -27,7 +27,8 @@ _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 def from_numpy(array: NDArray[Any]) -> torch.Tensor:
     if array.dtype.name == "bfloat16":
         array = array.astype(np.float32)
-    if not array.flags.writeable or any(stride < 0 for stride in array.strides):
+    size = array.itemsize  # a field of a structured array may lie between its multiples
+    if not array.flags.writeable or any(it < 0 or it % size for it in array.strides):
         array = array.copy()
     return torch.from_numpy(array)
 
@@ -101,7 +102,9 @@ class TorchTensors(EagerTensors):
 
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         tensor = whole(tensor.detach())
-        if tensor.layout != torch.strided:
+        if tensor.is_nested:
+            tensor = torch.nested.to_padded_tensor(tensor, 0)
+        elif tensor.layout != torch.strided:
             tensor = tensor.to_dense()
         if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
             tensor = tensor.float()

@@ -134,7 +134,12 @@ class EagerTensors(Tensors):
         return tensor
 
     def narrowed(self, array: Any) -> Any:
-        """NumPy's default float would not multiply with float32 weights."""
+        """In a type that a framework takes. NumPy's default float would not multiply with
+        float32 weights."""
+        if not array.dtype.isnative:  # as from a FITS or IDX file
+            array = array.astype(array.dtype.newbyteorder("="))
+        if array.dtype.char == "g":
+            array = array.astype("float64")
         narrows = array.dtype == "float64" and not self._keeps_float64
         return array.astype("float32") if narrows else array
 
