@@ -59,7 +59,7 @@ _FEW = 64
 """A longer container of plain values is compared as a whole, which is quicker."""
 _NEVER_TRACED = ("__repr__", "__str__", "__setattr__", "__getstate__")
 _CONSTRUCTORS = ("__init__", "__new__")
-_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[Any, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _NO_DICT: Mapping[str, Any] = MappingProxyType({})
 _CACHE = type(cache(len))
 

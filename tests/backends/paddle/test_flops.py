@@ -12,6 +12,9 @@ from paddle.nn import functional
 
 from hookcore import UnsupportedError
 from hookcore.backends.paddle import PaddleEngine, Trainer
+from hookcore.conformance import load_kit
+from hookcore.conformance._fixtures import mlp_trainer, samples
+from hookcore.conformance._ranks import on_ranks
 from hookcore.engine import EngineOptions
 from hookcore.hooks import BackwardHook, ThroughputHook
 
@@ -135,6 +138,18 @@ def test_another_threads_products_do_not_count():
         return x @ w
 
     assert of(product, [3, 5], (2, 3)) == 2 * 2 * (2 * 3 * 5)
+
+
+def _on_a_rank(kit, rank):
+    plain, counting = mlp_trainer(kit), mlp_trainer(kit, ThroughputHook(every=1))
+    for trainer in (plain, counting):
+        trainer.fit([samples(3)] * 4, max_epochs=1)
+    np.testing.assert_equal(counting.get_weights(), plain.get_weights())
+    return counting.metrics.latest("throughput/flops_per_step")
+
+
+def test_two_ranks_count_together():
+    assert on_ranks(load_kit("paddle"), _on_a_rank) == [2 * 2 * 3 * (2 * 4 * 8 + 3 * 8 * 2)] * 2
 
 
 class Doubled(paddle.autograd.PyLayer):
