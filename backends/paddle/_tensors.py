@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from hookcore import ConfigError, UnsupportedError
 from hookcore._data.batches import map_batch
 from hookcore._eager.model import EagerTensors
+from hookcore.backends.paddle import _private
 from hookcore.engine import EngineOptions
 
 _HALF = {"bf16": "bfloat16", "fp16": "float16"}
@@ -117,8 +118,8 @@ class PaddleTensors(EagerTensors):
     def _leaf_to_device(self, leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
             leaf = self.narrowed(leaf)
-            if leaf.dtype == np.uint16:  # Paddle would take the bits for bfloat16
-                leaf = leaf.astype(np.int32)
+            if leaf.dtype.kind == "u" and leaf.itemsize > 1:  # it takes uint16 for bfloat16's bits
+                leaf = leaf.astype(np.int32 if leaf.itemsize == 2 else np.int64)
             if self.device.startswith("gpu"):
                 # On no second stream: Paddle's current one is shared by all threads, so a thread
                 # that reads ahead would move the update's kernels with it.
@@ -132,6 +133,7 @@ class PaddleTensors(EagerTensors):
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         if tensor.is_selected_rows():  # the gradient of a sparse embedding
             raise ConfigError("Paddle's sparse gradients cannot be copied; use sparse=False.")
+        tensor = tensor.to_dense() if tensor.is_sparse() else tensor
         tensor = tensor.astype("float32") if tensor.dtype in _NOT_IN_NUMPY else tensor
         copied: NDArray[Any] = tensor.numpy()
         return copied
@@ -157,8 +159,7 @@ class PaddleTensors(EagerTensors):
         return paddle.stack([it.to(self.device).astype("float64") for it in scalars])
 
     def norm_of(self, tensor: Any) -> Any:
-        if tensor.is_selected_rows():
-            raise ConfigError("Paddle's sparse gradients cannot be measured; use sparse=False.")
+        tensor = _private.entries_of(tensor)
         values = tensor.abs() if tensor.is_complex() else tensor
         wide = values if values.dtype == paddle.float64 else values.astype("float32")
         return wide.square().sum().sqrt()

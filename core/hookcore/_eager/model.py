@@ -134,7 +134,12 @@ class EagerTensors(Tensors):
         return tensor
 
     def narrowed(self, array: Any) -> Any:
-        """NumPy's default float would not multiply with float32 weights."""
+        """In a type that a framework takes. NumPy's default float would not multiply with
+        float32 weights."""
+        if not array.dtype.isnative:  # as from a FITS or IDX file
+            array = array.astype(array.dtype.newbyteorder("="))
+        if array.dtype.char == "g":
+            array = array.astype("float64")
         narrows = array.dtype == "float64" and not self._keeps_float64
         return array.astype("float32") if narrows else array
 
@@ -340,6 +345,19 @@ class EagerWeights(Weights):
         try:
             yield
         finally:
+            self.restore_buffers(copies)
+
+    @contextmanager
+    def keeping_all_buffers(self) -> Iterator[None]:
+        """`keeping_buffers`, also for saved ones that grow, such as a memory bank."""
+        saved = self.tensors().keys() & self.buffers().keys()
+        copies = self.copy_buffers()
+        try:
+            yield
+        finally:
+            for name, buffer in self.buffers().items():
+                if name in saved and buffer.shape != copies[name].shape:
+                    self.replace_buffer(name, copies[name])
             self.restore_buffers(copies)
 
 
