@@ -7,6 +7,7 @@ import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -95,31 +96,55 @@ class _Rearranged:
         self._names |= {k for k, it in self._checksums().items() if before.get(k) != it}
 
     def _checksums(self) -> dict[str, Any]:
+        held = {k: _as_plain(it) for k, it in self._held.items() if k not in self._names}
         return {
             name: repr(it) if np.isscalar(it) else checksum_of(it, self._tensors)
-            for name, it in self._held.items()
-            if name not in self._names and _is_plain(it)
+            for name, it in held.items()
+            if _is_plain(it)
         }
 
     def get(self) -> dict[str, Any]:
         if self._stateful is not None:
             return {_OWN: copy.deepcopy(self._stateful.state_dict())}
-        held = self._held
-        return {it: copy.deepcopy(held[it]) for it in self._names if _is_plain(held.get(it))}
+        held = {it: _as_plain(self._held[it]) for it in self._names if it in self._held}
+        return {name: copy.deepcopy(it) for name, it in held.items() if _is_plain(it)}
 
     def set(self, state: dict[str, Any]) -> None:
         state = copy.deepcopy(state)
         if (own := state.pop(_OWN, None)) is not None and self._stateful is not None:
             self._stateful.load_state_dict(own)
         self._names |= state.keys()
-        self._held.update(state)
+        self._held.update({name: _like(self._held.get(name), it) for name, it in state.items()})
+
+
+def _is_pandas(value: Any) -> bool:
+    return type(value).__module__.partition(".")[0] == "pandas" and hasattr(value, "iloc")
+
+
+def _is_of_objects(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "O"
+
+
+def _as_plain(value: Any) -> Any:
+    if _is_pandas(value):
+        columns = value.to_dict("list") if value.ndim == 2 else value.tolist()
+        return {"data": columns, "index": value.index.tolist()}
+    return value.tolist() if _is_of_objects(value) else value
+
+
+def _like(present: Any, saved: Any) -> Any:
+    if _is_pandas(present):
+        return type(present)(**saved).astype(present.dtypes)
+    return np.array(saved, object) if _is_of_objects(present) else saved
 
 
 def _is_plain(value: Any) -> bool:
     if type(value) in (list, tuple):
         return all(map(_is_plain, value))
+    if type(value) is dict:
+        return all(map(_is_plain, value.items()))
     is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "O"
-    return is_array or isinstance(value, int | float | str)
+    return is_array or isinstance(value, int | float | str | bytes | Path | None)
 
 
 def _is_an_order(value: Any) -> bool:

@@ -163,11 +163,12 @@ class KerasWeights(Weights):
         }
 
     def extra_state(self) -> dict[str, Any]:
-        return {name: it.value for name, it in self._seeds.items()}
+        return {name: it.value for name, it in (self._seeds | self.recurrent_states()).items()}
 
     def load_extra_state(self, state: dict[str, Any]) -> None:
-        for name in state.keys() & self._seeds.keys():
-            self.assign(self._seeds[name], state[name])
+        variables = self._seeds | self.recurrent_states()
+        for name in state.keys() & variables.keys():
+            self.assign(variables[name], state[name])
 
     def trainable(self) -> dict[str, bool]:
         return {

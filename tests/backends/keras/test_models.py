@@ -178,3 +178,14 @@ def test_a_hooks_evaluation_leaves_the_state_of_an_rnn(jobs):
         return jobs.bits(model)
 
     assert run(HookCallback([EvalHook(3)])) == run()
+
+
+def test_a_stateful_rnn_resumes_with_its_state(jobs, tmp_path):
+    def run(*callbacks):
+        model, data = recurrent()
+        model.fit(**data, callbacks=callbacks)
+        return jobs.bits(model)
+
+    with pytest.raises(Crash):
+        run(HookCallback([CheckpointHook(1), at_step(6, crash)], work_dir=tmp_path))
+    assert run(HookCallback([CheckpointHook(1)], work_dir=tmp_path)) == run()

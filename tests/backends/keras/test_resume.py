@@ -1,11 +1,14 @@
 """A run in Keras that is killed ends with the unbroken run's bits."""
 
+import collections
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from safetensors.numpy import load_file
 
@@ -80,9 +83,12 @@ def test_a_dataset_with_hidden_progress_is_exact_or_warns(jobs, has_state, tmp_p
 
         def __init__(self):
             super().__init__()
-            self.progress = {"epochs": 0}
+            self.progress = collections.UserDict(epochs=0)
             if has_state:
-                self.state_dict, self.load_state_dict = self.progress.copy, self.progress.update
+                self.state_dict, self.load_state_dict = (
+                    self.progress.data.copy,
+                    self.progress.update,
+                )
 
         def __getitem__(self, index):
             return (np.full((1, 1), self.progress["epochs"], "f4"),) * 2
@@ -192,6 +198,41 @@ def test_what_a_callback_does_as_an_epoch_begins_is_done_once(jobs, tmp_path):
         model = jobs.line(keras.optimizers.SGD(0.1, momentum=0.5))
         model.fit(**jobs.ones(3), epochs=3, verbose=0, callbacks=[Restart(), *callbacks])
         return jobs.w_of(model)
+
+    with pytest.raises(Crash):
+        run(HookCallback([CheckpointHook(1), jobs.EndAt(4, end)], work_dir=tmp_path))
+    assert run(HookCallback([CheckpointHook(1), jobs.EndAt(-1, end)], work_dir=tmp_path)) == run()
+
+
+@pytest.mark.parametrize("kind", ["frame", "paths", "objects", "records"])
+def test_a_dataset_that_shuffles_its_own_samples(jobs, kind, tmp_path):
+    class Files(keras.utils.PyDataset):
+        num_batches = 3
+
+        def __init__(self):
+            super().__init__()
+            self.frame = pd.DataFrame({"name": [*"012345"], "row": range(6)})
+            self.paths = list(map(Path, "012345"))
+            self.objects = np.array([*"012345"], object)
+            self.records = [{"row": it} for it in range(6)]
+
+        def __getitem__(self, index):
+            rows = {
+                "frame": list(self.frame["row"]),
+                "paths": [int(it.name) for it in self.paths],
+                "objects": list(map(int, self.objects)),
+                "records": [it["row"] for it in self.records],
+            }[kind][2 * index : 2 * index + 2]
+            return jobs.X[rows], jobs.Y[rows]
+
+        def on_epoch_end(self):
+            self.frame = self.frame.sample(frac=1).reset_index(drop=True)
+            for held in (self.paths, self.objects, self.records):
+                np.random.shuffle(held)
+
+    def run(*callbacks):
+        (model := jobs.network()).fit(Files(), epochs=3, verbose=0, callbacks=callbacks)
+        return jobs.bits(model)
 
     with pytest.raises(Crash):
         run(HookCallback([CheckpointHook(1), jobs.EndAt(4, end)], work_dir=tmp_path))
