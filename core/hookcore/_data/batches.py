@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from types import ModuleType, SimpleNamespace
@@ -13,6 +14,9 @@ from hookcore._data.objects import attributes_of
 
 if TYPE_CHECKING:
     from hookcore._contracts.protocols import Tensors
+
+_MOST_AS_DENSE = 1 << 28
+"""Checkpoints hold the `fingerprint` of a sparse tensor's dense form, where that fits."""
 
 
 def children(node: Any) -> Collection[Any] | None:
@@ -105,10 +109,23 @@ def contents(batch: Any, is_array: Callable[[Any], bool], seen: dict[int, Any]) 
             yield from contents(held, is_array, seen) if is_open else (leaf,)
 
 
+def is_sparse(value: Any) -> bool:
+    """Of PyTorch's tensors."""
+    return hasattr(type(value), "layout") and str(value.layout).startswith("torch.sparse")
+
+
+def stored_in(sparse: Any) -> tuple[Any, Any]:
+    """Its indices and its values."""
+    stored = sparse.to_sparse_coo().coalesce()
+    return stored.indices(), stored.values()
+
+
 def fingerprint(batch: Any, tensors: Tensors) -> int | None:
     """A checksum of a batch's contents; None if nothing in it can be read."""
     checksum = None
     for leaf in leaves(batch):
+        if is_sparse(leaf) and math.prod(leaf.shape) > _MOST_AS_DENSE:
+            leaf = stored_in(leaf)[1]
         value = tensors.to_numpy(leaf) if tensors.is_tensor(leaf) else leaf
         if isinstance(value, str | bytes | int | float):
             checksum = zlib.crc32(repr(value).encode(), checksum or 0)

@@ -9,7 +9,7 @@ from typing import Any
 
 from hookcore._contracts.protocols import Tensors
 from hookcore._contracts.secrets import without_secrets
-from hookcore._data.batches import fields_of
+from hookcore._data.batches import fields_of, is_sparse, stored_in
 from hookcore._data.holdings import MOST_FIELDS, Holdings, is_column, is_dataset, shape_of
 from hookcore._data.objects import attributes_of
 
@@ -95,6 +95,8 @@ class _Checksum:
             self._put_off(values, field)
         elif isinstance(first, set | frozenset):
             self._add_sequences([sorted(it, key=str) for it in _distinct(values)], field)
+        elif hasattr(type(first), "is_nested") and any(it.is_nested for it in values):
+            self.add([row for it in values for row in it.unbind()], field)
         elif shape_of(first) == ():
             self._add_text(repr([it.item() for it in values if hasattr(it, "item")]), field)
         elif shape_of(first) and not isinstance(first, list | tuple):
@@ -180,15 +182,16 @@ class _Checksum:
             int(array.shape[0]),
             math.prod(array.shape) * getattr(array.dtype, "itemsize", 4),
         )
-        if "sparse" in str(getattr(array, "layout", "")):  # as a dense one it may not fit
-            stored = array.to_sparse_coo().coalesce()
-            yield from chain(self._blocks(stored.indices()), self._blocks(stored.values()))
+        if is_sparse(array):  # as a dense one it may not fit
+            yield from chain.from_iterable(map(self._blocks, stored_in(array)))
             return
         is_in_memory = is_tensor or type(array) is np.ndarray
         for some in _slices(rows, size, is_in_memory=is_in_memory):
             part = array if some == slice(0, rows) and is_in_memory else array[some]
-            is_native = self._tensors.is_tensor(part)
-            yield self._tensors.to_numpy(part) if is_native else np.asarray(part)
+            if self._tensors.is_tensor(part):
+                yield self._tensors.to_numpy(part)
+            else:  # NumPy lacks the bfloat16 of another framework's tensor
+                yield np.asarray(part.float() if str(array.dtype) == "torch.bfloat16" else part)
 
     def _add_tables(self, tables: Iterable[Any], field: Field) -> None:
         texts: defaultdict[Field, list[Any]] = defaultdict(list)

@@ -8,7 +8,7 @@ from typing import Any
 
 from hookcore._contracts.errors import ConfigError
 from hookcore._contracts.protocols import Tensors
-from hookcore._data.batches import children, rebuild
+from hookcore._data.batches import children, is_sparse, rebuild
 from hookcore._data.outputs import host_scalar
 from hookcore._data.sizes import doubt_in, leading_size
 
@@ -39,6 +39,8 @@ def _is_array(value: Any) -> bool:
 
 
 def _part(node: Any, span: slice, size: int, *, is_root: bool = False) -> Any:
+    if is_sparse(node):
+        raise _cannot("it holds a sparse tensor")
     if _is_array(node):
         if len(node.shape) and node.shape[0] != size:
             raise _cannot(f"it has {size} samples and an array of {node.shape[0]} rows")

@@ -22,8 +22,12 @@ _SCALAR = str | bytes | int | float | None
 
 
 def shape_of(value: Any) -> tuple[int, ...] | None:
+    if not hasattr(type(value), "shape"):
+        return None
+    if hasattr(type(value), "is_nested") and value.is_nested:  # its rows differ
+        return (value.size(0),)
     try:
-        return tuple(map(int, value.shape)) if hasattr(type(value), "shape") else None
+        return tuple(map(int, value.shape))
     except (TypeError, ValueError, RuntimeError):  # it is lazy, or its file is closed
         return None
 

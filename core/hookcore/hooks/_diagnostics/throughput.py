@@ -156,7 +156,8 @@ class ThroughputHook(PeriodicHook):
 
 
 def _shapes_of(batch: Any) -> Shapes:
-    return tuple(tuple(it.shape) for it in leaves(batch) if hasattr(it, "shape"))
+    arrays = (it.values() if getattr(it, "is_nested", False) else it for it in leaves(batch))
+    return tuple(tuple(it.shape) for it in arrays if hasattr(it, "shape"))
 
 
 def _size(shapes: Shapes) -> int:
