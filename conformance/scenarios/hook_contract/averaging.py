@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hookcore import ArrayLoader, BaseTrainer, ConfigError, Hook
+from hookcore._run.run import run_of
 from hookcore.conformance._expect import close, equal, expect, raises, warns
 from hookcore.conformance._fixtures import (
     Crash,
@@ -20,7 +21,7 @@ from hookcore.conformance._fixtures import (
 from hookcore.conformance._kit import Kit
 from hookcore.conformance._ranks import on_ranks
 from hookcore.conformance._scenario import scenario
-from hookcore.hooks import CheckpointHook, SwaHook
+from hookcore.hooks import CheckpointHook, ModelEmaHook, SwaHook
 
 
 @scenario
@@ -47,6 +48,20 @@ def a_run_that_is_extended_goes_on_from_the_trained_weights(kit: Kit, folder: Pa
     other = dot_trainer(kit)
     other.load_weights(folder / "swa.safetensors")
     close(w_of(other), -0.25, "w in the file")
+
+
+def load_natively(trainer: BaseTrainer, w: float) -> None:
+    """As a script would with its framework, without a word to the trainer."""
+    run_of(trainer).state.engine.weights.load({"w": np.array([w], "f4")})
+
+
+@scenario
+def no_ema_stands_in_for_weights_that_the_script_loads(kit: Kit, folder: Path) -> None:
+    trainer = dot_trainer(kit, ModelEmaHook(0.5))
+    trainer.fit(ones(2), max_epochs=1)
+    close(trainer.evaluate(ones(1))["val/loss"], -0.125, "the average's loss")
+    load_natively(trainer, 7)
+    close(trainer.evaluate(ones(1))["val/loss"], 7, "the loss after the edit")
 
 
 def statistics_of(weights: dict[str, Any]) -> list[Any]:

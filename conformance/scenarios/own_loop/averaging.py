@@ -8,13 +8,14 @@ from hookcore.conformance._expect import close, equal
 from hookcore.conformance._fixtures import (
     dot_trainer,
     mlp_trainer,
+    ones,
     rows,
     samples,
     w_of,
 )
 from hookcore.conformance._kit import Kit
 from hookcore.conformance._scenario import about
-from hookcore.conformance.scenarios.hook_contract.averaging import statistics_of
+from hookcore.conformance.scenarios.hook_contract.averaging import load_natively, statistics_of
 from hookcore.hooks import CheckpointHook, RollbackHook, SwaHook
 
 
@@ -34,3 +35,12 @@ def frozen_statistics_stay(kit: Kit, folder: Path) -> None:
     before = statistics_of(trainer.get_weights())
     trainer.fit([samples(4)], max_epochs=2)
     equal(statistics_of(trainer.get_weights()), before, "the statistics")
+
+
+@about("checkpoints")
+def a_second_call_goes_on_from_weights_that_the_script_loads(kit: Kit, folder: Path) -> None:
+    trainer = dot_trainer(kit, SwaHook(1, 1))
+    trainer.fit(ones(2), max_epochs=1)
+    load_natively(trainer, 7)
+    trainer.fit(ones(2), max_epochs=2)
+    close(w_of(trainer), (-0.1 - 0.2 + 6.9 + 6.8) / 4, "the mean")

@@ -58,6 +58,15 @@ class Steering:
 
     work_dir: Path | None
 
+    @property
+    def weights_version(self) -> int:
+        """A count that rises when the weights are overwritten, or edited after `fit`."""
+        weights = self._state.weights
+        weights.is_watched = True
+        if self._state.phase.task != "fit":
+            weights.notice_edits()
+        return weights.version
+
     def __init__(self, state: RunState) -> None:
         self._state, self._engine, self._optimizers = state, state.engine, state.optimizers
 

@@ -83,7 +83,6 @@ class TrainerView(Steering):
     )
     train_data: Any = _view("data.train", "The training data given to `fit`.")
     val_data: Any = _view("data.val", "The validation data given to `fit`.")
-    weights_version: int = _view("weights.version", "How often the weights have been overwritten.")
     config: dict[str, Any] | None = _view(
         "config", "The trainer's `config` as plain data, with secrets masked."
     )

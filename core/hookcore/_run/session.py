@@ -83,6 +83,7 @@ class Session:
         """
         state, signals, folder = self._state, self.signals, self._folder
         state.progress.spent.begin_attempt()
+        state.weights.notice_edits()
         with ExitStack() as cleanup:
             choice = folder.open("auto" if isinstance(resume, Mapping) else resume, cleanup)
             if Concern.SIGNALS not in self._left_out:
@@ -158,6 +159,8 @@ class Session:
 
     def _mark_weights(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """So that the next call can tell whether they have been edited."""
+        if not self._state.phase.is_trial:
+            self._state.weights.note_norms(has_failed=not self._has_ended)
         is_edit_unsaved = self._admission.keeps_weights and not self._has_saved
         if self.saver and not (is_edit_unsaved or self._state.phase.is_trial):
             self._state.weights.mark(has_failed=not self._has_ended)

@@ -1,5 +1,6 @@
 """The model's weights, and those that stand in for them during one pass."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
@@ -39,7 +40,8 @@ class ModelWeights:
         self._not_saved: Collection[str] = ()
         self._reshaped: Collection[str] = ()
         self.left_out = LeftOut(engine)
-        self.version = 0
+        self.version, self.is_watched = 0, False
+        self._norms_left: dict[str, tuple[float, object]] = {}
 
     def begin_run(self, *, leaves_out: bool) -> None:
         self._first_shapes = self._first_shapes or self._shapes()
@@ -81,7 +83,7 @@ class ModelWeights:
             self.left_out.before_changing(weights)
             self._load(weights)
             self.left_out.overwritten(weights)
-        self.version += 1
+        self.version, self._norms_left = self.version + 1, {}
         for loan in self._loans:
             loan.own.update(self.copy(weights))
 
@@ -152,6 +154,33 @@ class ModelWeights:
         with self._weights.as_in_training():
             named = {name: it for name, it in self._weights.tensors().items() if name in names}
             return digests_of(named, self._tensors)
+
+    def note_norms(self, *, has_failed: bool) -> None:
+        """If a hook watches `version`. Unlike digests, norms outlast a move or a cast."""
+        self._norms_left = {}
+        if self.is_watched and not (has_failed and self._ranks.world_size > 1):
+            with suppress(Exception) if has_failed else nullcontext():
+                trainable = self._weights.trainable()
+                self._norms_left = self._norms([it for it in trainable if trainable[it]])
+
+    def notice_edits(self) -> None:
+        """Raise `version` if the script has changed the parameters that `fit` has left."""
+        if not self._norms_left or any(it.own for it in self._loans):
+            return
+        now = self._norms(self._norms_left)
+        for name, (before, form) in self._norms_left.items():
+            norm, own_form = now.get(name, (math.inf, None))
+            if abs(norm - before) > (1e-5 if form == own_form else 2e-2) * before:
+                self.version, self._norms_left = self.version + 1, {}
+                return
+
+    def _norms(self, names: Collection[str]) -> dict[str, tuple[float, object]]:
+        with self._weights.as_in_training():
+            tensors = self._weights.tensors()
+            named = {name: tensors[name] for name in names if name in tensors}
+            forms = [(it.dtype, self._tensors.placement(it)) for it in named.values()]
+            norms = self._tensors.norms(list(named.values()))
+        return dict(zip(named, zip(norms, forms, strict=True), strict=True))
 
     # A set of tensors that changes during training
 

@@ -23,7 +23,7 @@ class ModelEmaHook(Hook):
         buffers: Whether to "copy" or "average" buffers, such as BatchNorm's running statistics.
             Integer buffers are always copied.
         evaluate: Evaluate and predict with the EMA weights. After `fit` this lasts until the
-            weights are overwritten, for example by `restore_best` or `load_weights`.
+            weights are overwritten, for example by `restore_best` or `load_state_dict`.
 
     Example:
         ```python
@@ -95,6 +95,10 @@ class ModelEmaHook(Hook):
     def after_run(self, trainer: BaseTrainer) -> None:
         if trainer.task == "fit" and not trainer.is_trial:
             self._weights_version = trainer.weights_version
+
+    def on_error(self, trainer: BaseTrainer, error: BaseException) -> None:
+        if self._weights_version is None:
+            self.after_run(trainer)
 
     def _start(self, trainer: BaseTrainer) -> None:
         self._average = None  # free the old one first
