@@ -17,6 +17,14 @@ _NOT_SETTINGS = ("params", "param_names", "lr")
 _NOT_STATE = ("defaults", "accelerator_state", "gradient_state")
 """The last two are what accelerate knows of the whole process."""
 
+_STATE_FOR: dict[tuple[type, str], str] = {
+    (torch.optim.Adam, "amsgrad"): "max_exp_avg_sq",
+    (torch.optim.AdamW, "amsgrad"): "max_exp_avg_sq",
+    (torch.optim.RMSprop, "momentum"): "momentum_buffer",
+    (torch.optim.RMSprop, "centered"): "grad_avg",
+}
+"""What these settings need, and the optimizer makes only in its first step."""
+
 
 def is_optimizer(thing: Any) -> bool:
     """Wrappers often have the methods without the base class."""
@@ -156,6 +164,10 @@ class OptimizerState:
     def set_settings(self, settings: Mapping[str, Any]) -> None:
         for name, (group, key) in self._settings().items():
             group[key] = settings.get(name, group[key])
+            if needed := group[key] and _STATE_FOR.get((type(self._optimizer), key)):
+                for parameter in group["params"]:
+                    if (state := self._optimizer.state.get(parameter)) and needed not in state:
+                        state[needed] = torch.zeros_like(parameter)
 
     def _settings(self) -> dict[str, tuple[dict[str, Any], str]]:
         return {

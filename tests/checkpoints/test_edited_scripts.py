@@ -83,6 +83,58 @@ def test_a_longer_cosine_counts(kit, tmp_path):
     assert found == pytest.approx(wanted, rel=1e-5)
 
 
+def exponential(backend, optimizer):
+    if backend == "torch":
+        import torch
+
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: 0.5**t)
+    if backend == "paddle":
+        import paddle
+
+        return paddle.optimizer.lr.ExponentialDecay(0.05, 0.5)
+    import optax
+
+    return optax.exponential_decay(0.05, 1, 0.5)
+
+
+def test_another_scheduler_or_none_counts(kit, tmp_path):
+    rates(kit.name, tmp_path, partial(cosine, kit.name, 8), 4)
+    with pytest.raises(CheckpointError, match=r"scheduler's.*No update"):
+        rates(kit.name, tmp_path, partial(exponential, kit.name), 4)
+    halved = rates(kit.name, tmp_path, partial(exponential, kit.name), 6)
+    back = rates(kit.name, tmp_path, partial(cosine, kit.name, 8), 7)
+    constant = rates(kit.name, tmp_path, lambda _: None, 8)
+    wanted = [0.05 / 2**4, 0.05 / 2**5, 0.025 * (1 + math.cos(math.pi * 6 / 8)), 0.05]
+    assert halved + back + constant == pytest.approx(wanted, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "state"),
+    [
+        ("AdamW", {"amsgrad": True}, "max_exp_avg_sq"),
+        ("RMSprop", {"momentum": 0.5}, "momentum_buffer"),
+        ("RMSprop", {"centered": True}, "grad_avg"),
+    ],
+)
+def test_a_new_setting_starts_its_state_at_zero(kind, option, state, tmp_path):
+    import torch
+
+    kit, build = load_kit("torch"), getattr(torch.optim, kind)
+    plain = torch.nn.Parameter(torch.ones(1))
+    plain.grad, optimizer = torch.ones(1), build([plain], 0.1)
+    optimizer.step()
+    optimizer.param_groups[0].update(option)
+    optimizer.state[plain][state] = torch.zeros(1)
+    optimizer.step()
+    for limit, own in ((1, {}), (2, option)):
+        model = kit.dot([1.0])
+        optimizer = build(model.parameters(), 0.1, **own)
+        (trainer := kit.trainer(model, optimizer, mean_output, work_dir=tmp_path)).fit(
+            ones(1), max_epochs=limit
+        )
+    assert w_of(trainer) == pytest.approx(plain.item())
+
+
 def torch_schedulers():
     from torch.optim import lr_scheduler as stock
 

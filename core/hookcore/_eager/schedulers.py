@@ -22,6 +22,7 @@ class SchedulerState:
 
     def __init__(self, native: Any, tensors: EagerTensors) -> None:
         self._native, self._is_tensor, self._count = native, tensors.is_tensor, 0
+        self._kind = type(native).__name__
         self._attributes = Attributes(native, tensors, dict, _is_an_optimizer)
         self._as_built: Any = None
         with suppress(AttributeError):  # it has no state before its first step
@@ -36,14 +37,16 @@ class SchedulerState:
             without_given_text(self._own(), self._as_built),
             self._attributes.state_dict(),
         )
-        ours = {"count": self._count, "attributes": attributes}
+        ours = {"count": self._count, "attributes": attributes, "kind": self._kind}
         return {**own, _OURS: ours} if isinstance(own, dict) else {_OURS: {**ours, "own": own}}
 
     def load_state_dict(self, state: Any) -> None:
         if not (isinstance(state, dict) and _OURS in state):  # format 1
             return self._load_own(state)
         ours, own = state[_OURS], {key: it for key, it in state.items() if key != _OURS}
-        if not ours["count"] == self._count > 0:  # if it is there already, any edit of it stays
+        if ours.get("kind", self._kind) != self._kind:  # `replay` brings it there
+            self._count = ours["count"]
+        elif not ours["count"] == self._count > 0:  # if it is there already, any edit of it stays
             self._load_own(with_given_text(ours.get("own", own), self._as_built))
             self._attributes.load_state_dict(ours["attributes"])
             self._count = ours["count"]
@@ -56,7 +59,7 @@ class SchedulerState:
             load(with_objects(state, native.state_dict(), self._is_tensor))
 
     def settings(self) -> dict[str, Any]:
-        return self._attributes.settings()
+        return {"kind": self._kind, **self._attributes.settings()}
 
     def can_replay(self) -> bool:
         """Not if someone else steps it."""

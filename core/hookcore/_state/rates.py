@@ -222,7 +222,9 @@ class Rates:
             self._built_with = now = before
         schedule, saved = self.schedule(), state.get("schedule", {})
         is_changed = any(schedule.get(name, it) != it for name, it in saved.items())
-        if self._base and (is_changed or now != before):
+        if saved and not (schedule or self._is_used) and len(now) == len(self._base):
+            self._base = now  # the script has dropped its scheduler
+        elif self._base and (is_changed or now != before):
             self._base = self._replayed() or _scaled(self._base, before, now)
         self._base, self._edited, self._zero_since = self._edited or self._base, None, None
         self._apply()
