@@ -77,7 +77,7 @@ class Trainer(BaseTrainer):
 
 class JaxEngine(Engine):
     name = "jax"
-    shares_weights = True
+    shares_weights = traces = True
     tensors: JaxTensors
     weights: JaxWeights
     random: JaxRandom

@@ -140,6 +140,9 @@ class BaseTrainer(TrainerView):
         )
         self._forward_fn = loss_fn or eval_fn
         self._can_train = step_fn is not None or (optimizer is not None and loss_fn is not None)
+        owners.own_generators.add(step_fn, is_traced=False)
+        for holder in (eval_fn, self.model) if host is None else ():
+            owners.own_generators.add(holder)
         if optimizer is not None:
             self.add_optimizer(MAIN, optimizer, loss_fn, trains=trains)
         has_own_step = loss_fn is None and not (optimizer is None and step_fn is None)
@@ -364,6 +367,7 @@ class BaseTrainer(TrainerView):
         is_several = isinstance(trains, Iterable) and not isinstance(trains, str | type | Mapping)
         prefixes = tuple(trains) if is_several else () if trains is None else (trains,)
         self._optimizers.add(name, self._engine.step(optimizer, loss_fn, prefixes or None))
+        self._state.own_generators.add(loss_fn if self.host is None else None)
 
     def update(self, name: str = MAIN, batches: Sequence[Any] | None = None) -> dict[str, Any]:
         """In a `step_fn`, make one update with the named optimizer, and return the outputs of its

@@ -1,5 +1,7 @@
 """What is particular to each framework's tensors and optimizers survives a checkpoint."""
 
+import random
+
 import numpy as np
 import pytest
 from safetensors import safe_open
@@ -8,7 +10,16 @@ from hookcore import ArrayLoader, CheckpointError, Hook, HookcoreWarning, Update
 from hookcore._cli import main
 from hookcore.conformance import load_kit
 from hookcore.conformance._expect import equal
-from hookcore.conformance._fixtures import layers, mlp_trainer, samples, squared_error
+from hookcore.conformance._fixtures import (
+    On,
+    layers,
+    mean_output,
+    mlp_trainer,
+    ones,
+    samples,
+    squared_error,
+    w_of,
+)
 from hookcore.hooks import ModelEmaHook
 
 TOKENS = [np.array([1, 2, 3, 4]), np.array([5, 6, 7, 1])]
@@ -294,3 +305,36 @@ def test_weights_come_from_every_other_backend(kit, tmp_path):
             source.save_weights(path, weights)
             trainer.load_weights(path)
             equal(trainer.get_weights(), {"w": np.array([value, 0.5], "f4")})
+
+
+@pytest.mark.parametrize("backend", ["torch", "paddle"])
+def test_generators_of_the_model_and_the_loss_go_on(backend, tmp_path):
+    kit = load_kit(backend)
+
+    def build():
+        model, generator = kit.dot([0.0]), np.random.default_rng(0)
+        model.noise = random.Random(1)
+
+        def loss_fn(model, batch):
+            return model(batch).mean() * (generator.random() + model.noise.random())
+
+        return kit.trainer(model, kit.optimizer(model, "sgd", 0.1), loss_fn, work_dir=tmp_path)
+
+    (trainer := build()).dry_run(ones(6))
+    trainer.fit(ones(6), max_iters=3)
+    (trainer := build()).fit(ones(6), max_iters=6)
+    plain = random.Random(1)
+    draws = np.random.default_rng(0).random(6).sum() + sum(plain.random() for _ in range(6))
+    assert w_of(trainer) == pytest.approx(-0.1 * draws)
+
+
+def test_what_a_hook_sets_as_the_run_starts_is_the_scripts(tmp_path):
+    kit = load_kit("torch")
+    for limit, scale in enumerate((2.0, 3.0), 1):
+        model = kit.dot([0.0])
+        model.scale = 1.0
+        hooks = [On(before_run=lambda it, scale=scale: setattr(it.model, "scale", scale))]
+        optimizer = kit.optimizer(model, "sgd", 0.1)
+        trainer = kit.trainer(model, optimizer, mean_output, hooks=hooks, work_dir=tmp_path)
+        trainer.fit(ones(1), max_epochs=limit)
+        assert model.scale == scale

@@ -1,9 +1,13 @@
 """A resumed run equals the unbroken run."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hookcore import BaseTrainer, Hook
+import numpy as np
+
+from hookcore import ArrayLoader, BaseTrainer, Hook
+from hookcore._run.run import run_of
 from hookcore.conformance._expect import close, equal, raises
 from hookcore.conformance._fixtures import (
     Crash,
@@ -12,7 +16,10 @@ from hookcore.conformance._fixtures import (
     crash,
     dot_trainer,
     mean_output,
+    mlp_trainer,
     ones,
+    rows,
+    samples,
     w_of,
 )
 from hookcore.conformance._kit import Kit
@@ -52,3 +59,36 @@ def a_native_scheduler_goes_on(kit: Kit, folder: Path) -> None:
     trainer = crash_and_resume(build, lambda it: it.fit(ones(2), max_epochs=4), 4)
     wanted = [0.1 / 6, 0.2 / 6, 0.15 / 6, 0.2 / 6, 0.125 / 6, 0.025, 0.0125, 0.0125]
     close([*rates.seen, -w_of(trainer)], [*wanted, sum(wanted)], "the rates and their sum")
+
+
+def _noisy_step(generator: np.random.Generator, trainer: BaseTrainer) -> Any:
+    return trainer.update(batches=rows(generator.random()))
+
+
+@about("checkpoints", "update")
+def a_step_that_has_a_generator_of_its_own_goes_on(kit: Kit, folder: Path) -> None:
+    def build(*more: Hook) -> BaseTrainer:
+        step_fn = partial(_noisy_step, np.random.default_rng(0))
+        return dot_trainer(kit, CheckpointHook(2), *more, step_fn=step_fn, work_dir=folder)
+
+    trainer = crash_and_resume(build, lambda it: it.fit(ones(6), max_epochs=1), 3)
+    close(w_of(trainer), -0.1 * np.random.default_rng(0).random(6).sum())
+
+
+@about("checkpoints", "update")
+def an_annealed_dropout_comes_back_in_mid_epoch(kit: Kit, folder: Path) -> None:
+    def dropout(trainer: BaseTrainer) -> tuple[Any, str]:
+        layers = run_of(trainer).state.engine.weights.layers().values()
+        layer = next(it for it in layers if "Dropout" in type(it).__name__)
+        return layer, "rate" if hasattr(layer, "rate") else "p"
+
+    hook = On(
+        before_train_epoch=lambda it: setattr(*dropout(it), getattr(*dropout(it)) / 2),
+        after_train_iter=lambda it: getattr(*dropout(it)),
+    )
+
+    def build(*more: Hook) -> BaseTrainer:
+        return mlp_trainer(kit, CheckpointHook(3), hook, *more, dropout=0.5, work_dir=folder)
+
+    crash_and_resume(build, lambda it: it.fit(ArrayLoader(samples(16), 8), max_epochs=3), 3)
+    equal([it for it in hook.seen if it][-3:], [0.125, 0.0625, 0.0625], "the rates of dropout")

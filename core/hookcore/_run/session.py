@@ -145,6 +145,9 @@ class Session:
         state = self._state
         leaves_out = bool(self.saver) and not state.checkpoint_policy.save_frozen
         state.weights.begin_run(leaves_out=leaves_out)
+        state.layer_floats.begin_call()
+        if self.saver:
+            state.own_generators.find()
         start()
         if self.is_hosted and state.progress.resume_step is None:
             self._folder.set_earlier_results_aside()

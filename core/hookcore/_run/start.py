@@ -14,6 +14,7 @@ from hookcore._contracts.errors import CheckpointError, NonFiniteError, warn
 from hookcore._run.admission import Admission
 from hookcore._run.portable import parts_in
 from hookcore._run.run import Run
+from hookcore._state.own_generators import OWN_GENERATORS
 
 _log = logging.getLogger("hookcore")
 
@@ -78,6 +79,8 @@ class Start:
         state, ranks = self._state, self._state.engine.data_ranks
         if ranks.rank >= world_size or not self._seeds:
             parts.pop("random", None)
+        if ranks.world_size != world_size:
+            parts.pop(OWN_GENERATORS, None)
         if silent := self._run.hooks.silent:
             parts["hooks"] = {k: it for k, it in parts["hooks"].items() if k not in silent}
         late = state.hold_back(parts)

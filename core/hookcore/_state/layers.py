@@ -39,6 +39,25 @@ def described(weights: Weights) -> dict[str, dict[str, Any]]:
     return found
 
 
+def floats_of(weights: Weights) -> dict[str, float]:
+    """What a hook may anneal, such as a rate of dropout. An integer may be the size of a table
+    that the layer has built, and cannot come back without that."""
+    return {
+        f"{name}.{key}": float(it)
+        for name, layer in weights.layers().items()
+        for key, it in getattr(layer, "__dict__", {}).items()
+        if isinstance(it, float)
+    }
+
+
+def set_floats(weights: Weights, values: Mapping[str, float]) -> None:
+    layers = weights.layers() if values else {}
+    for path, value in values.items():
+        name, _, key = path.rpartition(".")
+        if isinstance(getattr(layers.get(name), "__dict__", {}).get(key), int | float):
+            setattr(layers[name], key, value)
+
+
 def _kind(layer: Any) -> str:
     """Without what sharding, or statistics over all ranks, make of a class."""
     name = _function_name(layer) or type(layer).__name__

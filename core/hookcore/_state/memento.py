@@ -11,23 +11,27 @@ from hookcore._contracts.protocols import Engine
 from hookcore._data.generators import Generators
 from hookcore._data.parts import parts_of
 from hookcore._data.sources import is_one_shot, unwrapped
+from hookcore._state.layers import floats_of, set_floats
+from hookcore._state.own_generators import OWN_GENERATORS
 from hookcore._state.registry import Registry, fixed
 from hookcore._state.run_state import RunState
 
-_RESTORED = ("optimizers", WEIGHTS, "model", "reshaped", "rates")
+_RESTORED = ("optimizers", WEIGHTS, "model", "reshaped", "rates", OWN_GENERATORS)
 
 
 @contextmanager
 def kept_as_it_is(state: RunState, registry: Registry) -> Iterator[None]:
     """All that a checkpoint would hold, from copies in memory."""
     model, tensors = state.engine.weights, state.engine.tensors
+    state.own_generators.find()
     parts = fixed(registry.present(_RESTORED, ("hooks", "registered")), tensors, whole=True)
     flags, modes, values = model.trainable(), model.modes(), dict(state.values.view)
-    metrics = None
+    floats, metrics = floats_of(model), None
     with suppress(NonFiniteError):  # it was raised by the call in which it happened
         metrics = state.metrics.state_dict()
     owners = [*state.steered.values(), *state.optimizers.rates.values(), state.optimizers]
     owners += [
+        state.layer_floats,
         state.progress,
         state.requests,
         state.data,
@@ -43,6 +47,7 @@ def kept_as_it_is(state: RunState, registry: Registry) -> Iterator[None]:
     finally:
         model.set_modes(modes)
         model.set_trainable(flags)
+        set_floats(model, dict(floats.items() - floats_of(model).items()))
         state.weights.conform(parts[WEIGHTS], parts.pop("reshaped"))
         state.weights.expect((), ())
         state.weights.left_out.begin(leaves_out=False)

@@ -15,8 +15,10 @@ from hookcore._data.random_state import RandomState, derive_seed
 from hookcore._state.data import TRAIN, VAL, RunData
 from hookcore._state.hosting import Hosting
 from hookcore._state.identity import IDENTITY, Identity
+from hookcore._state.layers import floats_of, set_floats
 from hookcore._state.metrics import MetricRecorder
 from hookcore._state.optimizers import MAIN, Optimizers
+from hookcore._state.own_generators import OWN_GENERATORS, OwnGenerators
 from hookcore._state.pace import Pace
 from hookcore._state.part_sizes import PartSizes
 from hookcore._state.phase import Phase
@@ -56,6 +58,7 @@ class RunState:
         self.metrics, self.data = MetricRecorder(engine.tensors, self._has_weight), RunData(engine)
         self.identity = Identity(engine, self.data, self.optimizers, config, seed)
         self.random = RandomState(engine.random)
+        self.own_generators = OwnGenerators(engine, self.data)
         self.checkpoint_policy = CheckpointPolicy()
         self.join_write: Callable[[], object] = bool
         """Waits for this rank's part of the checkpoint that is being written."""
@@ -69,6 +72,8 @@ class RunState:
             "trainable": Steered("trainable for {}", model.trainable, model.set_trainable),
             "values": Steered("the value {!r}", values.view.copy, values.update),  # type: ignore[attr-defined]
         }
+        self.layer_floats = Steered(None, partial(floats_of, model), partial(set_floats, model))
+        """Its call begins after `before_run`, where a hook applies the script's options."""
 
     def _modes(self) -> Mapping[str, bool]:
         held = self.hosting.training_modes
@@ -87,6 +92,7 @@ class RunState:
             if Concern.MODES not in self.hosting.owns:
                 entered.enter_context(self.engine.weights.training())
             entered.callback(self.identity.end_call)
+            entered.callback(self.layer_floats.end_call)
             for owner in owners:
                 owner.begin_call()
                 entered.callback(owner.end_call)
@@ -111,6 +117,7 @@ class RunState:
         registry.add(EVALUATION_WEIGHTS, Part(self.evaluation_weights, _ignore))
         for name, steered in self.steered.items():
             registry.add(name, _part(steered))
+        registry.add("layer floats", _part(self.layer_floats))
         registry.add(IDENTITY, Part(self.identity.state_dict, _ignore))
         registry.add("progress", _part(self.progress))
         registry.add("metrics", _part(self.metrics, per_rank=True))
@@ -124,6 +131,7 @@ class RunState:
             aim = partial(self.data.aim_at, which)
             registry.add(which, Part(partial(self.data.position, which), aim, per_rank=True))
         registry.add("random", Part(self.random.get, self.random.set, per_rank=True))
+        registry.add(OWN_GENERATORS, _part(self.own_generators, per_rank=True))
         return registry
 
     def hold_back(self, parts: dict[str, Any]) -> dict[str, Any]:

@@ -50,6 +50,9 @@ class Engine(ABC):
     writer: Writer
     shares_weights = False
     """Whether the weights are one array over all processes, and not a copy in each."""
+    traces = False
+    """Whether the Python code of the model and the loss runs only while they are compiled."""
+
     shared_samples: DataRanks | None = None
     """Set if several processes work on the same samples, as in tensor parallelism."""
 
