@@ -79,7 +79,7 @@ class Start:
         state, ranks = self._state, self._state.engine.data_ranks
         if ranks.rank >= world_size or not self._seeds:
             parts.pop("random", None)
-        if ranks.world_size != world_size:
+        if ranks.world_size != world_size or not self._seeds:
             parts.pop(OWN_GENERATORS, None)
         if silent := self._run.hooks.silent:
             parts["hooks"] = {k: it for k, it in parts["hooks"].items() if k not in silent}
