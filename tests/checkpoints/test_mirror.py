@@ -119,7 +119,7 @@ def test_retention_and_best_hold_across_machines(any_kit, s3, tmp_path):
         return fit(any_kit, tmp_path / machine, steps, hook, EvalHook(1), values, **options)
 
     run("a", 3)
-    assert run("b", 5).checkpoint_steps() == [5]
+    assert run("b", 5).checkpoint_steps() == [2, 5]
     assert s3.names() == [name(2), name(5)]
     assert run("a", 5).resume_step == 5  # the mirror is ahead of this machine
     assert run("c", 3, resume="best").resume_step == 2
@@ -286,7 +286,7 @@ def test_a_mirror_that_missed_a_rollback_does_not_undo_it(any_kit, tmp_path):
 
 @pytest.mark.parametrize(
     ("remote", "message"),
-    [("nonsense://run", "not known"), ("{}/runs/*", "expand"), ("{}/checkpoints", "own folder")],
+    [("nonsense://run", "not known"), ("memory://a/*", "expand"), ("{}/checkpoints", "own folder")],
 )
 def test_a_remote_that_cannot_work_is_refused(any_kit, tmp_path, remote, message):
     with pytest.raises(ConfigError, match=message):

@@ -5,10 +5,9 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hookcore._checkpoint.jobs import is_started_again, this_job
+from hookcore._checkpoint.jobs import has_asked_before, with_request
 from hookcore._checkpoint.manifest import Manifest, read_manifest, run_id
 from hookcore._checkpoint.recovery import Recovery
-from hookcore._checkpoint.remote import Remote
 from hookcore._checkpoint.restart import move_aside
 from hookcore._checkpoint.store import Store, locate
 from hookcore._contracts.errors import CheckpointError, ConfigError
@@ -39,7 +38,7 @@ def check_resume(resume: object) -> None:
 
 
 def choose(
-    resume: Resume, work_dir: Path | None, store: Store | None, remote: Remote | None
+    resume: Resume, work_dir: Path | None, store: Store | None, recovery: Recovery | None
 ) -> Choice:
     path = None if resume in _WORDS else Path(resume).expanduser().absolute()  # type: ignore[arg-type]
     if work_dir is None or store is None:
@@ -48,13 +47,13 @@ def choose(
         if resume == "restart" and work_dir:
             move_aside(work_dir, None)
         return Choice(path and locate(path), {}, {})
-    return _Chooser(work_dir, store, remote).choose(resume, path)
+    return _Chooser(work_dir, store, recovery).choose(resume, path)
 
 
 class _Chooser:
-    def __init__(self, work_dir: Path, store: Store, remote: Remote | None) -> None:
-        self._work_dir, self._store, self._remote = work_dir, store, remote
-        self._recovery = remote and Recovery(remote, store)
+    def __init__(self, work_dir: Path, store: Store, recovery: Recovery | None) -> None:
+        self._work_dir, self._store, self._recovery = work_dir, store, recovery
+        self._remote = recovery.remote if recovery else None
         self._steps = store.steps()
         self._here = store.newest()
         self._there = self._recovery.newest() if self._recovery else None
@@ -62,16 +61,14 @@ class _Chooser:
     def choose(self, resume: Resume, path: Path | None) -> Choice:
         newest = self._newest_of_one_run()
         asked = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16] if path else resume
-        is_outside = path is not None and not path.resolve().is_relative_to(
-            self._work_dir.resolve()
-        )
-        job = {"asked": asked, "attempt": this_job()}
-        before = newest.get("job") or {"asked": None, "attempt": []}
+        homes = self._work_dir.resolve(), self._store.root.resolve()  # the latter may be a link
+        is_outside = path is not None and not any(map(path.resolve().is_relative_to, homes))
+        job = with_request(newest.get("job"), asked)
         lineage = {name: newest.get(name) for name in ("origin", "replaces", "job")}
         if resume not in ("auto", "latest"):
             lineage["job"] = job
         # A job that is started again must not go back to where it first came from.
-        has_acted = before["asked"] == asked and is_started_again(this_job(), before["attempt"])
+        has_acted = has_asked_before(newest.get("job"), asked)
         if resume in ("auto", "latest") or has_acted or (is_outside and lineage["origin"] == asked):
             return self._made(self._newest_good(), newest, lineage)
         if resume == "best":
@@ -101,7 +98,8 @@ class _Chooser:
     def _newest_of_one_run(self) -> Manifest:
         here, there = self._here, self._there
         if here and there and run_id(here) != run_id(there):
-            if there.get("replaces") != run_id(here):
+            assert self._remote is not None
+            if there.get("replaces") != run_id(here) and not self._remote.has_held(run_id(here)):
                 raise self._foreign_mirror()
             move_aside(self._work_dir, None)  # the run has been restarted on another machine
             self._steps, self._here = [], None

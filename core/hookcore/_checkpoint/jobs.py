@@ -36,3 +36,23 @@ def is_started_again(job: Job, earlier: Job) -> bool:
         if (name, attempt) != (earlier_name, earlier_attempt):
             return bool(name == earlier_name and attempt > earlier_attempt)
     return False
+
+
+def _requests(record: dict[str, Any] | None) -> list[list[Any]]:
+    return [*record.get("before", ()), [record["asked"], record["attempt"]]] if record else []
+
+
+def has_asked_before(record: dict[str, Any] | None, asked: object) -> bool:
+    """Whether an earlier attempt of this job has passed that `resume`, by a manifest's `job`."""
+    return any(it == asked and is_started_again(this_job(), job) for it, job in _requests(record))
+
+
+def with_request(record: dict[str, Any] | None, asked: object) -> dict[str, Any]:
+    """A manifest's `job`. A script may call `fit` several times, each with its own `resume`."""
+    now = this_job()
+    before = [
+        [it, job]
+        for it, job in _requests(record)
+        if it != asked and now and (job == now or is_started_again(now, job))
+    ]
+    return {"asked": asked, "attempt": now} | ({"before": before} if before else {})

@@ -10,8 +10,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from hookcore._checkpoint.manifest import Damaged, Manifest, verify
+from hookcore._checkpoint.manifest import Damaged, Manifest, run_id, verify
 from hookcore._checkpoint.remote import Remote, step_in
+from hookcore._checkpoint.retention import best_first
 from hookcore._checkpoint.store import Store
 from hookcore._contracts.errors import CheckpointError, warn
 
@@ -23,14 +24,14 @@ class Recovery:
     any other would begin again at step 0 and then take the mirrored run's place."""
 
     def __init__(self, remote: Remote, store: Store) -> None:
-        self._remote, self._store = remote, store
+        self.remote, self._store = remote, store
         self._faults: list[tuple[Damaged, Callable[[], str]]] = []
         self._held: dict[str, Any] = {}
         self._seen_since = math.inf
         self.has_fetched = False
 
     def _look(self, since: int = 0) -> None:
-        remote, store = self._remote, self._store
+        remote, store = self.remote, self._store
         if since >= self._seen_since:
             return
         self._seen_since = since
@@ -87,8 +88,15 @@ class Recovery:
                 return self._store.path(step)
         faults = " ".join(str(fault) for fault, _ in self._faults)
         raise CheckpointError(
-            f"No checkpoint in {self._store.root} or {self._remote.name} can be loaded. {faults}"
+            f"No checkpoint in {self._store.root} or {self.remote.name} can be loaded. {faults}"
         )
+
+    def fetch_the_best(self, newest: Manifest) -> None:
+        """Those that the run keeps, so that the folder's best checkpoint is the run's."""
+        own = {at: it for at, it in self.manifests().items() if run_id(it) == run_id(newest)}
+        for step in best_first(own)[: newest.get("keep", (None, 1))[1]]:
+            if not (self._store.path(step).exists() or self._fetched(step)):
+                self._settle("the next best")
 
     def _is_good_here(self, step: int) -> bool:
         store = self._store
@@ -103,7 +111,7 @@ class Recovery:
         return True
 
     def _fetched(self, step: int) -> bool:
-        remote = self._remote
+        remote = self.remote
         for name in sorted((it for it in self._held if step_in(it) == step), reverse=True):
             scratch = self._store.scratch()
             try:
@@ -122,21 +130,22 @@ class Recovery:
 
     def _download(self, name: str, folder: Path) -> None:
         try:
-            self._remote.download(name, folder)
+            self.remote.download(name, folder)
         except CheckpointError:
             raise
         except Exception as error:  # not damage: falling back would lose good work
             raise CheckpointError(
-                f"Could not fetch {self._remote.name}/{name} ({self._remote.describe(error)})."
+                f"Could not fetch {self.remote.name}/{name} ({self.remote.describe(error)})."
             ) from None
 
     def _set_aside_there(self, name: str) -> str:
         with suppress(Exception):  # the run can do without
-            return self._remote.set_aside(name, "damaged")
+            return self.remote.set_aside(name, "damaged")
         return ""
 
     def _settle(self, instead: str) -> None:
-        for fault, set_aside in self._faults:
+        faults, self._faults = self._faults, []
+        for fault, set_aside in faults:
             where = set_aside()
             moved = f" It has been set aside as {where}." if where else ""
             warn(f"{fault}{moved} Using {instead} instead.")

@@ -15,6 +15,7 @@ from urllib.parse import unquote
 from hookcore._checkpoint.manifest import MANIFEST, Manifest, parse_manifest, run_id, verify
 from hookcore._checkpoint.store import step_of
 from hookcore._contracts.errors import CheckpointError, ConfigError
+from hookcore._contracts.secrets import is_secret, without_these
 
 SPARE = ".new"
 """Ends the name of the copy that stands in for a step while the step is being replaced."""
@@ -45,8 +46,9 @@ def _secrets(url: str, options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _secrets("", value)
-        elif isinstance(value, str) and _SECRET_OPTION.search(name) and len(value) > 3:
-            yield value
+        elif isinstance(value, str) and len(value) > 3:
+            is_whole = _SECRET_OPTION.search(name) or is_secret(name, value)
+            yield from [value] if is_whole else _secrets(value, {}) if "://" in value else ()
 
 
 class Remote:
@@ -54,15 +56,13 @@ class Remote:
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         self._url, self._options = url, dict(options or {})
-        self._secrets = sorted(filter(None, _secrets(url, self._options)), key=len, reverse=True)
+        self._secrets = list(filter(None, _secrets(url, self._options)))
         self.name = re.sub(r"\?.*", "", _USER.sub("://", url)).rstrip("/")
+        self._is_local = "://" not in url or url.startswith(("file:", "local:"))
         self._connection: tuple[Any, str] | None = None
 
     def describe(self, error: BaseException) -> str:
-        text = f"{type(error).__name__}: {error}"
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
+        return without_these(f"{type(error).__name__}: {error}", self._secrets)
 
     def check(self) -> None:
         """Refuse a URL that could never work, without reaching for the network."""
@@ -80,7 +80,7 @@ class Remote:
             ) from None
         except ValueError as error:
             raise ConfigError(f"Cannot use remote={self.name!r}. {self.describe(error)}") from None
-        if re.search(r"[*[]", re.sub(r"://[^/]*", "", self.name)):
+        if not self._is_local and re.search(r"[*[]", re.sub(r"://[^/]*", "", self.name)):
             raise ConfigError(f"remote={self.name!r} has * or [ in it, which fsspec would expand.")
 
     def _connected(self) -> tuple[Any, str]:
@@ -104,8 +104,7 @@ class Remote:
 
     def is_inside(self, folder: Path) -> bool:
         """Whether this is `folder` of the local disk, or lies within it."""
-        is_local = "://" not in self._url or self._url.startswith(("file:", "local:"))
-        return is_local and Path(self._path()).resolve().is_relative_to(folder.resolve())
+        return self._is_local and Path(self._path()).resolve().is_relative_to(folder.resolve())
 
     def _names(self) -> list[str]:
         try:
@@ -134,6 +133,15 @@ class Remote:
             except CheckpointError as fault:
                 found[name] = fault
         return found
+
+    def has_held(self, run: str) -> bool:
+        """Whether a restart has set checkpoints of that run aside here."""
+        with suppress(Exception):  # each file system has errors of its own
+            for name in (it for it in self._names() if it.startswith("previous-")):
+                with suppress(FileNotFoundError, CheckpointError):
+                    if run_id(self._manifest(name)[1]) == run:
+                        return True
+        return False
 
     def of_another_run(self, manifest: Manifest) -> CheckpointError:
         return CheckpointError(

@@ -16,6 +16,7 @@ from hookcore._checkpoint.choice import Choice, Resume, check_resume, choose
 from hookcore._checkpoint.lock import is_held, locked
 from hookcore._checkpoint.mirror import Mirror
 from hookcore._checkpoint.on_main import on_main
+from hookcore._checkpoint.recovery import Recovery
 from hookcore._checkpoint.remote import Remote
 from hookcore._checkpoint.restart import move_aside, set_results_aside
 from hookcore._checkpoint.retention import Retention, is_planned
@@ -40,12 +41,15 @@ class RunFolder:
         self._work_dir, self._ranks = work_dir, ranks
         self.store = Store(work_dir / "checkpoints") if work_dir and policy else None
         self._remote: Remote | None = None
+        self._recovery: Recovery | None = None
+        self._has_monitor = bool(policy and policy.monitor)
         self.mirror: Mirror | None = None
         """Only on rank 0, whichever rank commits."""
         self.mirror_fault: str | None = None
         """After `mirroring`: why the mirror lacks the run's result."""
         if self.store and policy and policy.remote:
             self._remote = Remote(policy.remote, policy.storage_options)
+            self._recovery = Recovery(self._remote, self.store)
             if ranks.rank == 0:
                 self.mirror = Mirror(self._remote, self.store, policy.remote_timeout)
 
@@ -55,7 +59,7 @@ class RunFolder:
 
         def take_and_choose() -> Choice:
             self._take(cleanup)
-            return choose(resume, self._work_dir, self.store, self._remote)
+            return choose(resume, self._work_dir, self.store, self._recovery)
 
         self._cleanup = cleanup
         choice = on_main(self._ranks, take_and_choose)
@@ -75,6 +79,9 @@ class RunFolder:
             raise
         if choice.displaces and (folder := self._work_dir):
             on_main(self._ranks, lambda: move_aside(folder, None))
+        may_lack_the_best = choice.newest and (choice.is_fetched or self._has_monitor)
+        if may_lack_the_best and (recovery := self._recovery):
+            on_main(self._ranks, lambda: recovery.fetch_the_best(choice.newest))
 
     def set_earlier_results_aside(self) -> None:
         """For a run that starts at step 0 because its host does, wherever another has run."""

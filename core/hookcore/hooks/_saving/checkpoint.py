@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import Any
 
 from hookcore import (
@@ -79,10 +80,14 @@ class CheckpointHook(PeriodicHook, MonitorHook):
         if remote is not None and not (isinstance(remote, str | os.PathLike) and remote):
             raise ConfigError(f"{self.name}'s remote must be a URL, such as 's3://bucket/run'.")
         self.remote = None if remote is None else os.fspath(remote)
+        if self.remote and "://" not in self.remote and "::" not in self.remote:
+            self.remote = str(Path(self.remote).expanduser().absolute())  # the script may chdir
         self.background, self.storage_options = background, storage_options
         self.remote_timeout = real_number(f"{self.name}'s remote_timeout", remote_timeout, above=0)
         self.save_frozen = bool(save_frozen)
         self._kept_scores: list[float] = []
+        self._places = int(self.keep_best)
+        """`keep_best`, or if that was not given, the resumed run's."""
 
     def after_init(self, trainer: BaseTrainer) -> None:
         names = (it for it in CheckpointPolicy._fields if it != "rolls_back")
@@ -94,7 +99,13 @@ class CheckpointHook(PeriodicHook, MonitorHook):
             has_a_place = trainer.work_dir is not None or trainer.host_owns("checkpoints")
             if not (has_a_place or self.is_default):
                 raise nowhere_to_write(self.name)
-            self._kept_scores = []
+            self._kept_scores, self._places = [], int(self.keep_best)
+
+    def after_resume(self, trainer: BaseTrainer) -> None:
+        if self._kept_scores and trainer.broadcast(
+            trainer.resume_step not in trainer.checkpoint_steps()
+        ):
+            self._kept_scores = []  # they are those of another folder's checkpoints
 
     def after_train_epoch(self, trainer: BaseTrainer) -> None:
         PeriodicHook.after_train_epoch(self, trainer)
@@ -106,15 +117,19 @@ class CheckpointHook(PeriodicHook, MonitorHook):
     def on_value(self, trainer: BaseTrainer, value: float, improved: bool) -> None:
         trainer.score_checkpoint(str(self.monitor), str(self.mode), value)
         scores = self._kept_scores
-        to_beat = scores[-1] if scores and len(scores) >= self.keep_best else None
-        if self.keep_best and self.is_better(value, to_beat):
+        to_beat = scores[-1] if scores and len(scores) >= self._places else None
+        if self._places and self.is_better(value, to_beat):
             ranked = sorted([*scores, value], reverse=self.mode == "max")
-            self._kept_scores = ranked[: self.keep_best]
+            self._kept_scores = ranked[: self._places]
             trainer.request_checkpoint()
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "kept scores": list(self._kept_scores)}
+        own = {"kept scores": list(self._kept_scores), "keep best": self._places}
+        return {**super().state_dict(), **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._kept_scores = list(state["kept scores"]) if self.follows_the_same(state) else []
+        if self.keep_best is _USUAL.keep_best:
+            self._places = state.get("keep best", self._places)
+        scores = state["kept scores"] if self.follows_the_same(state) else []
+        self._kept_scores = list(scores[: self._places])
