@@ -57,8 +57,10 @@ class CsvLogHook(LoggerHook):
         width, self._saved_width = self._saved_width, 0
         if (path := self._target) is not None:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._table = _Table(path, self._header(path))
-            self._table.go_back(last_step, trainer.resume_step, width)
+            header, record = self._header(path), path.with_name(f".{path.name}.run")
+            last_step, resume_step = self._claim.take(trainer, path, record, last_step)
+            self._table = _Table(path, header)
+            self._table.go_back(last_step, resume_step, width)
 
     def write(self, trainer: BaseTrainer, step: int, row: Row) -> None:
         if self._table is not None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from hookcore import BaseTrainer, ConfigError, Every, PeriodicHook, Priority
 from hookcore.checks import nowhere_to_write
+from hookcore.hooks._logging.claim import Claim
 
 Row = dict[str, float]
 
@@ -54,6 +55,7 @@ class LoggerHook(PeriodicHook):
     ) -> None:
         super().__init__(every, priority=priority, name=name)
         self._is_open = self._is_fitting = False
+        self._claim = Claim()
         self._start_afresh()
 
     def open(self, trainer: BaseTrainer, last_step: int | None) -> None:
@@ -163,6 +165,7 @@ class LoggerHook(PeriodicHook):
                 self._row, self._written_step = row, written_step
         finally:
             self._is_fitting = self._has_begun = False
+            self._claim.release()
             self._close(trainer)
 
     def _add(self, trainer: BaseTrainer, values: Row) -> None:

@@ -62,8 +62,9 @@ class TensorboardLogHook(LoggerHook):
     def open(self, trainer: BaseTrainer, last_step: int | None) -> None:
         from hookcore.hooks._logging.event_file import EventFile
 
-        if self._folder is not None:
-            self._file = EventFile(self._folder, last_step, trainer.resume_step)
+        if (folder := self._folder) is not None:
+            steps = self._claim.take(trainer, folder, folder / ".hookcore.run", last_step)
+            self._file = EventFile(folder, *steps)
             if trainer.config is not None and trainer.rolled_back_from is None:
                 self._file.add_text(trainer.step, "config", json.dumps(trainer.config, indent=1))
 

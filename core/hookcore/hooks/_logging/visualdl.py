@@ -50,12 +50,13 @@ class VisualDLHook(LoggerHook):
         self._folder = self._destination(trainer, "log_dir", "visualdl")
 
     def open(self, trainer: BaseTrainer, last_step: int | None) -> None:
-        if self._folder is not None:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            path, parse = self._folder / _FILE, _record_class().FromString
+        if (folder := self._folder) is not None:
+            folder.mkdir(parents=True, exist_ok=True)
+            kept = self._claim.take(trainer, folder, folder / ".hookcore.run", last_step)
+            path, parse = folder / _FILE, _record_class().FromString
             self._file = path.open("ab")
             steps = records(path, lambda data: parse(data).values[0].id, _LENGTH)
-            cut_log(path, steps, last_step, trainer.resume_step, aside_as="records")
+            cut_log(path, steps, *kept, aside_as="records")
 
     def write(self, trainer: BaseTrainer, step: int, row: Row) -> None:
         if self._file is None:
