@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -136,7 +136,14 @@ def _average_in(state: Any) -> dict[str, Any]:
     shared = state["shared"]
     hooks = json.loads(shared["json"])["hooks"]
     states = decode(hooks, None, lambda key, _: shared["tensors"][key]).values()
-    return next((it[AVERAGE_KEY] for it in states if _has_average(it)), {})
+    return main_average(states)
+
+
+def main_average(states: Iterable[Any]) -> dict[str, Any]:
+    """Of the hooks' averages the one that is evaluated, which is the last lent; else the first."""
+    offers = [it for it in states if _has_average(it)]
+    chosen = [it for it in offers if it.get("evaluated") is True][-1:] or offers
+    return chosen[0][AVERAGE_KEY] if chosen else {}
 
 
 def _has_average(state: Any) -> bool:

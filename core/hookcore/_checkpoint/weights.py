@@ -16,6 +16,7 @@ from hookcore._checkpoint.pretrained import (
     adapter_config,
     average_beside,
     averaged,
+    main_average,
     shards_of,
     weights_file,
 )
@@ -182,7 +183,7 @@ def weights_in(folder: Path, writer: Writer, *, ema: bool, best: bool) -> Found:
     elif averages and (ema or (is_unsure and not score.get("metric", "").startswith("train/"))):
         if is_unsure:
             warn(f"{folder} does not say which weights were evaluated. Taking the average.")
-        weights |= next(iter(averages.values()))
+        weights |= main_average(parts["hooks"].values())
     elif ema:
         raise CheckpointError(f"{folder} has no EMA weights: the run had no ModelEmaHook.")
     return Found(weights, left_out, parts.get("model", {}))

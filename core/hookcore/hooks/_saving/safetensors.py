@@ -4,7 +4,7 @@ import re
 
 from hookcore import BaseTrainer, ConfigError, Every, NonFiniteError, PeriodicHook, Priority
 from hookcore.checks import abridge, nowhere_to_write, whole_number
-from hookcore.hooks._files import by_step
+from hookcore.hooks._files import by_step, export
 from hookcore.hooks._training.ema import ModelEmaHook
 from hookcore.tools import place_aside
 
@@ -52,6 +52,16 @@ class SafetensorsHook(PeriodicHook):
     def after_init(self, trainer: BaseTrainer) -> None:
         if self.ema and _ema_hook(trainer) is None:
             raise ConfigError(f"{self.name}(ema=True) needs a ModelEmaHook among the hooks.")
+        for it in trainer.hooks:
+            if (
+                isinstance(it, SafetensorsHook)
+                and it.prefix == self.prefix
+                and (it.ema, it.keep) != (self.ema, self.keep)
+            ):
+                raise ConfigError(
+                    f"Two SafetensorsHooks would replace or delete each other's files "
+                    f'{self.prefix}-N.safetensors. Give one its own prefix, as in prefix="ema".'
+                )
 
     def before_run(self, trainer: BaseTrainer) -> None:
         if trainer.task == "fit":
@@ -91,7 +101,7 @@ class SafetensorsHook(PeriodicHook):
         folder = trainer.work_dir / "safetensors"
         average = _ema_hook(trainer) if self.ema else None
         path = folder / f"{self.prefix}-{trainer.step}.safetensors"
-        trainer.save_weights(path, average.weights() if average else None)
+        export(trainer, path, average.weights() if average else None)
         self._written_step = trainer.step
         if trainer.is_main and self.keep is not None:
             files = by_step(folder, self.prefix, ".safetensors")
@@ -110,4 +120,6 @@ def _nonfinite(trainer: BaseTrainer) -> set[str]:
 
 
 def _ema_hook(trainer: BaseTrainer) -> ModelEmaHook | None:
-    return next((hook for hook in trainer.hooks if isinstance(hook, ModelEmaHook)), None)
+    """Of several, the one whose average is evaluated."""
+    hooks = [it for it in trainer.hooks if isinstance(it, ModelEmaHook)]
+    return next(iter([it for it in hooks if it.evaluate][-1:] or hooks), None)

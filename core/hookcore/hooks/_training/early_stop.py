@@ -3,7 +3,7 @@ from __future__ import annotations
 from typing import Any
 
 from hookcore import BaseTrainer, MonitorHook
-from hookcore.checks import whole_number
+from hookcore.checks import warn, whole_number
 
 
 class EarlyStopHook(MonitorHook):
@@ -53,12 +53,19 @@ class EarlyStopHook(MonitorHook):
             self._best_weights = None
 
     def after_resume(self, trainer: BaseTrainer) -> None:
+        if self.restore_best and self.best is not None and self._best_weights is None:
+            if trainer.is_main:
+                warn(
+                    f"The saved run had no restore_best, so {self.name} lacks the weights of its "
+                    f"best {self.monitor} ({self.best:g}) and starts afresh."
+                )
+            self.best, self.wait = None, 0
         self._stop_if_out_of_patience(trainer)
 
     def on_value(self, trainer: BaseTrainer, value: float, improved: bool) -> None:
-        if improved and self.restore_best:
+        if improved:
             # A base model that checkpoints leave out must not get into them this way.
-            self._best_weights = trainer.get_weights(saved_only=True)
+            self._best_weights = trainer.get_weights(saved_only=True) if self.restore_best else None
         self._stop_if_out_of_patience(trainer)
 
     def after_run(self, trainer: BaseTrainer) -> None:

@@ -51,7 +51,7 @@ class ModelEmaHook(Hook):
         super().__init__(priority=priority, name=name)
         self.decay = real_number(f"{self.name}'s decay", decay, minimum=0, maximum=1)
         self.buffers = one_of(f"{self.name}'s buffers", buffers, ("copy", "average"))
-        self.warmup, self.evaluate = warmup, evaluate
+        self.warmup, self.evaluate = warmup, bool(evaluate)
         self._average: Average | None = None
         self._updates = 0
         self._was_loaded = False
@@ -117,7 +117,7 @@ class ModelEmaHook(Hook):
     def state_dict(self) -> dict[str, Any]:
         # `hookcore export --ema` and `load_weights(ema=True)` look for this key.
         averaged = None if self._average is None else self._average.own_tensors()
-        return {"updates": self._updates, "averaged weights": averaged}
+        return {"updates": self._updates, "averaged weights": averaged, "evaluated": self.evaluate}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["averaged weights"] is None:  # from before any fit

@@ -58,7 +58,7 @@ class OptunaHook(MonitorHook):
         self.values: list[float] = []
         """Those that have been reported."""
         self._pruned: str | None = None
-        self._key = self._saved_key = ""
+        self._keys, self._saved_key = [""], ""
         self._has_ended = False
 
     def after_init(self, trainer: BaseTrainer) -> None:
@@ -78,11 +78,12 @@ class OptunaHook(MonitorHook):
         self._has_ended = False
         if trainer.task == "fit":
             self.values, self._pruned = [], None
-            key = _key_of(self.trial) if self._asks_here(trainer) else ""
-            self._key = self._saved_key = trainer.broadcast(key)
+            keys = _keys_of(self.trial) if self._asks_here(trainer) else []
+            self._keys = trainer.broadcast(keys)
+            self._saved_key = self._keys[-1]
 
     def after_resume(self, trainer: BaseTrainer) -> None:
-        if self._saved_key != self._key:
+        if self._saved_key not in self._keys:
             if not _has_come_from_elsewhere(trainer):
                 raise CheckpointError(
                     f"The run in this folder is another trial's, at step {trainer.step}, and this "
@@ -128,7 +129,7 @@ class OptunaHook(MonitorHook):
                 self.trial.report(value, step)
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"trial": self._key, "values": list(self.values), "pruned": self._pruned}
+        own = {"trial": self._keys[-1], "values": list(self.values), "pruned": self._pruned}
         return {**super().state_dict(), **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -137,11 +138,18 @@ class OptunaHook(MonitorHook):
         self.values = list(state["values"])
 
 
-def _key_of(trial: Any) -> str:
-    """Trials with the same parameters are one experiment. They may hold secrets, hence a digest."""
+def _keys_of(trial: Any) -> list[str]:
+    """Trials with the same parameters are one experiment. They may hold secrets, hence a digest.
+
+    The last is the trial's key now. It had the others before it suggested further parameters.
+    """
     study = getattr(getattr(trial, "study", None), "study_name", None)
-    facts = sorted(getattr(trial, "params", {}).items()) or (study, getattr(trial, "number", None))
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+    params, bare = (
+        list(getattr(trial, "params", {}).items()),
+        (study, getattr(trial, "number", None)),
+    )
+    facts = (sorted(params[:count]) or bare for count in range(len(params) + 1))
+    return [hashlib.sha256(ascii(it).encode()).hexdigest()[:16] for it in facts]
 
 
 def _has_come_from_elsewhere(trainer: BaseTrainer) -> bool:

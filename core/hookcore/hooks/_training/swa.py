@@ -1,16 +1,14 @@
 from __future__ import annotations
 
-import filecmp
 from collections.abc import Callable
 from operator import length_hint
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hookcore import BaseTrainer, ConfigError, Every, PeriodicHook, Priority
 from hookcore.checks import warn, whole_number
+from hookcore.hooks._files import export
 from hookcore.hooks._training.early_stop import EarlyStopHook
 from hookcore.hooks._training.point import has_passed, point
-from hookcore.tools import place_aside
 
 if TYPE_CHECKING:
     from hookcore.engine import Average
@@ -114,7 +112,7 @@ class SwaHook(PeriodicHook):
         if self.max_batches != 0:
             trainer.recompute_statistics(self._data(trainer), max_batches=self._limit(trainer))
         if trainer.work_dir is not None:
-            _write(trainer, trainer.work_dir / "swa.safetensors")
+            export(trainer, trainer.work_dir / "swa.safetensors")
         elif trained is not None and not trainer.is_trial:
             self._trained = trainer.weights_version, trained
 
@@ -139,14 +137,3 @@ class SwaHook(PeriodicHook):
         if state["mean"] is not None:
             self._average = self._new_average()
             self._average.load(state["mean"])
-
-
-def _write(trainer: BaseTrainer, path: Path) -> None:
-    """An earlier result is set aside, unless it is the same."""
-    new = path.with_name(".new") / path.name
-    trainer.save_weights(new)
-    if trainer.is_main:
-        if path.exists() and not filecmp.cmp(path, new, shallow=False):
-            path.rename(place_aside(path.parent, path.name, trainer.resume_step))
-        new.replace(path)
-        new.parent.rmdir()
