@@ -15,6 +15,9 @@ class LeftOut:
         self._engine = engine
         self.checksums: dict[str, Any] = {}
         self._digests: dict[str, int] = {}
+        self._base: dict[str, int] | None = None
+        """The digests of what this trainer's last checkpoint has left out. A script that starts
+        again has only those values, and none that a later call has begun with."""
         self._originals: dict[str, tuple[Any, Any]] = {}
         """The checksum and a host copy of each that has since been thawed or overwritten, since
         no checkpoint has the values to which a rollback must put it back."""
@@ -23,8 +26,13 @@ class LeftOut:
         weights = self._engine.weights
         flags = weights.trainable() if leaves_out else {}
         held = weights.tensors() if flags else {}  # it may lack a tied parameter's further names
-        self.checksums = self._checksums([name for name in held if not flags.get(name, True)])
-        self._digests = self._digests_of(self.checksums)
+        frozen = [name for name in held if not flags.get(name, True)]
+        self._digests = self._digests_of(frozen)
+        base = self._digests if self._base is None else self._base
+        edited = {it for it in frozen if base.get(it) != self._digests[it]}
+        # A shard's edit may show on one rank only.
+        edited = edited.union(*self._engine.ranks.all_gather(edited)) if leaves_out else edited
+        self.checksums = self._checksums([it for it in frozen if it not in edited])
         if leaves_out:
             weights.watch_updates()
         if self.checksums and hasattr(weights, "before_first_moves"):
@@ -41,6 +49,10 @@ class LeftOut:
         changed = {it for it in self.checksums if now.get(it) != self._digests[it]}
         changed |= self._engine.weights.updated()
         self._forget(set().union(*self._engine.ranks.all_gather(changed)))
+        self._note_base()
+
+    def _note_base(self) -> None:
+        self._base = {name: self._digests[name] for name in self.checksums}
 
     def before_changing(self, names: Collection[str]) -> None:
         new = [it for it in self.checksums if it in names and it not in self._originals]
@@ -84,6 +96,8 @@ class LeftOut:
         """Before the checkpoint's weights are loaded."""
         self.before_changing(self.checksums.keys() - saved.keys())
         self._forget(self.checksums.keys() - saved.keys())
+        if saved:
+            self._note_base()
         if kept := self._kept_for(saved):
             self._engine.weights.load(kept)
 
