@@ -1,16 +1,26 @@
 """Hooks that follow a metric or keep an average, when their options or their folder change."""
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from hookcore.conformance._fixtures import dot_trainer, ones, scores, w_of
+from hookcore.conformance._fixtures import (
+    dot_trainer,
+    ones,
+    pair_trainer,
+    pair_values,
+    scores,
+    w_of,
+)
 from hookcore.hooks import (
     CheckpointHook,
     EarlyStopHook,
     EvalHook,
+    FreezeHook,
     ModelEmaHook,
     OptunaHook,
     SafetensorsHook,
+    SwaHook,
 )
 
 
@@ -70,3 +80,29 @@ def test_a_trial_may_suggest_more_between_two_calls(any_kit, tmp_path):
         fit(any_kit, tmp_path, steps, hook := OptunaHook(trial, "val/score"))
         trial.suggest_float(name, 0, 1)
     assert hook.values == [5, 1, 4]
+
+
+def test_swa_averages_nothing_from_before_a_start_that_was_moved(any_kit, tmp_path):
+    fit(any_kit, tmp_path, 3, SwaHook(1, 1))
+    assert w_of(fit(any_kit, tmp_path, 6, SwaHook(5, 1))) == -5.5
+
+
+@pytest.mark.parametrize("is_broken_between", [False, True])
+def test_a_frozen_weight_that_the_script_edits_is_stored(kit, tmp_path, is_broken_between):
+    def build():
+        return pair_trainer(
+            kit, FreezeHook("a"), CheckpointHook(save_frozen=False), work_dir=tmp_path
+        )
+
+    def script(limit):
+        (trainer := build()).fit(ones(1), max_epochs=1)
+        trainer.set_weights({"a.w": np.full(1, 7, "f4")})
+        trainer.fit(ones(1), max_epochs=limit)
+        return pair_values(trainer)
+
+    if is_broken_between:
+        build().fit(ones(1), max_epochs=1)
+    assert script(2) == pytest.approx([7, -0.2])
+    assert script(3) == pytest.approx([7, -0.3])
+    (fresh := pair_trainer(kit)).load_weights(tmp_path)
+    assert pair_values(fresh) == pytest.approx([7, -0.3])

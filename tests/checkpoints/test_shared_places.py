@@ -18,6 +18,7 @@ from hookcore.hooks import (
     CsvLogHook,
     EvalHook,
     ModelEmaHook,
+    PredictionWriterHook,
     SafetensorsHook,
     TensorboardLogHook,
     VisualDLHook,
@@ -193,3 +194,17 @@ def test_no_export_replaces_other_weights(any_kit, tmp_path):
     for ema in (False, False, True):
         fit(any_kit, tmp_path, 1, ModelEmaHook(0.5), SafetensorsHook(ema=ema), lr=1)
     assert (exported("safetensors/*"), exported("set-aside/*.safetensors")) == ([-0.5], [-1])
+
+
+def test_a_csv_file_is_written_behind_its_link(any_kit, tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/metrics.csv").symlink_to("../log.csv")
+    for steps in (1, 2):
+        fit(any_kit, tmp_path / "a", steps, CsvLogHook(1), lr=1)
+    assert rates_in(tmp_path / "log.csv") == {1: 1, 2: 1}
+
+
+def test_predictions_leave_the_users_files(any_kit, tmp_path):
+    (tmp_path / "batch-labels.npz").write_text("mine")
+    dot_trainer(any_kit, PredictionWriterHook(tmp_path)).predict(ones(1))
+    assert (tmp_path / "batch-labels.npz").read_text() == "mine"

@@ -101,7 +101,8 @@ class PredictionWriterHook(Hook):
 
 def _set_aside(folder: Path) -> None:
     # The mark first, so that a kill in between leaves nothing that looks complete.
-    if old := [it for kind in (_DONE, "batch-*.npz", "pass-[0-9]*") for it in folder.glob(kind)]:
+    kinds = _DONE, f"batch-{'[0-9]' * 9}.npz", "pass-[0-9]*"
+    if old := [it for kind in kinds for it in folder.glob(kind)]:
         (aside := place_aside(folder, "predictions", None)).mkdir()
         for path in old:
             path.rename(aside / path.name)

@@ -57,6 +57,7 @@ class CsvLogHook(LoggerHook):
         width, self._saved_width = self._saved_width, 0
         if (path := self._target) is not None:
             path.parent.mkdir(parents=True, exist_ok=True)
+            path = path.resolve() if path.is_symlink() else path  # a new header replaces the file
             header, record = self._header(path), path.with_name(f".{path.name}.run")
             last_step, resume_step = self._claim.take(trainer, path, record, last_step)
             self._table = _Table(path, header)

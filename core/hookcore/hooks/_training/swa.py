@@ -83,6 +83,10 @@ class SwaHook(PeriodicHook):
             if trainer.step and version == trainer.weights_version:
                 trainer.set_weights(weights)
 
+    def after_resume(self, trainer: BaseTrainer) -> None:
+        if not has_passed(self._start, trainer, ends_epoch=True):  # it has been moved since
+            self._average, self.count = None, 0
+
     def on_interval(self, trainer: BaseTrainer) -> None:
         is_by_epoch = self.every is not None and self.every.unit == "epoch"
         if has_passed(self._start, trainer) or (
