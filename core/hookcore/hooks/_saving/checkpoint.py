@@ -102,9 +102,9 @@ class CheckpointHook(PeriodicHook, MonitorHook):
             self._kept_scores, self._places = [], int(self.keep_best)
 
     def after_resume(self, trainer: BaseTrainer) -> None:
-        if self._kept_scores and trainer.broadcast(
-            trainer.resume_step not in trainer.checkpoint_steps()
-        ):
+        if not self._kept_scores:
+            return
+        if trainer.broadcast(trainer.resume_step not in trainer.checkpoint_steps()):
             self._kept_scores = []  # they are those of another folder's checkpoints
 
     def after_train_epoch(self, trainer: BaseTrainer) -> None:
