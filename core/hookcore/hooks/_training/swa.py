@@ -1,16 +1,14 @@
 from __future__ import annotations
 
-import filecmp
 from collections.abc import Callable
 from operator import length_hint
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hookcore import BaseTrainer, ConfigError, Every, PeriodicHook, Priority
 from hookcore.checks import warn, whole_number
+from hookcore.hooks._files import export
 from hookcore.hooks._training.early_stop import EarlyStopHook
 from hookcore.hooks._training.point import has_passed, point
-from hookcore.tools import place_aside
 
 if TYPE_CHECKING:
     from hookcore.engine import Average
@@ -85,6 +83,10 @@ class SwaHook(PeriodicHook):
             if trainer.step and version == trainer.weights_version:
                 trainer.set_weights(weights)
 
+    def after_resume(self, trainer: BaseTrainer) -> None:
+        if not has_passed(self._start, trainer, ends_epoch=True):  # it has been moved since
+            self._average, self.count = None, 0
+
     def on_interval(self, trainer: BaseTrainer) -> None:
         is_by_epoch = self.every is not None and self.every.unit == "epoch"
         if has_passed(self._start, trainer) or (
@@ -114,7 +116,7 @@ class SwaHook(PeriodicHook):
         if self.max_batches != 0:
             trainer.recompute_statistics(self._data(trainer), max_batches=self._limit(trainer))
         if trainer.work_dir is not None:
-            _write(trainer, trainer.work_dir / "swa.safetensors")
+            export(trainer, trainer.work_dir / "swa.safetensors")
         elif trained is not None and not trainer.is_trial:
             self._trained = trainer.weights_version, trained
 
@@ -139,14 +141,3 @@ class SwaHook(PeriodicHook):
         if state["mean"] is not None:
             self._average = self._new_average()
             self._average.load(state["mean"])
-
-
-def _write(trainer: BaseTrainer, path: Path) -> None:
-    """An earlier result is set aside, unless it is the same."""
-    new = path.with_name(".new") / path.name
-    trainer.save_weights(new)
-    if trainer.is_main:
-        if path.exists() and not filecmp.cmp(path, new, shallow=False):
-            path.rename(place_aside(path.parent, path.name, trainer.resume_step))
-        new.replace(path)
-        new.parent.rmdir()
