@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 
 import paddle
@@ -230,7 +231,8 @@ def seeing_operators(
         if names.search(name)
     }
     with ExitStack() as scope:
-        for module in filter(inspect.ismodule, list(sys.modules.values())):
+        # By their true type: a library of cffi only claims to be a module.
+        for module in [it for it in list(sys.modules.values()) if issubclass(type(it), ModuleType)]:
             held = object.__getattribute__(module, "__dict__")  # which loads no lazy module
             for name in [k for k, it in list(held.items()) if id(it) in replacements]:
                 scope.callback(held.__setitem__, name, held[name])

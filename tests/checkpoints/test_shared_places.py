@@ -109,11 +109,13 @@ def test_a_restart_moves_the_runs_files_and_leaves_the_users(any_kit, tmp_path):
     exports = at_step(1, lambda it: [it.save_weights(tmp_path / name) for name in ours])
     fit(any_kit, tmp_path, 2, exports)
     (tmp_path / "checkpoints/last").symlink_to("step-00000002")
+    (tmp_path / "checkpoints/epoch_1.pth").touch()
     fit(any_kit, tmp_path, 1, exports, resume="restart", lr=1)
     assert [(tmp_path / name).read_text() for name in mine] == ["mine"] * 3
     for folder, w in ((tmp_path, -1), (tmp_path / "previous-1", -0.1)):
         assert [load_file(folder / name)["w"][0] for name in ours] == pytest.approx([w, w])
     assert (tmp_path / "previous-1/checkpoints/last/manifest.json").exists()
+    assert (tmp_path / "previous-1/checkpoints/epoch_1.pth").exists()
 
 
 @pytest.mark.parametrize("disk", [None, "/dev/shm"])

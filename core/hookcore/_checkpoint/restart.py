@@ -18,7 +18,10 @@ _OURS = re.compile(
     r"|watchdog-rank-\d+\.txt|tensorboard|visualdl|wandb"
     r"|tb_logs|tensorboard_output|best\.pth|epoch-\d{5}\.pth"  # of other systems' hooks
 )
-_CHECKPOINT = re.compile(r"(damaged-|superseded-)?step-\d{8,}(\.\d+)?")
+_CHECKPOINT = re.compile(
+    r"(damaged-|superseded-)?step-\d{8,}(\.\d+)?"
+    r"|(.+-|epoch_|iter_)\d+\.pth"  # of other systems' hooks, which format 2 has not noted
+)
 _WRITTEN = ".written"
 _SIGNS_OF_OURS = ("detail/step-*.json", "timings-*.json", "step-*/*.pt.trace.json")
 

@@ -1,6 +1,8 @@
 """`ThroughputHook` on Paddle, against arithmetic. This pins the private API that counting uses."""
 
+import sys
 import threading
+import types
 
 import numpy as np
 import paddle
@@ -214,3 +216,14 @@ def test_a_gpu_is_named_as_its_maker_does_so_that_its_peak_is_known(monkeypatch)
     monkeypatch.setattr(engine.tensors, "device", "gpu:1")
     monkeypatch.setattr(paddle.device.cuda, "get_device_name", {"gpu:1": "Tesla T4"}.get)
     assert engine.device_names() == ["Tesla T4"]
+
+
+def test_a_library_that_only_claims_to_be_a_module(monkeypatch):
+    class Library:
+        __slots__ = ()
+        __class__ = types.ModuleType
+
+    monkeypatch.setitem(sys.modules, "a_library_of_cffi", Library())
+    model = paddle.nn.Linear(3, 5, bias_attr=False)
+    flops = counted(model, lambda it, x: it(x).sum(), np.ones((2, 3), "f4"))
+    assert flops == 2 * (2 * 2 * 3 * 5)
