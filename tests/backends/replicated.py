@@ -322,7 +322,7 @@ def split_at_random(kit, rank):
 
     class Augmented(library.Dataset):
         def __init__(self, subset):
-            self.subset = subset
+            self.subset, self.indices = subset, [[0], [1, 2]]
 
         def __len__(self):
             return len(self.subset)

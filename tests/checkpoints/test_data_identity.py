@@ -3,11 +3,15 @@
 import array
 import collections
 import dataclasses
+import io
 import itertools
+import multiprocessing
+import os
 import random
 import shutil
 import threading
 import types
+import weakref
 
 import datasets
 import h5py
@@ -22,6 +26,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from hookcore._data.checksums import checksums_of
+from hookcore._data.holdings import datasets_in
 from hookcore._data.hugging_face import has_shuffle_buffer
 from hookcore.conformance._fixtures import Crash, On, crash_after, dot_trainer
 from hookcore.hooks import CheckpointHook
@@ -151,12 +156,25 @@ def test_options_tools_and_secrets_are_no_data(any_kit):
         holder.args = {f"option {at}": at for at in range(30)} | {"job": str(job), "gpus": [job]}
         holder.model, holder.worker = torch.nn.Linear(40, 40), threading.Thread()
         holder.url, holder.api_key = f"https://a.b/c?sig={job}" + "0" * 2000, f"{job}" * 200
+        holder.environment, holder.own = os.environ, {**os.environ, "JOB": str(job)}
+        holder.archive, holder.shared = np.load(io.BytesIO(empty.getvalue())), manager.dict()
         holder.by_url = {"s3://me:hunter22@bucket": [1]}
         return checksums_of([holder], dot_trainer(any_kit)._engine.tensors)
 
-    found = of_a_new_job()
-    assert found == of_a_new_job()
+    np.savez(empty := io.BytesIO())
+    with multiprocessing.get_context("spawn").Manager() as manager:
+        found = of_a_new_job()
+        assert found == of_a_new_job()
     assert list(found) == ["Holder.samples", "Holder.by_url.s3://me:***@bucket"]
+
+
+def test_looking_for_datasets_runs_none_of_their_code():
+    class Lazy(collections.abc.Mapping):
+        __getitem__ = __iter__ = __len__ = lambda *_: pytest.fail("it was asked")
+
+    inner = Holder(Lazy())
+    inner.gone = weakref.proxy(Example(0))
+    assert list(map(type, datasets_in(Holder(inner)))) == [Holder, Holder, Lazy]
 
 
 def stream(*, shuffled=True):

@@ -2,6 +2,7 @@
 
 import array
 import re
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -18,6 +19,7 @@ MOST_FIELDS = 16
 
 _LONGEST_OPTION = 1024
 _OF_THE_RUN = re.compile("cache|state_dict", re.IGNORECASE)
+_WITH_CONTAINERS = ("builtins", "collections", "array", "types")
 _SCALAR = str | bytes | int | float | None
 
 
@@ -47,7 +49,8 @@ def is_dataset(value: Any) -> bool:
 def datasets_in(data: Any) -> list[Any]:
     """`parts_of(data)`, and the datasets and loaders that those hold under other names."""
     parts = parts_of(data)
-    return parts + [it for _, it in Holdings().holders(parts)[len(parts) :] if is_dataset(it)]
+    held = Holdings(only_looks=True).holders(parts)[len(parts) :]
+    return parts + [it for _, it in held if is_dataset(it)]
 
 
 class Holdings:
@@ -56,7 +59,9 @@ class Holdings:
     It enters each of them once, however often it is asked.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, only_looks: bool = False) -> None:
+        """With `only_looks` it asks nothing for its length or its items, which may have effects."""
+        self._only_looks = only_looks
         self._entered: dict[int, Any] = {}  # held, or others could get their ids
         self._sample_counts: set[int] = set()
 
@@ -64,7 +69,7 @@ class Holdings:
         """`parts` and what they hold, each with a name such as "Augmented.subset.dataset"."""
         roots = [it for it in parts if id(it) not in self._entered]
         self._entered |= {id(it): it for it in roots}
-        for root in roots:
+        for root in () if self._only_looks else roots:
             with suppress(TypeError, NotImplementedError, ValueError, RuntimeError, OverflowError):
                 self._sample_counts.add(len(root))
         found = [(type(it).__name__, it) for it in roots]
@@ -81,7 +86,7 @@ class Holdings:
             if is_column(holder):
                 yield path, holder
                 continue
-            held = _held_by(holder)
+            held = self._held_by(holder)
             # Beside options, a short list is one of them, such as the numbers of the GPUs.
             is_all_data = is_dataset(holder) or all(map(is_column, held.values()))
             for name, value in held.items():
@@ -98,7 +103,7 @@ class Holdings:
         return None
 
     def _links(self, holder: Any) -> Iterator[tuple[object, Any]]:
-        for name, value in _held_by(holder).items():
+        for name, value in self._held_by(holder).items():
             if id(value) not in self._entered and self._is_holder(value):
                 yield name, value
 
@@ -112,7 +117,8 @@ class Holdings:
 
     def _lookup_in(self, table: dict[Any, Any]) -> dict[Any, Any] | None:
         """Such as labels or records by a file's name, or a vocabulary. Options have mixed types."""
-        if not self._is_long(table):
+        is_environment = isinstance(dict.get(table, "PATH"), str)
+        if is_environment or not self._is_long(table):
             return None
         kinds = {float if it is int else it for it in set(map(type, dict.values(table)))}
         if len(kinds - {type(None)}) == 1:
@@ -123,19 +129,28 @@ class Holdings:
     def _is_long(self, value: Any) -> bool:
         return len(value) > MOST_FIELDS or len(value) in self._sample_counts
 
+    def _held_by(self, holder: Any) -> Mapping[Any, Any]:
+        if is_column(holder):
+            return {}
+        held = attributes_of(holder)
+        if isinstance(holder, dict):
+            held = dict(dict.items(holder))
+        elif isinstance(holder, Mapping) and not self._only_looks:  # an HDF5 file, for one
+            with suppress(Exception):  # it is closed, or a config with a value left open
+                held = dict(holder) if len(holder) <= MOST_FIELDS else held  # or it loads samples
+        elif "num_workers" in held and "batch_sampler" in held:  # a loader only gives the order
+            held = {"dataset": held.get("dataset")}
+        return {k: it for k, it in held.items() if not (_OF_THE_RUN.search(str(k)) or _is_tool(it))}
 
-def _held_by(holder: Any) -> Mapping[Any, Any]:
-    if is_column(holder):
-        return {}
-    held = attributes_of(holder)
-    if isinstance(holder, dict):
-        held = dict(dict.items(holder))
-    elif isinstance(holder, Mapping):  # an HDF5 file, for one; a long one may load samples
-        with suppress(Exception):  # it is closed, or a config with a value left open
-            held = dict(holder) if len(holder) <= MOST_FIELDS else held
-    elif "num_workers" in held and "batch_sampler" in held:  # a loader only gives the order
-        held = {"dataset": held.get("dataset")}
-    return {name: it for name, it in held.items() if not _OF_THE_RUN.search(str(name))}
+
+def _is_tool(value: Any) -> bool:
+    """Of the standard library, such as a manager's proxy; or a proxy that raises at any look."""
+    package = type(value).__module__.partition(".")[0]
+    if package in sys.stdlib_module_names and package not in _WITH_CONTAINERS:
+        return True
+    with suppress(Exception):
+        return value.__class__ is not type(value)
+    return True
 
 
 def _has_arrays(column: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from hookcore._contracts.protocols import Tensors
 from hookcore._data.batches import fingerprint, leaves
+from hookcore._data.holdings import shape_of
 
 _SAMPLES = 32
 _MOST_COLUMNS = 16
@@ -38,14 +39,14 @@ def _columns(part: Any) -> Iterator[Any]:
         if name == "dataset" and _is_column(value):  # under a subset
             yield value
         elif "cache" not in name:
-            is_table = isinstance(value, tuple | list | dict) and len(value) <= _MOST_COLUMNS
+            is_table = issubclass(type(value), tuple | list | dict) and len(value) <= _MOST_COLUMNS
             inner = (value.values() if isinstance(value, dict) else value) if is_table else ()
             yield from (it for it in (value, *inner) if _is_column(it) and len(it) == size)
 
 
 def _is_column(value: Any) -> bool:
-    is_array = hasattr(type(value), "shape") and len(value.shape) > 0
-    return (is_array and hasattr(value, "__len__")) or type(value) in (list, tuple, range)
+    is_array = bool(shape_of(value)) and hasattr(value, "__len__")
+    return is_array or type(value) in (list, tuple, range)
 
 
 def _of_column(column: Any, tensors: Tensors) -> int | None:

@@ -1,11 +1,13 @@
 """Ranks whose scripts have split one dataset at random, each in its own way."""
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from hookcore._contracts.errors import ConfigError
 from hookcore._contracts.protocols import Engine
 from hookcore._data.checksums import checksum_of
+from hookcore._data.holdings import is_column
 from hookcore._data.spot_checks import dataset_checksum
 
 
@@ -14,7 +16,7 @@ def refuse_partial_overlap(parts: Iterable[Any], what: str, engine: Engine) -> N
     import numpy as np
 
     parts, ranks = list(parts), engine.data_ranks
-    subsets = [it for it in parts if "indices" in getattr(it, "__dict__", ())]
+    subsets = [it for it in parts if _is_flat(getattr(it, "__dict__", {}).get("indices"))]
     own = [np.sort(np.asarray(it.indices)) for it in subsets]
     whole = dataset_checksum(
         [it for it in parts if not any(it is s for s in subsets)], engine.tensors
@@ -34,3 +36,8 @@ def refuse_partial_overlap(parts: Iterable[Any], what: str, engine: Engine) -> N
                 "evaluates: seed the split the same way on all ranks. If this is intended, wrap "
                 "it in hookcore.PerRank."
             )
+
+
+def _is_flat(indices: Any) -> bool:
+    """A sampler may keep its indices by class, or in buckets."""
+    return is_column(indices) and not any(map(is_column, islice(indices, 1)))
