@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from hookcore.conformance._fixtures import (
     samples,
     squared_error,
 )
-from hookcore.conformance._ranks import on_ranks
+from hookcore.conformance._ranks import Ranks
 from hookcore.hooks import BackwardHook
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It needs RLIMIT_AS.")
@@ -72,7 +73,10 @@ def test_on_one_of_two_ranks(short, backend):
         for it in (short.LONG // 2, short.SHORT)
     ]
     wanted = short.plain_losses(kit, [*data, short.batch(short.SHORT)])[-1]
-    close(on_ranks(kit, short.on_one_of_two_ranks), [wanted] * 2, tolerance=1e-4)
+    # New processes, since the limit does not cover memory that earlier jobs have freed.
+    with closing(Ranks(kit)) as ranks:
+        ranks.send(short.on_one_of_two_ranks, [], False)
+        close(ranks.results(), [wanted] * 2, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("backend", ["torch", "paddle"])

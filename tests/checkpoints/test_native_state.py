@@ -338,3 +338,26 @@ def test_what_a_hook_sets_as_the_run_starts_is_the_scripts(tmp_path):
         trainer = kit.trainer(model, optimizer, mean_output, hooks=hooks, work_dir=tmp_path)
         trainer.fit(ones(1), max_epochs=limit)
         assert model.scale == scale
+
+
+def test_a_float_that_the_model_saves_itself_is_the_checkpoints(tmp_path):
+    import torch
+
+    class Calibrated(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * self._gain
+
+        def get_extra_state(self):
+            return self._gain
+
+        def set_extra_state(self, state):
+            self._gain = state
+
+    for limit, gain in enumerate((2.0, 3.0), 1):
+        model = Calibrated(1, 1, bias=False)
+        model._gain = gain
+        torch.nn.init.zeros_(model.weight)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        trainer = load_kit("torch").trainer(model, optimizer, mean_output, work_dir=tmp_path)
+        trainer.fit(ones(1), max_epochs=limit)
+    assert model.weight.item() == pytest.approx(-0.1 * 2.0 * 2)

@@ -88,7 +88,7 @@ def test_every_second_is_booked_once_over_a_crash(any_kit, tmp_path, monkeypatch
     assert (spent["train"], spent["evaluation"]) == (60, 200)
     # Two steps are lost, and the failed one had begun. Each takes 10, and its batch 1.
     assert (spent["data"], spent["lost"]) == (6, 3 * 11)
-    assert 0 <= spent["start"] - 2 * (1000 + 500) < 10  # a start reads some batches too
+    assert spent["start"] == 2 * (1000 + 500) + 3  # the resume replays three batches
     assert spent["checkpoint"] >= 2 * 0.5
 
 

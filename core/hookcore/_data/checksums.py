@@ -4,13 +4,21 @@ import math
 import os
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 from hookcore._contracts.protocols import Tensors
 from hookcore._contracts.secrets import without_secrets
 from hookcore._data.batches import fields_of, is_sparse, stored_in
-from hookcore._data.holdings import MOST_FIELDS, Holdings, is_column, is_dataset, shape_of
+from hookcore._data.holdings import (
+    MOST_FIELDS,
+    Holdings,
+    has_rows,
+    is_column,
+    is_dataset,
+    items_of,
+    shape_of,
+)
 from hookcore._data.objects import attributes_of
 
 _MOST_BYTES_FROM_DISK = 1 << 28
@@ -44,7 +52,7 @@ def checksum_of_members(indices: Any, tensors: Tensors) -> str | None:
     may follow the batch size and the world size. None if they are neither numbers nor texts."""
     import numpy as np
 
-    is_batches = not shape_of(indices) and any(map(is_column, islice(indices, 1)))
+    is_batches = not shape_of(indices) and has_rows(indices)
     rows = indices if is_batches else [indices]
     try:
         flat = [np.ravel(tensors.to_numpy(it) if tensors.is_tensor(it) else it) for it in rows]
@@ -130,12 +138,13 @@ class _Checksum:
     def _add_sequences(self, values: Sequence[Any], field: Field) -> None:
         lengths = set(map(len, values))
         is_record = len(lengths) == 1 and max(lengths) <= MOST_FIELDS
-        is_of_scalars = len(values) == 1 and not any(map(is_column, islice(values[0], 1)))
+        is_of_scalars = len(values) == 1 and not has_rows(values[0])
         if is_record and not is_of_scalars and (field or isinstance(values[0], tuple)):
-            for at, items in enumerate(zip(*values, strict=True)):
+            for at, items in enumerate(zip(*map(items_of, values), strict=True)):
                 self.add(items, (*field, at))
         else:
-            self.add(list(chain.from_iterable(_distinct(values))), (*field, "items"))
+            joined = chain.from_iterable(map(items_of, _distinct(values)))
+            self.add(list(joined), (*field, "items"))
 
     def _add_texts(self, texts: list[str], field: Field) -> None:
         common = os.path.commonprefix(list(filter(None, texts)))  # noqa: RUF071

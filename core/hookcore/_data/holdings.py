@@ -38,6 +38,15 @@ def is_column(value: Any) -> bool:
     return isinstance(value, list | tuple | range | deque | array.array) or bool(shape_of(value))
 
 
+def items_of(column: Any) -> Iterator[Any]:
+    """As they are stored: the `__iter__` of a list's subclass may shuffle, or load them."""
+    return list.__iter__(column) if isinstance(column, list) else iter(column)
+
+
+def has_rows(column: Any) -> bool:
+    return any(map(is_column, islice(items_of(column), 1)))
+
+
 def is_dataset(value: Any) -> bool:
     """Or a loader. A model or a tokenizer may have items too, but can be called."""
     kind = type(value)
@@ -154,7 +163,9 @@ def _is_tool(value: Any) -> bool:
 
 
 def _has_arrays(column: Any) -> bool:
-    return bool(shape_of(column)) or any(shape_of(it) or is_dataset(it) for it in islice(column, 1))
+    if shape_of(column):
+        return True
+    return any(shape_of(it) or is_dataset(it) for it in islice(items_of(column), 1))
 
 
 def _is_corpus(name: object, text: str | bytes | bytearray) -> bool:

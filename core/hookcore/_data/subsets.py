@@ -1,13 +1,12 @@
 """Ranks whose scripts have split one dataset at random, each in its own way."""
 
 from collections.abc import Iterable
-from itertools import islice
 from typing import Any
 
 from hookcore._contracts.errors import ConfigError
 from hookcore._contracts.protocols import Engine
 from hookcore._data.checksums import checksum_of
-from hookcore._data.holdings import is_column
+from hookcore._data.holdings import has_rows, is_column
 from hookcore._data.spot_checks import dataset_checksum
 
 
@@ -40,4 +39,4 @@ def refuse_partial_overlap(parts: Iterable[Any], what: str, engine: Engine) -> N
 
 def _is_flat(indices: Any) -> bool:
     """A sampler may keep its indices by class, or in buckets."""
-    return is_column(indices) and not any(map(is_column, islice(indices, 1)))
+    return is_column(indices) and not has_rows(indices)

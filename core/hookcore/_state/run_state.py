@@ -108,6 +108,8 @@ class RunState:
         registry.check("optimizers", optimizers.check_state)
         # Before the weights: some optimizers find a misfit only when they make their state.
         registry.add("optimizers", _part(optimizers, per_rank=self._local_sgd))
+        # Before the model's own state, which may hold some of them, such as a quantizer's scale.
+        registry.add("layer floats", _part(self.layer_floats))
         registry.add(LEFT_OUT, _part(self.weights.left_out))
         registry.add(WEIGHTS, _part(self.weights))
         if self._local_sgd:
@@ -117,7 +119,6 @@ class RunState:
         registry.add(EVALUATION_WEIGHTS, Part(self.evaluation_weights, _ignore))
         for name, steered in self.steered.items():
             registry.add(name, _part(steered))
-        registry.add("layer floats", _part(self.layer_floats))
         registry.add(IDENTITY, Part(self.identity.state_dict, _ignore))
         registry.add("progress", _part(self.progress))
         registry.add("metrics", _part(self.metrics, per_rank=True))
