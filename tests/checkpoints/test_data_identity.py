@@ -249,13 +249,20 @@ def test_only_a_stream_with_a_buffer_is_read_again():
     assert list(found) == [False, True, True, False]
 
 
-def test_a_list_that_draws_as_it_is_read_is_read_only_for_training(any_kit, tmp_path):
-    class Shuffling(list):
+@pytest.mark.parametrize("is_held", [False, True])
+@pytest.mark.parametrize("kind", [list, tuple, collections.deque])
+def test_a_list_that_draws_as_it_is_read_is_read_only_for_training(kit, tmp_path, kind, is_held):
+    class Shuffling(kind):
         def __iter__(self):
-            return iter(generator.sample(self[:], len(self)))
+            return iter(generator.sample(list(super().__iter__()), len(self)))
+
+    class Sized(Holder):
+        def __len__(self):
+            return len(self.samples)
 
     generator, plain, seen = random.Random(0), random.Random(0), []
     batches = Shuffling(np.full((1, 1), it, "f4") for it in range(8))
     hook = On(after_train_iter=lambda it: seen.append(int(it.batch[0, 0])))
-    dot_trainer(any_kit, hook, work_dir=tmp_path).fit(batches, max_epochs=2)
+    data = Sized(batches) if is_held else batches
+    dot_trainer(kit, hook, work_dir=tmp_path).fit(data, max_epochs=2)
     assert seen == plain.sample(range(8), 8) + plain.sample(range(8), 8)

@@ -39,8 +39,12 @@ def is_column(value: Any) -> bool:
 
 
 def items_of(column: Any) -> Iterator[Any]:
-    """As they are stored: the `__iter__` of a list's subclass may shuffle, or load them."""
-    return list.__iter__(column) if isinstance(column, list) else iter(column)
+    """As they are stored: the `__iter__` of a subclass may shuffle, or load them."""
+    if isinstance(column, list):
+        return list.__iter__(column)
+    if isinstance(column, tuple):
+        return tuple.__iter__(column)
+    return deque.__iter__(column) if isinstance(column, deque) else iter(column)
 
 
 def has_rows(column: Any) -> bool:

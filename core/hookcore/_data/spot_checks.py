@@ -10,7 +10,7 @@ from typing import Any
 
 from hookcore._contracts.protocols import Tensors
 from hookcore._data.batches import fingerprint, leaves
-from hookcore._data.holdings import shape_of
+from hookcore._data.holdings import items_of, shape_of
 
 _SAMPLES = 32
 _MOST_COLUMNS = 16
@@ -40,7 +40,9 @@ def _columns(part: Any) -> Iterator[Any]:
             yield value
         elif "cache" not in name:
             is_table = issubclass(type(value), tuple | list | dict) and len(value) <= _MOST_COLUMNS
-            inner = (value.values() if isinstance(value, dict) else value) if is_table else ()
+            inner = (
+                (value.values() if isinstance(value, dict) else items_of(value)) if is_table else ()
+            )
             yield from (it for it in (value, *inner) if _is_column(it) and len(it) == size)
 
 
