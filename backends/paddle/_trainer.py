@@ -10,7 +10,6 @@ import paddle
 
 from hookcore import BaseTrainer, UnsupportedError
 from hookcore._contracts.refusals import wrong_framework
-from hookcore._data.outputs import named_outputs
 from hookcore._data.random_state import RandomState
 from hookcore._eager.model import EagerEngine
 from hookcore._eager.schedulers import SchedulerState
@@ -57,18 +56,8 @@ class PaddleEngine(EagerEngine):
     def at_precision(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         return at_precision(fn, self.options.precision)
 
-    def flop_counter(self, fn: Any, step: Step) -> Callable[[Any], float]:
-        call, model = self.at_precision(self.with_arguments(fn, train=True)), self.weights.model
-
-        def loss(batch: Any) -> Any:
-            result = call(model, self.tensors.to_device(batch))
-            return named_outputs(result, self.tensors, training=True)["loss"]
-
-        def count(batch: Any) -> float:
-            with self.weights.keeping_all_buffers():
-                return _flops.count(lambda: loss(batch), model)
-
-        return count
+    def count_flops(self, loss: Callable[[], Any]) -> float:
+        return _flops.count(loss, self.weights.model)
 
     def device_names(self) -> list[str]:
         device = self.tensors.device

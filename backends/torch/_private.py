@@ -136,9 +136,8 @@ def seeing_operators(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any])
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            if (
-                func.namespace == "aten"
-            ):  # autograd takes `linear` apart, but inference mode does not
+            # Autograd takes `linear` apart, but inference mode does not.
+            if func.namespace == "aten":
                 with self:
                     if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
                         return result

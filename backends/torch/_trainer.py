@@ -11,7 +11,6 @@ import torch
 
 from hookcore import BaseTrainer, UnsupportedError
 from hookcore._contracts.refusals import wrong_framework
-from hookcore._data.outputs import named_outputs
 from hookcore._data.random_state import RandomState
 from hookcore._eager.model import EagerEngine
 from hookcore._eager.schedulers import SchedulerState
@@ -78,17 +77,10 @@ class TorchEngine(EagerEngine):
     def flop_counter(self, fn: Any, step: Step) -> Callable[[Any], float]:
         if self.weights.is_sharded:
             raise UnsupportedError("The FLOPs of a sharded model cannot be counted.")
-        call, model = self.at_precision(self.with_arguments(fn, train=True)), self.weights.model
+        return super().flop_counter(fn, step)
 
-        def loss(batch: Any) -> Any:
-            result = call(model, self.tensors.to_device(batch))
-            return named_outputs(result, self.tensors, training=True)["loss"]
-
-        def count(batch: Any) -> float:
-            with self.weights.keeping_all_buffers():
-                return _flops.count(lambda: loss(batch), model)
-
-        return count
+    def count_flops(self, loss: Callable[[], Any]) -> float:
+        return _flops.count(loss, self.weights.model)
 
     def device_names(self) -> list[str]:
         device = self.tensors.device

@@ -21,7 +21,7 @@ from hookcore._contracts.digests import (
 )
 from hookcore._contracts.errors import ConfigError, UnsupportedError
 from hookcore._contracts.options import EngineOptions
-from hookcore._contracts.protocols import Engine, Row, Tensors, Weights
+from hookcore._contracts.protocols import Engine, Row, Step, Tensors, Weights
 from hookcore._data.batches import map_batch
 from hookcore._data.outputs import host_scalar, make_row, named_outputs
 from hookcore._data.sizes import leading_size
@@ -428,3 +428,20 @@ class EagerEngine(Engine):
             return {k: self.tensors.to_numpy(it) for k, it in tensors if k not in parameters}
 
         return measure
+
+    @abstractmethod
+    def count_flops(self, loss: Callable[[], Any]) -> float:
+        """Of training on what `loss()` computes, by the rule of `flop_counter`."""
+
+    def flop_counter(self, fn: Any, step: Step) -> Callable[[Any], float]:
+        call, model = self.at_precision(self.with_arguments(fn, train=True)), self.weights.model
+
+        def loss(batch: Any) -> Any:
+            result = call(model, self.tensors.to_device(batch))
+            return named_outputs(result, self.tensors, training=True)["loss"]
+
+        def count(batch: Any) -> float:
+            with self.weights.keeping_all_buffers():
+                return self.count_flops(lambda: loss(batch))
+
+        return count

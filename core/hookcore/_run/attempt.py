@@ -55,7 +55,7 @@ class Attempt:
         if self._is_main:
             self._take_the_file(folder)
             self._began, self._first_step = time.time(), step
-            self._state.progress.spent.add_earlier(last.time if last else {})
+            self._state.progress.spent.book(last.time if last else {})
             kept = ("step", "epoch", "total_steps", "metrics") if last else ()
             self.write("failed", **{it: getattr(last, it) for it in kept})
 

@@ -42,7 +42,7 @@ class TimeSpent:
         data = min(self._data_seconds() - self._data_before, totals["train"])
         return {**totals, "train": totals["train"] - data, "data": totals["data"] + data}
 
-    def _book(self, changes: Mapping[str, float] | None = None) -> None:
+    def book(self, changes: Mapping[str, float] | None = None) -> None:
         totals, self._data_before = self.totals(), self._data_seconds()
         for part, change in (changes or {}).items():
             totals[part] += change
@@ -51,26 +51,23 @@ class TimeSpent:
     @contextmanager
     def on(self, part: str) -> Iterator[None]:
         self._open.append(part)
-        self._book()
+        self.book()
         try:
             yield
         finally:
             self._open[1:] = self._open[1:-1]
-            self._book()
+            self.book()
 
     def begin_training(self, earlier: Mapping[str, float]) -> None:
         """`earlier` has the totals of the attempts before this one."""
         self._open[0] = "train"
-        self.add_earlier(earlier)
+        self.book(earlier)
         self._train_before = self.totals()["train"]
-
-    def add_earlier(self, earlier: Mapping[str, float]) -> None:
-        self._book(earlier)
 
     def end_training(self) -> None:
         """A host may still save the run, long afterwards."""
         self._open[0] = "start"
-        self._book()
+        self.book()
 
     def go_back(self, kept: Mapping[str, float] | None, *, loses_steps: bool) -> None:
         """To a checkpoint at which the totals were `kept`."""
@@ -78,7 +75,7 @@ class TimeSpent:
         changes = {it: kept[it] - totals[it] for it in REPEATED} if kept is not None else {}
         # The record of a killed attempt may also be a moment older than its last checkpoint.
         changes = {part: it for part, it in changes.items() if (it < 0) == loses_steps}
-        self._book({**changes, "lost": -sum(it for it in changes.values() if it < 0)})
+        self.book({**changes, "lost": -sum(it for it in changes.values() if it < 0)})
         self._train_before, self._first_step = self.totals()["train"], None
 
     def after_early_step(self, count: int) -> None:
@@ -90,4 +87,4 @@ class TimeSpent:
         elif self._first_step is not None:
             first, until_then = self._first_step
             extra = max(0.0, first - (train - until_then))
-            self._book({"train": -extra, "start": extra})
+            self.book({"train": -extra, "start": extra})
